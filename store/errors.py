@@ -1,0 +1,99 @@
+"""The errors that omnifeed raises. Every message names the cause and the next step."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    """Why a connector needs an operator: the `reason` label of `omnifeed_halted`."""
+
+    GAP = "gap"
+    SCHEMA_CHANGE = "schema_change"
+    OVERSIZED = "oversized"
+    NO_SOURCE = "no_source"
+    OTHER_SOURCE = "other_source"
+    DIVERGED = "diverged"
+    BRANCH_DELETED = "branch_deleted"
+    BRANCH_RECREATED = "branch_recreated"
+    UNKNOWN_FORMAT = "unknown_format"
+    CORRUPT = "corrupt"
+    AUDIT = "audit"
+    BAD_KEY = "bad_key"
+    TOPIC = "topic"
+    CHECKPOINT = "checkpoint"
+    DENIED = "denied"
+    SCRATCH = "scratch"
+    LIMIT = "limit"
+    SETTINGS = "settings"
+
+
+class OmnifeedError(Exception):
+    """The root of every error that omnifeed raises on purpose."""
+
+
+class UsageError(OmnifeedError):
+    """The arguments or the settings are wrong."""
+
+
+class NoSource(UsageError):
+    """There is no graph or table at the given place."""
+
+
+class NoBranch(UsageError):
+    """The source has no branch of the given name."""
+
+
+class Unreachable(OmnifeedError):
+    """A service did not answer. Trying again may work."""
+
+
+class Halt(OmnifeedError):
+    """Going on could lose or falsify a change, so an operator must act."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Gap(Halt):
+    """A version that is needed no longer exists."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Reason.GAP, message)
+
+
+class Replaced(Gap):
+    """A plain table was dropped, or dropped and made again, and its history went with it."""
+
+
+class NotServed(Gap):
+    """Nothing was lost, but this source gives whole tables only at its `anchor()`."""
+
+
+def corrupt(what: str) -> Halt:
+    return Halt(
+        Reason.CORRUPT, f"{what}. Restore the damaged file from a backup; the position has not moved."
+    )
+
+
+def diverged(commit: str, branch: str, source: str) -> Halt:
+    return Halt(
+        Reason.DIVERGED,
+        f"Commit {commit} is not in the history of branch {branch} of {source}; was it restored from an "
+        "older backup? Bring the topics in line with `omnifeed reset --to snapshot`.",
+    )
+
+
+def branch_deleted(branch: str, source: str) -> Halt:
+    return Halt(
+        Reason.BRANCH_DELETED,
+        f"Branch {branch} of {source} was deleted. Retire this connector, or set another source.branch "
+        "and run `omnifeed reset --to snapshot`.",
+    )
+
+
+def branch_recreated(branch: str, source: str) -> Halt:
+    return Halt(
+        Reason.BRANCH_RECREATED,
+        f"Branch {branch} of {source} was deleted and made again, so it has another history. "
+        "Follow the new one with `omnifeed reset --to snapshot`.",
+    )

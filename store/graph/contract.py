@@ -1,0 +1,47 @@
+"""What only a graph's schema tells: its identity, the ends of its edges and its key properties."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+
+import orjson
+
+from ..errors import corrupt
+from ..tables.refs import digest
+from .state import TableId
+
+
+@dataclass(frozen=True)
+class Contract:
+    domain: str
+    ends: dict[TableId, tuple[TableId, TableId]]
+    key_properties: dict[TableId, dict[str, str]]  # Property id -> name.
+
+    def type_id(self, table: TableId) -> str:
+        """The id that the engine's own feed gives the type."""
+        return digest(b"\x1f".join([self.domain.encode(), *(struct.pack("<Q", part) for part in table)]))
+
+
+def parse_contract(text: bytes | str, label: str) -> Contract:
+    """Reads the schema's intermediate representation."""
+    try:
+        ir = orjson.loads(text)
+        ids = {t["type_id"]: (t["type_id"], t["table_incarnation_id"]) for t in ir["nodes"] + ir["edges"]}
+        ends = {
+            ids[edge["type_id"]]: (ids[edge["from_type"]["type_id"]], ids[edge["to_type"]["type_id"]])
+            for edge in ir["edges"]
+        }
+        keys = {
+            ids[type["type_id"]]: {
+                str(field["property_id"]): field["property_name"]
+                for constraint in type["constraints"]
+                if constraint["kind"] == "key"
+                for field in constraint["fields"]
+                if "property_id" in field
+            }
+            for type in ir["nodes"] + ir["edges"]
+        }
+        return Contract(ir["schema_identity_domain"].upper(), ends, keys)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise corrupt(f"Cannot decode {label}: {error!r}") from error

@@ -1,0 +1,238 @@
+"""What every kind of source has in common: commits, snapshots, pinned tables and their columns."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from .errors import UsageError
+
+MAIN = "main"
+
+#: A blob as it is handed over: its bytes, or the place of an external one, which is never opened.
+BLOB = pa.struct(
+    [("data", pa.large_binary()), ("uri", pa.string()), ("offset", pa.uint64()), ("length", pa.uint64())]
+)
+
+
+class Kind(StrEnum):
+    """What a type is. Within a commit, changes come in this order."""
+
+    NODE = "node"
+    EDGE = "edge"
+    TABLE = "table"
+    VIEW = "view"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What tells one source, and one life of its branch, from every other.
+
+    A graph's `id` is its first commit's; a table's or folder's is its name. A route that cannot
+    learn `domain` or `witness` leaves it None, and it is then not compared.
+    """
+
+    kind: Literal["graph", "table", "folder"]
+    id: str
+    branch: str = MAIN
+    domain: str | None = None
+    witness: str | None = None
+
+
+@dataclass(frozen=True)
+class Commit:
+    """One step of a first-parent history. `created_at` is in microseconds since 1970.
+
+    `bookmark` is JSON that only the source reads. It is kept in checkpoints and handed back.
+    """
+
+    id: str
+    version: int
+    created_at: int
+    parent_id: str | None = None
+    merged_parent_id: str | None = None
+    branch: str = MAIN
+    actor: str | None = None
+    bookmark: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Type:
+    """A node type, an edge type, a plain table or a view. `id` survives a rename.
+
+    `public_id` is the id that records show, where that is not `id`. `ends` holds the ids of an
+    edge's two node types, where they are known.
+    """
+
+    kind: Kind
+    id: str
+    name: str
+    public_id: str | None = None
+    ends: tuple[str, str] | None = None
+
+
+class Role(StrEnum):
+    KEY = "key"
+    ENDPOINT = "endpoint"
+    KEY_PROPERTY = "key property"  # The id is made from it, so hiding it would hide nothing.
+    PROPERTY = "property"
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of an image. `id` survives a rename if `stable`; otherwise it is only a hint.
+
+    `declared` is the name in the source, where the image uses another.
+    """
+
+    name: str
+    type: pa.DataType
+    nullable: bool = True
+    role: Role = Role.PROPERTY
+    id: str | None = None
+    stable: bool = False
+    declared: str | None = None
+
+    @property
+    def label(self) -> str:
+        return self.declared or self.name
+
+
+@dataclass
+class Cost:
+    """What reading has cost so far. Reads and bytes are counted by Lance, not estimated."""
+
+    reads: int = 0
+    bytes: int = 0
+    rows: int = 0
+    lookups: int = 0
+
+
+class Table(ABC):
+    """One type's rows at one commit. `rows` is None where the source does not say."""
+
+    type: Type
+    columns: tuple[Column, ...]
+    key: tuple[Column, ...]
+    rows: int | None
+    label: str  # Names the table and its version in messages.
+
+
+class ServedTable(Table):
+    """A table behind a server, which works out the changes itself."""
+
+    @abstractmethod
+    def changes(self) -> Iterator[tuple[pa.Table, pa.Table]]:
+        """This commit's changes in key order, as batches of before and after images.
+
+        The two have one row per change and every column; an absent image has a null key.
+        """
+
+    @abstractmethod
+    def scan(self) -> Iterator[pa.Table]:
+        """Every row with every column, in any order. Raises `NotServed` away from the anchor."""
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A table as one commit fixed it. Pins with equal `state` hold the same rows."""
+
+    type: Type
+    state: Hashable
+    rows: int | None
+    open: Callable[[], Table] = field(compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Every table at one commit, by type id, in the order in which their changes come."""
+
+    commit: Commit
+    pins: Mapping[str, Pin]
+
+    def pin(self, name: str) -> Pin:
+        """The table of that name. Letter case counts only where it tells two apart."""
+        pins = list(self.pins.values())
+        for spell in (str, str.casefold):
+            found = [p for p in pins if spell(name) in map(spell, (p.type.name, _qualified(p.type)))]
+            if len(found) == 1:
+                return found[0]
+            if found:
+                choices = " or ".join(_qualified(pin.type) for pin in found)
+                raise UsageError(f"{name!r} names more than one type. Write {choices}.")
+        names = ", ".join(sorted(pin.type.name for pin in pins)) or "none"
+        raise UsageError(f"There is no type {name!r} at commit {self.commit.id}. Choose from: {names}.")
+
+
+def _qualified(type: Type) -> str:
+    return f"{type.kind}:{type.name}"
+
+
+class Source(ABC):
+    """A graph, a Lance table or a folder of tables. It is only ever read, and threads may share it."""
+
+    name: str
+    identity: Identity
+    route: Literal["files", "server"] = "files"
+    remote: bool = False
+
+    @abstractmethod
+    def head(self) -> Commit:
+        """The newest commit."""
+
+    @abstractmethod
+    def commits(self, after: Commit | None = None) -> Sequence[Commit]:
+        """The first-parent history, oldest first: all of it, or what follows `after`."""
+
+    @abstractmethod
+    def snapshot(self, commit: Commit) -> Snapshot:
+        """Every table as it was at `commit`. No table is opened."""
+
+    @abstractmethod
+    def branches(self) -> dict[str, Commit]:
+        """Each branch's head."""
+
+    def parts(self) -> Mapping[str, Source]:
+        """The histories in this source, by name: itself, or each table of a folder."""
+        return {"": self}
+
+    def origin(self) -> Commit:
+        """The commit before the first change."""
+        return self.commits()[0]
+
+    def anchor(self) -> Commit:
+        """A commit no older than the head at which whole tables can be read."""
+        return self.head()
+
+    def find(self, name: str) -> Commit:
+        """The commit with this id or unique prefix of one, or the head of the branch of this name."""
+        return choose_commit(name, self.commits(), self.branches)
+
+
+def choose_commit(
+    name: str, commits: Sequence[Commit], branches: Callable[[], Mapping[str, Commit]]
+) -> Commit:
+    """As in git: a whole id, else a branch, else a prefix that only one id has."""
+    by_id = {commit.id.casefold(): commit for commit in commits}
+    wanted = name.strip().casefold()
+    if wanted in by_id:
+        return by_id[wanted]
+    heads = branches()
+    if name in heads:
+        return heads[name]
+    # A version number is no prefix of another: 1 does not mean 12.
+    found = [c for id, c in by_id.items() if wanted and id.startswith(wanted) and not id.isdigit()]
+    if len(found) > 1:
+        some = ", ".join(commit.id for commit in found[:3])
+        raise UsageError(f"{len(found)} commits start with {name!r}, such as {some}. Give more of the id.")
+    if not found:
+        raise UsageError(
+            f"There is no commit or branch {name!r}. `omnifeed log` lists the commits, "
+            "and `omnifeed branches` the branches."
+        )
+    return found[0]

@@ -1,0 +1,57 @@
+"""Detects what kind of source a path or URI names."""
+
+import os
+from collections.abc import Mapping
+from urllib.parse import unquote
+
+from .errors import Halt, Reason, UsageError
+from .graph.graph import Graph
+from .model import MAIN, Source
+from .plain import Keys, open_plain
+from .storage import Storage, normalize
+
+
+def is_server(uri: str) -> bool:
+    return normalize(uri).startswith(("http://", "https://"))
+
+
+def source_name(uri: str | os.PathLike[str]) -> str:
+    """The last part of the path, without `.omni` or `.lance`."""
+    root = normalize(uri)
+    name = root.rpartition("/")[2]
+    stem, _, suffix = (unquote(name) if is_server(root) else name).rpartition(".")
+    return stem if stem and suffix.lower() in ("omni", "lance") else name
+
+
+def open_source(
+    uri: str | os.PathLike[str],
+    *,
+    branch: str = MAIN,
+    key: Keys = (),
+    storage_options: Mapping[str, str] | None = None,
+    token: str | None = None,
+    ca_file: str | None = None,
+    timeout: float = 30.0,
+) -> Source:
+    """Opens a graph, a Lance table, a LanceDB folder or an OmniGraph server for reading.
+
+    `key` is for plain tables; `token`, `ca_file` and `timeout` (in seconds) are for servers.
+    """
+    root, name = normalize(uri), source_name(uri)
+    if is_server(root):
+        from .server.source import Server  # The HTTP client is slow to import.
+
+        return Server(root, name, branch, token=token, ca_file=ca_file, timeout=timeout)
+    storage = Storage(root, storage_options)
+    entries = storage.list(root)
+    if "__clone" in entries:
+        raise Halt(
+            Reason.UNKNOWN_FORMAT,
+            f"{root} is an overlay on another graph, so its files are not the whole of it. "
+            "Follow its server instead: omnifeed run https://HOST/graphs/NAME.",
+        )
+    if "__manifest" in entries and not any(entry.endswith(".lance") and entry[0] != "_" for entry in entries):
+        if key:
+            raise UsageError(f"{root} is a graph, whose key is always `id`. Remove source.key.")
+        return Graph(storage, name, branch)
+    return open_plain(storage, name, entries, branch, [key] if isinstance(key, str) else key)

@@ -1,0 +1,244 @@
+"""Plain Lance tables as sources: one table, or a LanceDB folder of them. Each version is a commit."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import pyarrow as pa
+
+from .errors import Gap, NoBranch, NoSource, Replaced, UsageError
+from .model import BLOB, MAIN, Column, Commit, Identity, Kind, Pin, Role, Snapshot, Source, Type
+from .storage import Storage
+from .tables.dataset import Dataset, Version
+from .tables.refs import read_ref, ref_names
+from .tables.table import LanceTable
+from .tables.tip import Tip
+
+#: The key columns of every table, or of each by name.
+Keys = Sequence[str] | Mapping[str, Sequence[str]]
+
+ROW_ID = "_rowid"
+SUFFIX = ".lance"
+_KEY_TYPES = (
+    pa.types.is_string,
+    pa.types.is_large_string,
+    pa.types.is_integer,
+    pa.types.is_binary,
+    pa.types.is_large_binary,
+    pa.types.is_fixed_size_binary,
+    pa.types.is_date,
+    pa.types.is_timestamp,
+)
+
+
+class PlainTable(Source):
+    """`type_id` stays the same if the table is moved; in a folder it is the table's name."""
+
+    def __init__(self, storage: Storage, name: str, branch: str, keys: Keys, type_id: str = "table") -> None:
+        self.name, self.remote = name, storage.remote
+        self.identity = Identity("table", name, branch)
+        self._type = Type(Kind.TABLE, type_id, name, public_id=name)
+        self._storage, self._branch = storage, branch
+        self._key = keys.get(name, ()) if isinstance(keys, Mapping) else keys
+        self._lock = threading.RLock()
+        self._datasets: dict[str, Dataset] = {}
+        self._tip = Tip(self._dataset(branch))
+        self._head: Commit | None = None
+        self._verified: tuple[int, object] | None = None
+
+    def head(self) -> Commit:
+        with self._lock:
+            if self._head is None or not self._tip.unmoved():
+                version, continues = self._tip.advance()
+                if not continues:  # What is cached may belong to an earlier life of the table.
+                    self._tip.dataset.forget()
+                    self._verified = None
+                self._head = version and self._commit(version)
+            if self._head is None:
+                raise Replaced(f"The table {self.name} was dropped, or its branch {self._branch} deleted.")
+            return self._head
+
+    def commits(self, after: Commit | None = None) -> Sequence[Commit]:
+        with self._lock:
+            head, dataset = self.head(), self._tip.dataset
+            if after is None:
+                return [c for n in dataset.numbers() if n <= head.version and (c := self._read(dataset, n))]
+            self._verify(after, head)
+            numbers: Sequence[int] = range(after.version + 1, head.version)
+            if len(numbers) > 1 and not dataset.has(numbers[0]):
+                numbers = [number for number in dataset.numbers() if number in numbers]
+            between = [commit for number in numbers if (commit := self._read(dataset, number))]
+            return [*between, head] if head.version > after.version else []
+
+    def origin(self) -> Commit:
+        """An empty table before the first version. A branch and a clone begin at a later number."""
+        with self._lock:
+            dataset = self._tip.dataset
+            oldest = dataset.version(next(iter(dataset.numbers()), 1))
+            inherited = oldest.transaction is not None and oldest.transaction.operation == "clone"
+            number = oldest.number - 1 if inherited else 0
+            return Commit(
+                str(number), number, oldest.created_at, branch=self._branch, bookmark={"empty": True}
+            )
+
+    def snapshot(self, commit: Commit) -> Snapshot:
+        bookmark = commit.bookmark or {}
+        if bookmark.get("empty"):
+            return Snapshot(commit, {})
+        state = commit.branch, commit.version, bookmark.get("fingerprint")
+        return Snapshot(commit, {self._type.id: Pin(self._type, state, None, partial(self._open, commit))})
+
+    def branches(self) -> dict[str, Commit]:
+        datasets = {
+            name: self._dataset(name) for name in [MAIN, *ref_names(self._storage, self._storage.root)]
+        }
+        heads = {name: self._read(dataset, dataset.latest() or 0) for name, dataset in datasets.items()}
+        return {name: head for name, head in heads.items() if head}
+
+    def _verify(self, position: Commit, head: Commit) -> None:
+        """Numbers alone cannot tell a table from one made again under its name."""
+        fingerprint = (position.bookmark or {}).get("fingerprint")
+        if fingerprint is None or self._verified == (position.version, fingerprint):
+            return
+        now = head if head.version == position.version else self._read(self._tip.dataset, position.version)
+        if head.version < position.version or (now and now.bookmark != position.bookmark):
+            raise Replaced(
+                f"The table {self.name} was dropped and made again: its version {position.version} "
+                "is not the one that was published."
+            )
+        self._verified = position.version, fingerprint
+
+    def _read(self, dataset: Dataset, number: int) -> Commit | None:
+        version = dataset.read(number)
+        return version and self._commit(dataset.keep(version))
+
+    @staticmethod
+    def _commit(version: Version) -> Commit:
+        number = version.number
+        return Commit(
+            str(number),
+            number,
+            version.created_at,
+            parent_id=str(number - 1) if number > 1 else None,
+            branch=version.dataset.branch or MAIN,
+            bookmark={"fingerprint": version.fingerprint},
+        )
+
+    def _dataset(self, branch: str) -> Dataset:
+        storage = self._storage
+        if branch == MAIN:
+            return self._datasets.setdefault(MAIN, Dataset(storage, storage.root))
+        if branch not in self._datasets:
+            if read_ref(storage, storage.root, branch) is None:
+                names = ", ".join([MAIN, *ref_names(storage, storage.root)])
+                raise NoBranch(f"The table {self.name} has no branch {branch!r}. Choose from: {names}.")
+            main = self._dataset(MAIN)
+            foreign = [id for id in main.version(main.latest() or 1).bases if id is not None]
+            self._datasets[branch] = Dataset(storage, storage.root, branch, foreign)
+        return self._datasets[branch]
+
+    def _open(self, commit: Commit) -> LanceTable:
+        version = self._dataset(commit.branch).version(commit.version)
+        if (commit.bookmark or {}).get("fingerprint") not in (None, version.fingerprint):
+            raise Gap(f"Version {commit.version} of {self.name} went when the table was made again.")
+        names = self._key_names(version)
+        columns = [
+            Column(f.name, f.type, f.nullable, Role.KEY if f.name in names else Role.PROPERTY, str(f.ids[0]))
+            for f in version.fields
+        ]
+        if names == [ROW_ID]:
+            columns.insert(0, Column(ROW_ID, pa.uint64(), False, Role.KEY))
+        by_name = {column.name: column for column in columns}
+        key = tuple(by_name[name] for name in names)
+        for column in key:
+            if column.type == BLOB or not any(test(column.type) for test in _KEY_TYPES):
+                raise UsageError(
+                    f"Column {column.name!r} of {self.name} is a {column.type} and cannot be a key. "
+                    "Set source.key to columns of strings, integers, binary, dates or timestamps."
+                )
+        return LanceTable(self._type, version, tuple(columns), key, {f.name: f for f in version.fields})
+
+    def _key_names(self, version: Version) -> list[str]:
+        names = [field.name for field in version.fields]
+        advice = f"Set source.key to the columns that identify a row, from: {', '.join(names)}."
+        chosen: list[str] = []
+        for wanted in self._key:
+            alike = [wanted] if wanted in names else [n for n in names if n.casefold() == wanted.casefold()]
+            if len(alike) != 1:
+                raise UsageError(
+                    f"Version {version.number} of {self.name} has no column {wanted!r}. {advice}"
+                )
+            chosen += alike
+        declared = [field for field in version.fields if field.key_position is not None]
+        declared.sort(key=lambda field: field.key_position or len(names) + 1)
+        if key := list(dict.fromkeys(chosen)) or [field.name for field in declared]:
+            return key
+        if version.stable_row_ids:
+            return [ROW_ID]
+        raise UsageError(f"The table {self.name} declares no primary key and has no stable row ids. {advice}")
+
+
+class Folder(Source):
+    """A LanceDB folder. Each table has a history of its own, which `parts()` gives."""
+
+    def __init__(self, storage: Storage, name: str, branch: str, keys: Keys) -> None:
+        self.name, self.remote = name, storage.remote
+        self.identity = Identity("folder", name, branch)
+        self._storage, self._branch, self._keys = storage, branch, keys
+        self._tables: dict[str, PlainTable] = {}
+
+    def parts(self) -> Mapping[str, Source]:
+        listed = self._storage.list(self._storage.root)
+        if not listed and not self._storage.remote and not self._storage.exists(self._storage.root):
+            self._storage.require_root()
+        tables: dict[str, PlainTable] = {}
+        for name in (entry.removesuffix(SUFFIX) for entry in listed if entry.endswith(SUFFIX)):
+            if table := self._tables.get(name) or self._table(name):
+                tables[name] = table
+        self._tables = tables
+        return tables
+
+    def _table(self, name: str) -> PlainTable | None:
+        storage = self._storage.under(f"{name}{SUFFIX}")
+        if Dataset(storage, storage.root).latest() is None:
+            return None  # Its first version is still being written.
+        try:
+            return PlainTable(storage, name, self._branch, self._keys, name)
+        except NoBranch:
+            return None
+
+    def head(self) -> Commit:
+        raise self._no_history()
+
+    def commits(self, after: Commit | None = None) -> Sequence[Commit]:
+        raise self._no_history()
+
+    def snapshot(self, commit: Commit) -> Snapshot:
+        raise self._no_history()
+
+    def branches(self) -> dict[str, Commit]:
+        raise self._no_history()
+
+    def _no_history(self) -> UsageError:
+        example = next(iter(self.parts()), "TABLE")
+        return UsageError(
+            f"Each table of the folder {self.name} has its own versions. "
+            f"Name one as the source, such as {self._storage.root}/{example}{SUFFIX}."
+        )
+
+
+def open_plain(storage: Storage, name: str, entries: Sequence[str], branch: str, keys: Keys) -> Source:
+    if "_versions" in entries and Dataset(storage, storage.root).latest() is not None:
+        return PlainTable(storage, name, branch, keys)
+    if any(entry.endswith(SUFFIX) for entry in entries):
+        return Folder(storage, name, branch, keys)
+    graphs = [entry for entry in entries if entry.endswith(".omni")]
+    hint = f"Did you mean {storage.root}/{graphs[0]}?" if graphs else "Check the path."
+    found = (
+        "is no OmniGraph graph, Lance table or LanceDB folder"
+        if entries
+        else "is missing, empty or no folder"
+    )
+    raise NoSource(f"{storage.root} {found}. {hint}")

@@ -1,0 +1,272 @@
+"""One branch of a Lance dataset and its versions, read straight from the manifest files."""
+
+from __future__ import annotations
+
+import hashlib
+import struct
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import lance
+from google.protobuf.message import DecodeError
+
+from ..errors import Gap, corrupt
+from ..storage import Missing, Storage, normalize
+from . import protos
+from .fragment import Bases, Fragment
+from .handles import open_handle
+from .schema import Field, aliased, describe
+
+DETACHED = 1 << 63
+_NEWEST_FIRST = (1 << 64) - 1
+_STABLE_ROW_IDS = 2
+_KEPT_VERSIONS = 4
+_OPERATIONS = ("append", "rewrite", "update", "clone")
+
+
+@dataclass(frozen=True)
+class Transaction:
+    """How a version was made. `operation` is `append`, `rewrite`, `update`, `clone` or `other`."""
+
+    uuid: str
+    read_version: int
+    operation: str
+
+
+class Dataset:
+    """`branch` is a Lance branch of the dataset at `root`, or None for its main line.
+
+    A branch records where it found its inherited files as the writer saw the place. Those base
+    paths are moved onto `root`, except for the ids in `foreign`, which belong to other datasets.
+    """
+
+    def __init__(
+        self, storage: Storage, root: str, branch: str | None = None, foreign: Collection[int] = ()
+    ) -> None:
+        self.storage, self.root, self.branch = storage, root, branch
+        self.location = f"{root}/tree/{branch}" if branch else root
+        self._foreign = foreign
+        self._counts_down: bool | None = None
+        self._lock = threading.Lock()
+        self._versions: OrderedDict[int, Version] = OrderedDict()
+        self._shared: tuple[Bases, dict[bytes, Fragment]] = ({}, {})
+        self._schemas: dict[tuple[bytes, ...], tuple[list[bytes], tuple[Field, ...]]] = {}
+
+    def version(self, number: int) -> Version:
+        """Raises `Gap` if the storage, which is otherwise there, says that the version is not."""
+        with self._lock:
+            version = self._versions.get(number)
+        version = version or self.read(number)
+        if version is None:
+            self.storage.require_root()
+            raise Gap(f"Version {number} of {self.location} no longer exists: a cleanup removed it.")
+        return self.keep(version)
+
+    def keep(self, version: Version) -> Version:
+        with self._lock:
+            self._versions[version.number] = version
+            self._versions.move_to_end(version.number)
+            while len(self._versions) > _KEPT_VERSIONS:
+                self._versions.popitem(last=False)
+        return version
+
+    def forget(self) -> None:
+        with self._lock:
+            self._versions.clear()
+            self._counts_down = None
+
+    def read(self, number: int) -> Version | None:
+        """The version as the storage has it now, whatever is cached."""
+        # A table's manifests can be renamed from one scheme to the other, so a miss tries both.
+        for counts_down in (False, True) if self._counts_down is False else (True, False):
+            data = self.storage.read(self._path(number, counts_down))
+            if data is not None:
+                if number < DETACHED:
+                    self._counts_down = counts_down
+                return Version(self, number, data)
+        return None
+
+    def has(self, number: int) -> bool:
+        schemes = (True, False) if self._counts_down is None else (self._counts_down,)
+        return any(self.storage.exists(self._path(number, scheme)) for scheme in schemes)
+
+    def latest(self) -> int | None:
+        """The greatest version number, or None where there is no dataset."""
+        blank = protos.Manifest(version=1).SerializeToString()
+        try:
+            with self.storage.translating(f"{self.location}/_versions"):
+                return open_handle(self.storage, self.location, 1, blank).latest_version
+        except Missing:
+            return None
+
+    def numbers(self) -> list[int]:
+        """Every version that still exists, oldest first."""
+        names = self.storage.list(f"{self.location}/_versions")
+        stems = [stem for name in names if (stem := name.removesuffix(".manifest")).isdigit()]
+        return sorted(_NEWEST_FIRST - int(stem) if len(stem) == 20 else int(stem) for stem in stems)
+
+    def _path(self, number: int, counts_down: bool) -> str:
+        if number >= DETACHED:
+            return f"{self.location}/_versions/d{number}.manifest"
+        return (
+            f"{self.location}/_versions/{f'{_NEWEST_FIRST - number:020}' if counts_down else number}.manifest"
+        )
+
+    def rebase(self, base: Any) -> str:
+        path = normalize(base.path)
+        if not self.branch or not base.is_dataset_root or base.id in self._foreign:
+            return path
+        # The base is this dataset's root or one of its branches, seen from somewhere else.
+        own_name = "/" + self.root.rpartition("/")[2]
+        if path.endswith(own_name):
+            return self.root
+        _, found, branch = path.rpartition(f"{own_name}/tree/")
+        if not found:
+            _, found, branch = path.rpartition("/tree/")
+        return f"{self.root}/tree/{branch}" if found else self.root
+
+    def share(self, raw_fragments: Sequence[bytes], bases: Bases) -> list[Fragment]:
+        """Parses only the fragments that the version parsed last did not have."""
+        known_bases, known = self._shared
+        if known_bases != bases:
+            known = {}
+        fragments = [known.get(raw) or Fragment(raw, bases) for raw in raw_fragments]
+        self._shared = bases, dict(zip(raw_fragments, fragments, strict=True))
+        return fragments
+
+    def schema(
+        self, raw_fields: tuple[bytes, ...], data_format: bytes
+    ) -> tuple[list[bytes], tuple[Field, ...]]:
+        if (found := self._schemas.get(raw_fields)) is None:
+            with self.storage.translating(f"the schema of {self.location}"):
+                renamed = aliased(raw_fields)
+                manifest = protos.Manifest(fields=renamed, version=1, data_format=data_format)
+                arrow = open_handle(self.storage, self.location, 1, manifest.SerializeToString()).schema
+                found = self._schemas[raw_fields] = renamed, describe(raw_fields, arrow)
+        return found
+
+
+class Version:
+    """One manifest: a schema and a list of fragments."""
+
+    def __init__(self, dataset: Dataset, number: int, data: bytes) -> None:
+        self.dataset, self.number, self._data = dataset, number, data
+        self.label = f"version {number} of {dataset.location}"
+        try:
+            start, magic = struct.unpack("<q4x4s", data[-16:])
+            if magic != b"LANC":
+                raise ValueError("it does not end as a manifest does")
+            self._proto = protos.Manifest.FromString(self._section(start))
+            if self._proto.version != number or not self._proto.fields:
+                raise ValueError("it describes another version")
+        except (struct.error, DecodeError, ValueError) as error:
+            raise corrupt(f"Cannot decode the manifest of {self.label}: {error}") from error
+        self.stable_row_ids = bool(self._proto.reader_flags & _STABLE_ROW_IDS)
+        self.created_at: int = self._proto.timestamp.seconds * 1_000_000 + self._proto.timestamp.nanos // 1000
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells this version from one of the same number in another life of the dataset."""
+        made = self._proto.timestamp.SerializeToString() + str(self._proto.transaction_file).encode()
+        return hashlib.sha256(made).hexdigest()[:24]
+
+    @cached_property
+    def metadata(self) -> dict[str, str]:
+        return {entry.key: entry.value.decode(errors="replace") for entry in self._proto.schema_metadata}
+
+    @cached_property
+    def config(self) -> dict[str, str]:
+        return {entry.key: entry.value.decode(errors="replace") for entry in self._proto.config}
+
+    @cached_property
+    def bases(self) -> Bases:
+        listed = {
+            base.id: (self.dataset.rebase(base), base.is_dataset_root) for base in self._proto.base_paths
+        }
+        return {None: (self.dataset.location, True), **listed}
+
+    @cached_property
+    def fragments(self) -> list[Fragment]:
+        try:
+            return self.dataset.share(self._proto.fragments[:], self.bases)
+        except DecodeError as error:
+            raise corrupt(f"Cannot decode the fragments of {self.label}: {error}") from error
+
+    @cached_property
+    def rows(self) -> int:
+        return sum([fragment.rows for fragment in self.fragments])
+
+    @cached_property
+    def _schema(self) -> tuple[list[bytes], tuple[Field, ...]]:
+        return self.dataset.schema(tuple(self._proto.fields), self._proto.data_format)
+
+    @property
+    def fields(self) -> tuple[Field, ...]:
+        return self._schema[1]
+
+    @cached_property
+    def transaction(self) -> Transaction | None:
+        """None where it is gone or unreadable, which proves nothing."""
+        proto, dataset = self._proto, self.dataset
+        try:
+            if proto.HasField("transaction_section"):
+                raw = self._section(proto.transaction_section)
+            elif proto.transaction_file:
+                raw = dataset.storage.read(f"{dataset.location}/_transactions/{proto.transaction_file}")
+            else:
+                raw = None
+            if raw is None:
+                return None
+            parsed = protos.Transaction.FromString(raw)
+        except (struct.error, DecodeError, ValueError):
+            return None
+        operation = next((name for name in _OPERATIONS if parsed.HasField(name)), "other")
+        return Transaction(parsed.uuid, parsed.read_version, operation)
+
+    def open_bare(self, fragments: Sequence[Fragment], *, deletions: bool) -> lance.LanceDataset:
+        """Just these fragments, with aliased columns and neither indexes nor stable row ids."""
+        manifest = protos.Manifest(
+            fields=self._schema[0],
+            fragments=[f.bare(deletions=deletions) for f in sorted(fragments, key=lambda f: f.id)],
+            version=self.number,
+            reader_flags=self._proto.reader_flags & ~_STABLE_ROW_IDS,
+            data_format=self._proto.data_format,
+            base_paths=self._proto.base_paths,
+        )
+        return self._open(manifest)
+
+    @cached_property
+    def whole(self) -> lance.LanceDataset:
+        """The version as it is, with its indexes."""
+        manifest = protos.Manifest()
+        manifest.CopyFrom(self._proto)
+        return self._open(manifest)
+
+    def _open(self, manifest: Any) -> lance.LanceDataset:
+        for base in manifest.base_paths:
+            base.path = self.bases[base.id][0]
+        dataset = self.dataset
+        return open_handle(
+            dataset.storage,
+            dataset.location,
+            self.number,
+            manifest.SerializeToString(),
+            overlays=self._overlays,
+        )
+
+    @cached_property
+    def _overlays(self) -> bool:
+        return self._proto.reader_flags >= 64 and any(fragment.has_overlays for fragment in self.fragments)
+
+    def _section(self, start: int) -> bytes:
+        if not 0 <= start < len(self._data):
+            raise ValueError("it is cut short")
+        (length,) = struct.unpack_from("<I", self._data, start)
+        section = self._data[start + 4 : start + 4 + length]
+        if len(section) != length:
+            raise ValueError("it is cut short")
+        return section

@@ -1,0 +1,136 @@
+"""A fragment: some rows of a table, the files that hold them, and which of them are deleted."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyroaring import FrozenBitMap
+
+from ..errors import corrupt
+from ..model import Cost
+from ..storage import Missing, Storage
+from . import protos
+
+#: Where a version keeps its files: base id -> (path, whether it is a dataset's root). None is its own.
+Bases = Mapping[int | None, tuple[str, bool]]
+
+_BITMAP = 1
+_ROW_TRACKING = ("row_ids", "row_ids_file", "updated_at", "updated_at_file", "created_at", "created_at_file")
+
+
+class Fragment:
+    """Versions share the object for a fragment that did not change, so `is` is a cheap first test."""
+
+    def __init__(self, raw: bytes, bases: Bases) -> None:
+        self._proto = proto = protos.Fragment.FromString(raw)
+        self._bases = bases
+        self._deleted: FrozenBitMap | None = None
+        self.id: int = proto.id
+        self.physical_rows: int = proto.physical_rows
+        self.rows: int = proto.physical_rows - proto.deletion_file.rows
+
+    @cached_property
+    def files(self) -> tuple[str, ...]:
+        """The whole paths of the data files: two bases can hold the same relative name."""
+        return tuple(self._path(file) for file in self._proto.files)
+
+    @cached_property
+    def deletion_file(self) -> str | None:
+        if not self._proto.HasField("deletion_file"):
+            return None
+        file = self._proto.deletion_file
+        suffix = "bin" if file.file_type == _BITMAP else "arrow"
+        return f"{self._base(file)[0]}/_deletions/{self.id}-{file.read_version}-{file.id}.{suffix}"
+
+    @property
+    def row_ids(self) -> bytes:
+        return self._proto.row_ids
+
+    @property
+    def has_overlays(self) -> bool:
+        return bool(self._proto.overlays)
+
+    @property
+    def layout(self) -> Hashable:
+        """Equal for fragments that are the same in every file, whichever branch lists them."""
+        fields = sorted({field for file in self._proto.files for field in file.fields})
+        return self.storage(fields), self._overlays(None), self.deletion_file
+
+    def storage(self, fields: Sequence[int]) -> Hashable:
+        """Where a column's values come from. Data files never change, so equal storage is equal values."""
+        places = self._places
+        return tuple(places.get(field) for field in fields), self._overlays(fields)
+
+    def file_of(self, fields: Sequence[int]) -> tuple[int, int]:
+        """The size of the file that holds a column, and how many fields share it."""
+        for file in self._proto.files:
+            if not set(fields).isdisjoint(file.fields):
+                return file.size, len(file.fields)
+        return 0, 1
+
+    def deleted(self, storage: Storage, cost: Cost) -> FrozenBitMap:
+        """The offsets of the deleted rows."""
+        if self._deleted is None:
+            path = self.deletion_file
+            self._deleted = self._read_deleted(path, storage, cost) if path else FrozenBitMap()
+        return self._deleted
+
+    def bare(self, *, deletions: bool) -> bytes:
+        """The fragment without stable row ids, so that Lance addresses its rows by offset."""
+        proto = protos.Fragment()
+        proto.CopyFrom(self._proto)
+        for name in _ROW_TRACKING if deletions else (*_ROW_TRACKING, "deletion_file"):
+            proto.ClearField(name)
+        return proto.SerializeToString()
+
+    def _read_deleted(self, path: str, storage: Storage, cost: Cost) -> FrozenBitMap:
+        data = storage.read(path)
+        if data is None:
+            raise Missing(f"The deletion file {path} is missing")
+        cost.reads += 1
+        cost.bytes += len(data)
+        try:
+            if self._proto.deletion_file.file_type == _BITMAP:
+                deleted = FrozenBitMap.deserialize(data)
+            else:
+                offsets = pa.ipc.open_file(data).read_all()
+                offsets.validate(full=True)
+                deleted = FrozenBitMap(array("I", offsets.column(0).to_numpy().astype(np.uint32).tobytes()))
+        except (pa.ArrowException, ValueError, OSError, IndexError) as error:
+            raise corrupt(f"Cannot decode the deletion file {path}: {error}") from error
+        if len(deleted) != self.physical_rows - self.rows or (
+            deleted and deleted.max() >= self.physical_rows
+        ):
+            raise corrupt(f"The deletion file {path} does not match its table's manifest")
+        return deleted
+
+    @cached_property
+    def _places(self) -> dict[int, tuple[str, int]]:
+        places: dict[int, tuple[str, int]] = {}
+        for path, file in zip(self.files, self._proto.files, strict=True):
+            # The oldest file format has no column indices, and finds a column by its field id.
+            for field, index in zip(file.fields, file.column_indices or file.fields, strict=False):
+                places[field] = (path, index)
+        return places
+
+    def _overlays(self, fields: Sequence[int] | None) -> Hashable:
+        return tuple(
+            (self._path(overlay.file), overlay.SerializeToString())
+            for overlay in self._proto.overlays
+            if fields is None or not set(fields).isdisjoint(overlay.file.fields)
+        )
+
+    def _path(self, file: Any) -> str:
+        base, is_root = self._base(file)
+        return f"{base}/data/{file.path}" if is_root else f"{base}/{file.path}"
+
+    def _base(self, file: Any) -> tuple[str, bool]:
+        base = self._bases.get(file.base_id if file.HasField("base_id") else None)
+        if base is None:
+            raise corrupt(f"A manifest of {self._bases[None][0]} names a base path that it does not list")
+        return base

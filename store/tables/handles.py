@@ -1,0 +1,41 @@
+"""Opens pylance datasets from manifests held in memory. Every private pylance name is used here only.
+
+A manifest of our own making lets Lance read a graph that has moved, a branch without its ref file,
+and just the fragments that are wanted, at a cost that does not follow the size of the table.
+"""
+
+import os
+
+import lance
+import pyarrow as pa
+
+from ..model import Cost
+from ..storage import Storage
+
+
+def open_handle(
+    storage: Storage, location: str, version: int, manifest: bytes, *, overlays: bool = False
+) -> lance.LanceDataset:
+    if overlays:
+        os.environ.setdefault("LANCE_ENABLE_UNSTABLE_DATA_OVERLAY_FILES", "1")
+    handle = lance.LanceDataset(
+        location,
+        version,
+        serialized_manifest=manifest,
+        storage_options=storage.options,
+        session=storage.session,
+    )
+    storage.last_handle = handle
+    return handle
+
+
+def take_addresses(handle: lance.LanceDataset, addresses: list[int], columns: list[str]) -> pa.Table:
+    """Rows by address. The handle must be without stable row ids, or Lance takes these for ids."""
+    return handle._take_rows(addresses, columns=columns)
+
+
+def charge(handle: lance.LanceDataset, cost: Cost) -> None:
+    """Adds what Lance has read since it was last asked."""
+    stats = handle.io_stats_incremental()
+    cost.reads += stats.read_iops
+    cost.bytes += stats.read_bytes

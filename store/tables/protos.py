@@ -1,0 +1,96 @@
+"""The few fields of Lance's protobuf messages that omnifeed reads. Other fields pass through unread."""
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+_Field = descriptor_pb2.FieldDescriptorProto
+
+# Message name -> field name -> (number, type). A `*` marks a repeated field. Fragments and schema
+# fields stay bytes, so that a version is parsed only where it differs from the one before.
+_MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
+    "Entry": {"key": (1, "string"), "value": (2, "bytes")},
+    "Timestamp": {"seconds": (1, "int64"), "nanos": (2, "int32")},
+    "BasePath": {"id": (1, "uint32"), "is_dataset_root": (3, "bool"), "path": (4, "string")},
+    "Manifest": {
+        "fields": (1, "*bytes"),
+        "fragments": (2, "*bytes"),
+        "version": (3, "uint64"),
+        "schema_metadata": (5, "*Entry"),
+        "timestamp": (7, "Timestamp"),
+        "reader_flags": (9, "uint64"),
+        "transaction_file": (12, "string"),
+        "data_format": (15, "bytes"),
+        "config": (16, "*Entry"),
+        "base_paths": (18, "*BasePath"),
+        "transaction_section": (21, "uint64"),
+    },
+    "Field": {
+        "name": (2, "string"),
+        "id": (3, "int32"),
+        "parent_id": (4, "int32"),
+        "metadata": (10, "*Entry"),
+        "primary_key": (12, "bool"),
+        "primary_key_position": (13, "uint32"),
+    },
+    "DataFile": {
+        "path": (1, "string"),
+        "fields": (2, "*int32"),
+        "column_indices": (3, "*int32"),
+        "size": (6, "uint64"),
+        "base_id": (7, "uint32"),
+    },
+    "Overlay": {"file": (1, "DataFile")},
+    "DeletionFile": {
+        "file_type": (1, "int32"),
+        "read_version": (2, "uint64"),
+        "id": (3, "uint64"),
+        "rows": (4, "uint64"),
+        "base_id": (7, "uint32"),
+    },
+    "Fragment": {
+        "id": (1, "uint64"),
+        "files": (2, "*DataFile"),
+        "deletion_file": (3, "DeletionFile"),
+        "physical_rows": (4, "uint64"),
+        "row_ids": (5, "bytes"),
+        "row_ids_file": (6, "bytes"),
+        "updated_at": (7, "bytes"),
+        "updated_at_file": (8, "bytes"),
+        "created_at": (9, "bytes"),
+        "created_at_file": (10, "bytes"),
+        "overlays": (11, "*Overlay"),
+    },
+    "Transaction": {
+        "read_version": (1, "uint64"),
+        "uuid": (2, "string"),
+        "append": (100, "bytes"),
+        "rewrite": (104, "bytes"),
+        "update": (108, "bytes"),
+        "clone": (113, "bytes"),
+    },
+}
+
+
+def _build() -> dict[str, Any]:
+    file = descriptor_pb2.FileDescriptorProto(name="lance_subset.proto", syntax="proto2")
+    for name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=name)
+        for field_name, (number, spelled) in fields.items():
+            kind = spelled.lstrip("*")
+            label = _Field.LABEL_REPEATED if spelled != kind else _Field.LABEL_OPTIONAL
+            field = message.field.add(name=field_name, number=number, label=label)
+            if kind in _MESSAGES:
+                field.type, field.type_name = _Field.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = getattr(_Field, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(name)) for name in _MESSAGES}
+
+
+_CLASSES = _build()
+Manifest: Any = _CLASSES["Manifest"]
+Field: Any = _CLASSES["Field"]
+Fragment: Any = _CLASSES["Fragment"]
+Transaction: Any = _CLASSES["Transaction"]

@@ -1,0 +1,44 @@
+"""The branches of a Lance dataset, as its ref files list them."""
+
+import base64
+import hashlib
+from dataclasses import dataclass, field
+from urllib.parse import quote, unquote
+
+import orjson
+
+from ..errors import corrupt
+from ..storage import Storage
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A Lance branch. `witness` is renewed when the branch is deleted and made again."""
+
+    name: str
+    witness: str
+    metadata: dict[str, str] = field(default_factory=dict, compare=False)
+
+
+def ref_names(storage: Storage, root: str) -> list[str]:
+    names = storage.list(f"{root}/_refs/branches")
+    return [unquote(name.removesuffix(".json")) for name in names if name.endswith(".json")]
+
+
+def read_ref(storage: Storage, root: str, name: str) -> Ref | None:
+    path = f"{root}/_refs/branches/{name.replace('/', quote('/', safe=''))}.json"
+    data = storage.read(path)
+    if data is None:
+        return None
+    try:
+        contents = orjson.loads(data)
+        # Branches made before Lance gave them identifiers are told apart by when they were made.
+        identifier = contents.get("identifier") or [contents["parentVersion"], contents["createAt"]]
+        return Ref(name, digest(orjson.dumps(identifier)), dict(contents.get("metadata") or {}))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise corrupt(f"Cannot decode the branch file {path}: {error}") from error
+
+
+def digest(data: bytes) -> str:
+    """SHA-256 as unpadded base64url, which is how OmniGraph spells its ids."""
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

@@ -1,0 +1,85 @@
+"""The columns of a Lance version, and the form in which their values are handed over."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from ..model import BLOB
+from . import protos
+
+_PRIMARY_KEY = "lance-schema:unenforced-primary-key"
+
+
+@dataclass(frozen=True)
+class Field:
+    """A top-level column as stored. `alias` names it in handles, so no name ever needs quoting."""
+
+    name: str
+    alias: str
+    ids: tuple[int, ...]  # Its own field id, then those of everything nested in it.
+    type: pa.DataType
+    nullable: bool
+    metadata: dict[str, str]
+    key_position: int | None
+
+
+def aliased(raw_fields: Sequence[bytes]) -> list[bytes]:
+    """The same schema with each top-level column renamed to its alias."""
+    fields = [protos.Field.FromString(raw) for raw in raw_fields]
+    for field in fields:
+        if field.parent_id < 0:
+            field.name = f"c{field.id}"
+    return [field.SerializeToString() for field in fields]
+
+
+def describe(raw_fields: Sequence[bytes], schema: pa.Schema) -> tuple[Field, ...]:
+    """Joins the manifest's field ids to the Arrow schema that Lance makes of the aliased fields."""
+    parsed = [protos.Field.FromString(raw) for raw in raw_fields]
+    top: dict[int, int] = {}
+    ids: dict[int, list[int]] = {}
+    for field in parsed:  # Parents come before their children.
+        top[field.id] = field.id if field.parent_id < 0 else top[field.parent_id]
+        ids.setdefault(top[field.id], []).append(field.id)
+    fields: list[Field] = []
+    for field in (field for field in parsed if field.parent_id < 0):
+        arrow = schema.field(f"c{field.id}")
+        metadata = {entry.key: entry.value.decode(errors="replace") for entry in field.metadata}
+        is_key = field.primary_key or metadata.get(_PRIMARY_KEY, "").lower() in ("true", "1", "yes")
+        position = field.primary_key_position if is_key else None
+        type = BLOB if _is_blob(arrow) else plain_type(arrow.type)
+        fields.append(
+            Field(field.name, arrow.name, tuple(ids[field.id]), type, arrow.nullable, metadata, position)
+        )
+    return tuple(fields)
+
+
+def _is_blob(field: pa.Field) -> bool:
+    metadata = field.metadata or {}
+    extension = getattr(field.type, "extension_name", None) or metadata.get(b"ARROW:extension:name", b"")
+    return extension in ("lance.blob.v2", b"lance.blob.v2") or metadata.get(b"lance-encoding:blob") == b"true"
+
+
+def plain_type(type: pa.DataType) -> pa.DataType:
+    """The type without what only concerns storage: dictionaries, extensions and field metadata."""
+    if pa.types.is_dictionary(type):
+        return plain_type(type.value_type)
+    if isinstance(type, pa.BaseExtensionType):
+        return plain_type(type.storage_type)
+    if pa.types.is_string_view(type):
+        return pa.string()
+    if pa.types.is_binary_view(type):
+        return pa.binary()
+    if pa.types.is_map(type):
+        return pa.map_(plain_type(type.key_type), plain_type(type.item_type))
+    if pa.types.is_fixed_size_list(type):
+        return pa.list_(plain_type(type.value_type), type.list_size)
+    if pa.types.is_large_list(type):
+        return pa.large_list(plain_type(type.value_type))
+    if pa.types.is_list(type):
+        return pa.list_(plain_type(type.value_type))
+    if pa.types.is_struct(type):
+        return pa.struct([(field.name, plain_type(field.type)) for field in type])
+    return type

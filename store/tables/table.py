@@ -1,0 +1,269 @@
+"""Reads the rows of one Lance version: by address, by fragment or by value."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import lance
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from lance.fragment import RowIdMeta, RowIdSequence
+from numpy.typing import NDArray
+from pyroaring import FrozenBitMap
+
+from ..errors import Gap, Halt, Reason, corrupt
+from ..model import BLOB, Column, Cost, Table, Type
+from ..storage import Missing
+from . import blobs
+from .dataset import Version
+from .fragment import Fragment
+from .handles import charge, take_addresses
+from .schema import Field
+
+#: A row's address is its fragment's id in the high half and its offset in the low half.
+Addresses = NDArray[np.uint64]
+
+_FEW_ROWS = 256
+_SCAN: dict[str, Any] = {
+    "batch_size": 32_768,
+    "batch_size_bytes": 4 << 20,
+    "io_buffer_size": 32 << 20,
+    "batch_readahead": 2,
+    "with_row_address": True,
+}
+_FILTER_VALUES = 2048
+_COLUMN_OVERHEAD = 400
+_CLEANUP_WAITS = (0.0, 0.5, 1.5)
+
+
+class LanceTable(Table):
+    """`fields` maps each column's name to its stored field. A column without one is the stable row id."""
+
+    rows: int  # pyright: ignore[reportIncompatibleVariableOverride]
+
+    def __init__(
+        self,
+        type: Type,
+        version: Version,
+        columns: tuple[Column, ...],
+        key: tuple[Column, ...],
+        fields: Mapping[str, Field],
+    ) -> None:
+        self.type, self.version, self.columns, self.key = type, version, columns, key
+        self.rows = version.rows
+        self.label = f"{type.name} at version {version.number}"
+        self.remote = version.dataset.storage.remote
+        self._fields = fields
+
+    @classmethod
+    def as_stored(cls, type: Type, version: Version) -> LanceTable:
+        """Every column under its stored name, with no key."""
+        columns = tuple(Column(field.name, field.type, field.nullable) for field in version.fields)
+        return cls(type, version, columns, (), {field.name: field for field in version.fields})
+
+    @property
+    def fragments(self) -> list[Fragment]:
+        return self.version.fragments
+
+    def deleted(self, fragment: Fragment, cost: Cost) -> FrozenBitMap:
+        with self._reading():
+            return fragment.deleted(self.version.dataset.storage, cost)
+
+    def storage(self, fragment: Fragment, column: Column) -> Hashable:
+        """Equal for two fragments only if they hold the same values of the column at every offset."""
+        field = self._fields.get(column.name)
+        return fragment.storage(field.ids) if field else fragment.row_ids
+
+    def width(self, column: Column) -> int:
+        """A guess at the bytes per value, from the type or else from the size of the largest file."""
+        if (fixed := _fixed_width(column.type)) is not None:
+            return fixed
+        if self._largest is None or column.type == BLOB:
+            return 64
+        size, fields = self._largest.file_of(self._fields[column.name].ids)
+        per_row = (size - fields * _COLUMN_OVERHEAD) // max(self._largest.physical_rows, 1)
+        return max(per_row - sum(_fixed_width(other.type) or 0 for other in self.columns), 16)
+
+    def weigh(self, addresses: Addresses, columns: Sequence[Column], cost: Cost) -> NDArray[np.int64]:
+        """The bytes that `take` would return for each row: exact for blobs, a guess for the rest."""
+        sizes = np.full(len(addresses), sum(map(self.width, columns)), np.int64)
+        if (wanted := [c for c in columns if c.type == BLOB]) and len(addresses):
+            with self._reading():
+                _, descriptors = self._take_stored(addresses, wanted, cost)
+            for column in descriptors.columns:
+                sizes += blobs.sizes(column.combine_chunks())
+        return sizes
+
+    def take(self, addresses: Addresses, columns: Sequence[Column], cost: Cost) -> pa.Table:
+        """The rows at these addresses, in the same order."""
+        if not len(addresses):
+            return pa.schema([(column.name, column.type) for column in columns]).empty_table()
+        with self._reading():
+            handle, stored = self._take_stored(addresses, columns, cost)
+            return self._finish(handle, stored, addresses, columns, cost)
+
+    def scan(
+        self, fragments: Sequence[Fragment], columns: Sequence[Column], cost: Cost
+    ) -> Iterator[tuple[Addresses, pa.Table]]:
+        """The live rows of these fragments, in batches of bounded size. Read blobs with `take`."""
+        live = sum(fragment.rows for fragment in fragments)
+        if not live:
+            return
+        if live <= _FEW_ROWS and not any(fragment.deletion_file for fragment in fragments):
+            # Planning a scan takes longer than reading a few rows.
+            addresses = np.concatenate([np.arange(f.rows, dtype=np.uint64) + (f.id << 32) for f in fragments])
+            yield addresses, self.take(addresses, columns, cost)
+            return
+        with self._reading():
+            handle = self.version.open_bare(fragments, deletions=True)
+            ahead = 2 if live > _FEW_ROWS * len(fragments) else 16
+            scanner = handle.scanner(columns=self._aliases(columns), fragment_readahead=ahead, **_SCAN)
+            for batch in scanner.to_batches():
+                addresses = batch["_rowaddr"].to_numpy()
+                live -= len(addresses)
+                yield (
+                    addresses,
+                    self._finish(handle, pa.Table.from_batches([batch]), addresses, columns, cost),
+                )
+        if live:
+            raise corrupt(f"The files of {self.label} do not hold the rows that its manifest counts")
+
+    def find(
+        self, by: Column, values: pa.Array, columns: Sequence[Column], cost: Cost
+    ) -> Iterator[tuple[Addresses, pa.Table]]:
+        """The live rows whose `by` is one of the distinct `values`, through an index where that pays."""
+        if not len(values) or not self.rows:
+            return
+        cost.lookups += 1
+        wanted = list(dict.fromkeys([by, *columns]))
+        found = self._look_up(by, values, cost)
+        if found is not None:
+            for start in range(0, len(found), _SCAN["batch_size"]):
+                addresses = found[start : start + _SCAN["batch_size"]]
+                cost.rows += len(addresses)
+                yield addresses, self.take(addresses, wanted, cost)
+            return
+        for addresses, rows in self.scan(self.fragments, wanted, cost):
+            cost.rows += len(addresses)
+            hits = pc.is_in(rows[by.name], value_set=values).to_numpy()
+            if hits.any():
+                yield addresses[hits], rows.filter(hits)
+
+    def _look_up(self, by: Column, values: pa.Array, cost: Cost) -> Addresses | None:
+        """The addresses by way of an index, or None where a scan must do."""
+        field = self._fields.get(by.name)
+        if field is None or len(values) > _FILTER_VALUES or "." in field.name or "`" in field.name:
+            return None
+        try:
+            with self.version.dataset.storage.translating(self.label):
+                handle = self.version.whole
+                indexed = [
+                    i.num_rows_indexed for i in handle.describe_indices() if i.fields == [field.ids[0]]
+                ]
+                if not indexed:
+                    return None
+                # An expression, not SQL: the values are users' text.
+                hits = handle.to_table(
+                    columns=[], filter=pc.field(field.name).isin(values), with_row_address=True
+                )
+        except (Halt, Missing):
+            return None  # An index can break while the data is sound, as after compacting a branch.
+        charge(handle, cost)
+        cost.rows += max(self.rows - max(indexed), 0)
+        return np.sort(hits["_rowaddr"].to_numpy())
+
+    def _take_stored(
+        self, addresses: Addresses, columns: Sequence[Column], cost: Cost
+    ) -> tuple[lance.LanceDataset, pa.Table]:
+        listed = addresses.tolist()
+        ids = {listed[0] >> 32} if len(listed) == 1 else np.unique(addresses >> np.uint64(32)).tolist()
+        handle = self.version.open_bare([self._by_id[id] for id in ids], deletions=False)
+        aliases = self._aliases(columns)
+        if not aliases:
+            return handle, pa.table({})
+        stored = take_addresses(handle, listed, aliases)
+        charge(handle, cost)
+        if stored.num_rows != len(listed):
+            raise corrupt(f"The files of {self.label} do not hold the rows that its manifest counts")
+        return handle, stored
+
+    def _finish(
+        self,
+        handle: lance.LanceDataset,
+        stored: pa.Table,
+        addresses: Addresses,
+        columns: Sequence[Column],
+        cost: Cost,
+    ) -> pa.Table:
+        arrays: list[pa.Array | pa.ChunkedArray] = []
+        for column in columns:
+            field = self._fields.get(column.name)
+            if field is None:
+                arrays.append(self._row_ids(addresses))
+            elif column.type == BLOB:
+                descriptors = stored[field.alias].combine_chunks()
+                arrays.append(blobs.fetch(handle, field.alias, descriptors, addresses, self.label))
+            else:
+                values = stored[field.alias]
+                values.validate(full=True)  # Lance files have no checksums; this catches what can be caught.
+                arrays.append(values if values.type == column.type else values.cast(column.type))
+        charge(handle, cost)
+        return pa.Table.from_arrays(arrays, names=[column.name for column in columns])
+
+    def _row_ids(self, addresses: Addresses) -> pa.Array:
+        ids = np.empty(len(addresses), np.uint64)
+        fragment_ids = addresses >> np.uint64(32)
+        for id in np.unique(fragment_ids).tolist():
+            inline = self._by_id[id].row_ids
+            if not inline:
+                raise Halt(
+                    Reason.UNKNOWN_FORMAT,
+                    f"{self.label} keeps its row ids outside the manifest. Name key columns in source.key.",
+                )
+            meta = RowIdMeta.from_dict({"Inline": list(inline)})
+            sequence = RowIdSequence.from_inline_metadata(meta).to_pyarrow().to_numpy()
+            here = fragment_ids == id
+            ids[here] = sequence[addresses[here] & np.uint64(0xFFFFFFFF)]
+        return pa.array(ids)
+
+    def _aliases(self, columns: Sequence[Column]) -> list[str]:
+        return [self._fields[column.name].alias for column in columns if column.name in self._fields]
+
+    @cached_property
+    def _by_id(self) -> dict[int, Fragment]:
+        return {fragment.id: fragment for fragment in self.fragments}
+
+    @cached_property
+    def _largest(self) -> Fragment | None:
+        return max(self.fragments, key=lambda fragment: fragment.physical_rows, default=None)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """A missing file is a gap if its version has gone too, and damage if the version stays."""
+        version, dataset = self.version, self.version.dataset
+        try:
+            with dataset.storage.translating(version.label):
+                yield
+        except Missing as missing:
+            dataset.storage.require_root()
+            for wait in _CLEANUP_WAITS:  # A cleanup may remove the files first and the manifest last.
+                time.sleep(wait)
+                again = dataset.read(version.number)
+                if again is None or again.fingerprint != version.fingerprint:
+                    raise Gap(f"A cleanup removed {version.label} while it was being read.") from missing
+            raise corrupt(str(missing)) from missing
+
+
+def _fixed_width(type: pa.DataType) -> int | None:
+    if pa.types.is_fixed_size_list(type):
+        item = _fixed_width(type.value_type)
+        return item and item * type.list_size
+    try:
+        return max(type.bit_width // 8, 1)
+    except ValueError:
+        return None

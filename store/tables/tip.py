@@ -1,0 +1,54 @@
+"""Follows the newest version of a dataset at the price of one look per poll."""
+
+import time
+
+from .dataset import Dataset, Version
+
+_LOCAL_RECHECK_SECONDS = 1.0
+_REMOTE_RECHECK_SECONDS = 15.0
+_STEPS = 8
+
+
+class Tip:
+    """An idle poll asks only whether the next version exists.
+
+    That cannot notice a dataset that was replaced, or cleaned up past us, so now and then, and
+    before any new version is believed, the known one is read again.
+    """
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+        self._known: Version | None = None
+        self._recheck_at = 0.0
+
+    @property
+    def number(self) -> int | None:
+        return self._known and self._known.number
+
+    def unmoved(self) -> bool:
+        """True if nothing suggests a change. False asks for `advance()`."""
+        known, dataset = self._known, self.dataset
+        if known is None or time.monotonic() >= self._recheck_at or dataset.has(known.number + 1):
+            return False
+        return dataset.storage.remote or dataset.has(known.number)
+
+    def advance(self) -> tuple[Version | None, bool]:
+        """The newest version, if there is a dataset, and whether it continues the one known before."""
+        known, dataset = self._known, self.dataset
+        newest = None
+        if known and time.monotonic() < self._recheck_at:
+            for number in range(known.number + 1, known.number + 1 + _STEPS):
+                if not dataset.has(number):
+                    newest = number - 1 if number > known.number + 1 else None
+                    break
+        if newest is None:
+            newest = dataset.latest()
+            wait = _REMOTE_RECHECK_SECONDS if dataset.storage.remote else _LOCAL_RECHECK_SECONDS
+            self._recheck_at = time.monotonic() + wait
+        version = dataset.read(newest) if newest else None
+        again = version if known and newest == known.number else known and dataset.read(known.number)
+        continues = bool(known and again and again.fingerprint == known.fingerprint)
+        if known and continues and newest == known.number:
+            return known, True
+        self._known = version and dataset.keep(version)
+        return version, continues

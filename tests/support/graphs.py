@@ -1,0 +1,152 @@
+"""The graphs recorded from the real engine, its answers in omnifeed's spelling, and a live player."""
+
+import json
+import shutil
+import struct
+import tarfile
+from datetime import date, datetime, timedelta
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+import numpy as np
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+FOLDERS = [CHECKOUT / "tests/graphs", CHECKOUT.parent / "shared/graphs"]
+
+#: The recordings that the engine's own feed gets through from end to end.
+UNBROKEN = ["basics", "types", "blobs", "branches", "crashed", "random-1", "random-2"]
+COOKBOOK = ["cookbook-vc-os", "cookbook-pharma-intel"]
+
+
+def lines(text):
+    return [json.loads(line) for line in text.split("\n") if line]
+
+
+class Recording:
+    """An unpacked archive. `graph` is the path of its graph.omni."""
+
+    def __init__(self, name, into):
+        archive = next((f / f"{name}.tar.xz" for f in FOLDERS if (f / f"{name}.tar.xz").exists()), None)
+        if archive is None:
+            pytest.skip(f"{name} holds outside data and is not part of the checkout")
+        with tarfile.open(archive) as tar:
+            tar.extractall(into, filter="data")
+        self.folder = Path(into) / name
+        self.graph = self.folder / "graph.omni"
+        self._types = _property_types(self.graph)
+
+    def branches(self):
+        """The branches that exist in graph.omni."""
+        names = [unquote(path.stem) for path in sorted((self.folder / "expected").glob("*.jsonl"))]
+        return [n for n in names if n not in ("reborn.first-life", "early", "before-cleanup")]
+
+    def steps(self, branch="main"):
+        """One entry per commit, as the engine gave it."""
+        return lines((self.folder / "expected" / f"{quote(branch, safe='')}.jsonl").read_text())
+
+    def changes(self, branch="main"):
+        """What `omnifeed changes --format omnigraph` must print."""
+        return [
+            {"cause": step["cause"], **self._respell_change(change)}
+            for step in self.steps(branch)
+            for change in step.get("changes", [])
+        ]
+
+    def export(self, name="main"):
+        """The engine's export lines, with dates, times and floats respelled."""
+        rows = lines((self.folder / "exports" / f"{quote(name, safe='')}.jsonl").read_text())
+        return [row | {"data": self._respell(row.get("type") or row["edge"], row["data"])} for row in rows]
+
+    def state(self, name="main"):
+        """An export as {(kind, type): {id: flat image}}, spelled as in the `debezium` format."""
+        state = {}
+        for row in self.export(name):
+            type = row.get("type") or row["edge"]
+            image = {k: self._zoned(type, k, v) for k, v in row["data"].items()}
+            if "edge" in row:
+                image |= {"src": row["from"], "dst": row["to"]}
+            state.setdefault(("edge" if "edge" in row else "node", type), {})[image["id"]] = image
+        return state
+
+    def _zoned(self, type, name, value):
+        if value is None or self._types.get((type, name)) != "DateTime":
+            return value
+        if isinstance(value, list):
+            return [self._zoned(type, name, item) for item in value]
+        return f"{value}Z" if "." in value else f"{value}.000Z"
+
+    def _respell_change(self, change):
+        type = change["type"]["name"]
+        sides = [side for side in ("before", "after") if side in change]
+        return change | {
+            s: change[s] | {"properties": self._respell(type, change[s]["properties"])} for s in sides
+        }
+
+    def _respell(self, type, properties):
+        return {name: _respell(self._types.get((type, name)), value) for name, value in properties.items()}
+
+
+def _property_types(graph):
+    ir = json.loads((graph / "_schema.ir.json").read_text())
+    return {
+        (type["name"], prop["name"]): scalar
+        if isinstance(scalar := prop["prop_type"]["scalar"], str)
+        else "F32"
+        for type in ir["nodes"] + ir["edges"]
+        for prop in type["properties"]
+    }
+
+
+def _respell(scalar, value):
+    if value is None:
+        return None
+    if isinstance(value, list):
+        return [_respell(scalar, item) for item in value]
+    if scalar == "Date":
+        return (date(1970, 1, 1) + timedelta(days=value)).isoformat()
+    if scalar == "DateTime":
+        moment = datetime(1970, 1, 1) + timedelta(milliseconds=value)
+        return moment.isoformat(timespec="milliseconds" if moment.microsecond else "seconds")
+    if scalar == "F32":
+        return float(str(np.float32(value)))
+    return value
+
+
+def exactly(value):
+    """A JSON value in a form whose == tells 0.0 from -0.0, and 1 from 1.0 and true."""
+    if isinstance(value, dict):
+        return {key: exactly(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [exactly(item) for item in value]
+    if isinstance(value, float):
+        return value, struct.pack(">d", value)
+    return str(value).encode() if isinstance(value, bool) else value
+
+
+class Player:
+    """Takes a graph's main branch back to its first commit, then publishes its manifest versions again."""
+
+    def __init__(self, graph):
+        self._versions = Path(graph) / "__manifest/_versions"
+        self._held = Path(graph).with_suffix(".held")
+        self._held.mkdir()
+        (self._versions / "latest_version_hint.json").unlink(missing_ok=True)
+        self.waiting = sorted((path.name for path in self._versions.glob("*.manifest")), reverse=True)[1:]
+        for name in self.waiting:
+            shutil.move(self._versions / name, self._held / name)
+        self.version = 1
+
+    def step(self):
+        """Publishes one manifest version. False if there is none left."""
+        if not self.waiting:
+            return False
+        name = self.waiting.pop(0)
+        (self._held / name).rename(self._versions / name)
+        self.version += 1
+        return True
+
+    def play(self, until=None):
+        """Publishes up to manifest version `until`, or everything."""
+        while (until is None or self.version < until) and self.step():
+            pass
