@@ -66,6 +66,9 @@ class Fragment:
         places = self._places
         return tuple(places.get(field) for field in fields), self._overlays(fields)
 
+    def holds(self, fields: Sequence[int]) -> bool:
+        return any(field in self._places for field in fields) or bool(self._overlays(fields))
+
     def file_of(self, fields: Sequence[int]) -> tuple[int, int]:
         """The size of the file that holds a column, and how many fields share it."""
         for file in self._proto.files:

@@ -79,6 +79,11 @@ class LanceTable(Table):
         field = self._fields.get(column.name)
         return fragment.storage(field.ids) if field else fragment.row_ids
 
+    def holds(self, fragment: Fragment, column: Column) -> bool:
+        """False where no file has the column, which then reads as null."""
+        field = self._fields.get(column.name)
+        return field is None or fragment.holds(field.ids)
+
     def width(self, column: Column) -> int:
         """A guess at the bytes per value, from the type or else from the size of the largest file."""
         if (fixed := _fixed_width(column.type)) is not None:

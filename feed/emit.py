@@ -1,0 +1,116 @@
+"""What the feed hands over, and the terms on which it reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from ..store.model import Column, Kind, Table, Type
+
+
+class Op(IntEnum):
+    INSERT = 0
+    UPDATE = 1
+    DELETE = 2
+    SNAPSHOT = 3
+
+    @property
+    def word(self) -> str:
+        return self.name.lower()
+
+
+CHANGE_OPS = frozenset({Op.INSERT, Op.UPDATE, Op.DELETE})
+_WORDS = pa.array([op.word for op in Op])
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """The last change handed over. It is enough to go on from, in any process."""
+
+    kind: Kind
+    type_id: str
+    key: bytes
+
+
+@dataclass(frozen=True)
+class Emit:
+    """A bounded batch of one type's changes in key order, with a row per change in every part.
+
+    `ops` holds values of `Op`. An image that a change lacks is a row of nulls, and `before` or
+    `after` is None when no change has one. `order` holds the keys as bytes that sort as they do.
+    """
+
+    type: Type
+    ops: NDArray[np.int8]
+    order: pa.Array
+    keys: pa.Table
+    before: pa.Table | None
+    after: pa.Table | None
+
+    def __len__(self) -> int:
+        return len(self.ops)
+
+    @property
+    def continuation(self) -> Continuation:
+        return Continuation(self.type.kind, self.type.id, self.order[-1].as_py())
+
+    @property
+    def has_before(self) -> NDArray[np.bool_]:
+        return (self.ops == Op.UPDATE.value) | (self.ops == Op.DELETE.value)
+
+    @property
+    def has_after(self) -> NDArray[np.bool_]:
+        return self.ops != Op.DELETE.value
+
+    def slice(self, start: int, stop: int) -> Emit:
+        before, after = (None if t is None else t[start:stop] for t in (self.before, self.after))
+        return Emit(
+            self.type, self.ops[start:stop], self.order[start:stop], self.keys[start:stop], before, after
+        )
+
+    def to_table(self) -> pa.Table:
+        """The columns `op` (a word) and `key`, `before` and `after` (structs, or null)."""
+        return pa.table(
+            {
+                "op": _WORDS.take(self.ops),
+                "key": _structs(self.keys, np.ones(len(self), bool)),
+                "before": _structs(self.before, self.has_before),
+                "after": _structs(self.after, self.has_after),
+            }
+        )
+
+
+def _structs(table: pa.Table | None, present: NDArray[np.bool_]) -> pa.Array:
+    if table is None:
+        return pa.nulls(len(present))
+    columns = [column.combine_chunks() for column in table.columns]
+    return pa.StructArray.from_arrays(columns, table.column_names, mask=pa.array(~present))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What to read of one table, and within which budgets.
+
+    Hidden columns are never read. `after_key` and `only_key` are values of `Emit.order`.
+    `fetch` overrules the selectivity gate, for measuring it.
+    """
+
+    strategy: Literal["auto", "full"] = "auto"
+    ops: frozenset[Op] = CHANGE_OPS
+    hidden_before: frozenset[str] = frozenset()
+    hidden_after: frozenset[str] = frozenset()
+    after_key: bytes | None = None
+    only_key: bytes | None = None
+    max_rows: int = 10_000
+    max_bytes: int = 4 << 20
+    sort_bytes: int = 32 << 20
+    fetch: Literal["auto", "take", "scan"] = "auto"
+
+
+def visible(table: Table | None, hidden: frozenset[str]) -> tuple[Column, ...]:
+    return tuple(column for column in table.columns if column.name not in hidden) if table else ()

@@ -1,0 +1,92 @@
+"""One entity: its row at a commit, and its changes over a history."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..store.errors import Gap, UsageError
+from ..store.model import Column, Commit, Cost, Snapshot, Source, Table
+from ..store.tables.table import LanceTable
+from .emit import Emit, Reading
+from .interval import diff_tables
+from .keys import order_keys
+from .snapshots import open_rows
+
+#: An id; for a plain table with several key columns, one value for each.
+Key = object
+
+
+def get(snapshot: Snapshot, type: str, key: Key, *, columns: Sequence[str] | None = None) -> pa.Table:
+    """The entity as a table of one row, or of none if it does not exist. Uses an index on the key."""
+    table = snapshot.pin(type).open()
+    if not isinstance(table, LanceTable):
+        raise _needs_files()
+    values, cost = _key_values(table, key), Cost()
+    wanted = [column for column in table.columns if columns is None or column.name in columns]
+    order = order_keys(values, table.label)[0]
+    for addresses, keys in table.find(table.key[0], values[0], table.key, cost):
+        hits = pc.equal(order_keys([keys[column.name] for column in table.key], table.label), order)
+        if hits.true_count:
+            return table.take(addresses[hits.to_numpy(zero_copy_only=False)][:1], wanted, cost)
+    return pa.schema([(column.name, column.type) for column in wanted]).empty_table()
+
+
+def history(
+    source: Source,
+    type: str,
+    key: Key,
+    *,
+    until: Commit | None = None,
+    on_gap: Callable[[Commit], None] | None = None,
+) -> Iterator[tuple[Commit, Emit]]:
+    """The entity's changes, oldest first, up to `until` or the head. `type` is its name there.
+
+    A commit that a cleanup has made unreadable raises `Gap`, or is passed to `on_gap`.
+    """
+    if source.route != "files":
+        raise _needs_files()
+    last = until or source.head()
+    pin = source.snapshot(last).pin(type)
+    table = pin.open()
+    reading = Reading(only_key=order_keys(_key_values(table, key), table.label)[0].as_py())
+    origin = source.origin()
+    commits = [origin, *source.commits(origin)]
+    if last not in commits:
+        raise UsageError(f"Commit {last.id} is not on branch {source.identity.branch}. Name its branch.")
+    for parent, commit in pairwise(commits[: commits.index(last) + 1]):
+        try:
+            old, new = (source.snapshot(c).pins.get(pin.type.id) for c in (parent, commit))
+            if commit.parent_id not in (None, parent.id):
+                raise Gap(f"A cleanup removed the versions before {commit.id}.")
+            if (old and old.state) != (new and new.state):
+                interval = diff_tables(open_rows(old), open_rows(new), reading, Cost())
+                yield from ((commit, emit) for emit in interval.emits)
+        except Gap:
+            if on_gap is None:
+                raise
+            on_gap(commit)
+
+
+def _key_values(table: Table, key: Key) -> list[pa.Array]:
+    parts = list(key) if isinstance(key, list | tuple) else [key]
+    names = ", ".join(column.name for column in table.key)
+    if len(parts) != len(table.key) or None in parts:
+        raise UsageError(f"The key of {table.type.name} is {names}. Give one value for each.")
+    return [_value(column, part) for column, part in zip(table.key, parts, strict=True)]
+
+
+def _value(column: Column, value: object) -> pa.Array:
+    try:
+        return pa.array([value]).cast(column.type)
+    except (pa.ArrowException, OverflowError, UnicodeError) as error:
+        raise UsageError(
+            f"{value!r} is no value of the key {column.name}, a {column.type}. Check it."
+        ) from error
+
+
+def _needs_files() -> UsageError:
+    return UsageError("A server's change feed cannot look up one entity. Use the path of the graph's files.")

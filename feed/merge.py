@@ -1,0 +1,100 @@
+"""Walks sorted streams of batches side by side. Every batch has the binary column `ORDER`."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+ORDER = "order"
+
+Indices = NDArray[np.int64]
+
+
+class _Head:
+    """The rows of one stream that have been read and not yet passed on."""
+
+    def __init__(self, batches: Iterable[pa.Table]) -> None:
+        self._batches = (batch for batch in batches if batch.num_rows)
+        self.rows: pa.Table | None = None
+        self.more = True
+        self._batch_rows = 1
+
+    def fill(self) -> None:
+        # Topping up early keeps windows large, however the streams' batches happen to line up.
+        while self.more and (self.rows is None or 2 * self.rows.num_rows <= self._batch_rows):
+            batch = next(self._batches, None)
+            if batch is None:
+                self.more = False
+            else:
+                self._batch_rows = batch.num_rows
+                self.rows = batch if self.rows is None else pa.concat_tables([self.rows, batch])
+
+    def up_to(self, bound: bytes | None) -> pa.Table | None:
+        rows = self.rows
+        if rows is None:
+            return None
+        count = len(rows) if bound is None else bisect_right(rows[ORDER], bound, key=lambda key: key.as_py())
+        self.rows = rows[count:] if count < len(rows) else None
+        return rows[:count] if count else None
+
+
+def windows(streams: Sequence[Iterable[pa.Table]]) -> Iterator[list[pa.Table | None]]:
+    """For each of a rising series of key ranges, every stream's rows in that range.
+
+    Keys must rise strictly within a stream. Then the rows of one key are always in one window.
+    """
+    heads = [_Head(stream) for stream in streams]
+    while True:
+        for head in heads:
+            head.fill()
+        holding = [head for head in heads if head.rows is not None]
+        if not holding:
+            return
+        unfinished = [h.rows[ORDER][-1].as_py() for h in holding if h.more and h.rows is not None]
+        bound = min(unfinished) if unfinished and len(holding) > 1 else None
+        yield [head.up_to(bound) for head in heads]
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Every key of two batches, in order, with its row in each, or -1."""
+
+    order: pa.Array
+    left: Indices
+    right: Indices
+
+
+def join(left: pa.Table | None, right: pa.Table | None) -> Joined:
+    keys = [side[ORDER].combine_chunks() for side in (left, right) if side is not None]
+    every = np.arange(len(keys[0]))
+    if len(keys) == 1:
+        none = np.full(len(every), -1)
+        return Joined(keys[0], none, every) if left is None else Joined(keys[0], every, none)
+    if keys[0].equals(keys[1]):
+        return Joined(keys[0], every, every)
+    both = pa.concat_arrays(keys)
+    rows = pc.sort_indices(both).to_numpy().astype(np.int64)  # Stable, so of equal keys the left comes first.
+    ordered = both.take(rows)
+    paired = np.append(pc.equal(ordered[:-1], ordered[1:]).to_numpy(zero_copy_only=False), False)
+    first = np.flatnonzero(np.append(True, ~paired[:-1]))
+    last = rows[first + paired[first]]
+    count = len(keys[0])
+    return Joined(
+        ordered.take(first), np.where(rows[first] < count, rows[first], -1), np.maximum(last - count, -1)
+    )
+
+
+def pick(rows: pa.Table, indices: Indices) -> pa.Table:
+    """The rows at these rising indices, with a row of nulls for each -1."""
+    absent = indices < 0
+    if absent.any():
+        return rows.take(pa.array(indices, mask=absent))
+    if len(indices) and indices[-1] - indices[0] == len(indices) - 1:
+        return rows.slice(indices[0], len(indices))
+    return rows.take(indices)

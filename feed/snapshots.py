@@ -1,0 +1,81 @@
+"""Whole snapshots: the changes between any two, and the rows of one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Literal
+
+from ..store.model import Cost, Kind, Pin, Snapshot, Table, Type
+from .emit import Continuation, Emit, Reading
+from .interval import diff_tables, table_rows
+
+_RANK = {kind: rank for rank, kind in enumerate(Kind)}
+
+
+def place(kind: Kind, type_id: str) -> tuple[int, str]:
+    """Where a type's changes come within a commit."""
+    return _RANK[kind], type_id
+
+
+def changed_types(before: Snapshot, after: Snapshot) -> list[Type]:
+    """The types whose pins differ, in order. Tables with equal pins are never opened."""
+    types = [pin.type for id, pin in before.pins.items() if id not in after.pins]
+    for id, pin in after.pins.items():
+        old = before.pins.get(id)
+        if old is not pin and (old is None or old.state != pin.state):
+            types.append(pin.type)
+    return sorted(types, key=lambda type: place(type.kind, type.public_id or type.id))
+
+
+def open_rows(pin: Pin | None) -> Table | None:
+    """None where there are no rows to read, so that an empty version need not have survived."""
+    return pin.open() if pin and pin.rows != 0 else None
+
+
+def changes(
+    before: Snapshot,
+    after: Snapshot,
+    *,
+    types: Collection[str] | None = None,
+    resume: Continuation | None = None,
+    strategy: Literal["auto", "full"] = "auto",
+) -> Iterator[Emit]:
+    """The net changes from `before` to `after`, which may be any two snapshots of one source.
+
+    `types` limits them to the types of those names. `resume` leaves out what comes up to and
+    including that continuation.
+    """
+    chosen = None if types is None else {_pin(name, after, before).type.id for name in types}
+    for type, reading in _resumed(changed_types(before, after), chosen, resume):
+        new = after.pins.get(type.id)
+        old_table, new_table = open_rows(before.pins.get(type.id)), new and new.open()
+        yield from diff_tables(old_table, new_table, replace(reading, strategy=strategy), Cost()).emits
+
+
+def rows(
+    snapshot: Snapshot, *, types: Collection[str] | None = None, resume: Continuation | None = None
+) -> Iterator[Emit]:
+    """Every row of a snapshot, in the order of `changes`, with the op `SNAPSHOT`."""
+    chosen = None if types is None else {snapshot.pin(name).type.id for name in types}
+    for type, reading in _resumed(changed_types(Snapshot(snapshot.commit, {}), snapshot), chosen, resume):
+        if table := open_rows(snapshot.pins[type.id]):
+            yield from table_rows(table, reading, Cost())
+
+
+def _pin(name: str, after: Snapshot, before: Snapshot) -> Pin:
+    dropped = {id: pin for id, pin in before.pins.items() if pin.type.name == name and id not in after.pins}
+    current = any(pin.type.name == name for pin in after.pins.values())
+    return (before if dropped and not current else after).pin(name)
+
+
+def _resumed(
+    types: list[Type], chosen: set[str] | None, resume: Continuation | None
+) -> Iterator[tuple[Type, Reading]]:
+    for type in types:
+        if chosen is not None and type.id not in chosen:
+            continue
+        if resume is None or place(type.kind, type.id) > place(resume.kind, resume.type_id):
+            yield type, Reading()
+        elif type.id == resume.type_id:
+            yield type, Reading(after_key=resume.key)

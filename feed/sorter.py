@@ -1,0 +1,116 @@
+"""Sorts batches by their `ORDER` column in bounded memory, spilling to the scratch folder."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..store.errors import Halt, Reason
+from .merge import ORDER, windows
+
+_FAN_IN = 64
+_OUT_ROWS = 32_768
+
+#: Told of a row whose key occurs again. It may raise; otherwise the last row of the key is kept.
+OnRepeat = Callable[[pa.Table], None]
+
+
+def sort_batches(
+    batches: Iterable[pa.Table], memory: int, on_repeat: OnRepeat | None = None
+) -> Iterator[pa.Table]:
+    """The rows in strictly rising order of key. Uses about three times `memory` at the peak."""
+    with ExitStack() as files:
+        # Runs by how often they were merged. Later rows are always in later or lower runs.
+        levels: list[list[IO[bytes]]] = [[]]
+        held: list[pa.Table] = []
+        size = 0
+        for batch in batches:
+            held.append(batch)
+            size += batch.nbytes
+            if size >= memory:
+                run, held, size = _sort(held, on_repeat), [], 0
+                levels[0].append(_spill([run], memory, files))
+                del run
+                _cascade(levels, memory, on_repeat, files)
+        runs = [run for level in reversed(levels) for run in level]
+        if runs and held:
+            runs.append(_spill([_sort(held, on_repeat)], memory, files))
+        whole = _merge(runs, on_repeat) if runs else [_sort(held, on_repeat)] if held else []
+        del held
+        for rows in whole:
+            for start in range(0, rows.num_rows, _OUT_ROWS):
+                yield rows.slice(start, _OUT_ROWS)
+
+
+def _cascade(
+    levels: list[list[IO[bytes]]], memory: int, on_repeat: OnRepeat | None, files: ExitStack
+) -> None:
+    for depth, level in enumerate(levels):
+        if len(level) < _FAN_IN:
+            return
+        if depth + 1 == len(levels):
+            levels.append([])
+        levels[depth + 1].append(_spill(_merge(level, on_repeat), memory, files))
+        while level:
+            level.pop().close()
+
+
+def _sort(batches: list[pa.Table], on_repeat: OnRepeat | None) -> pa.Table:
+    rows = batches[0] if len(batches) == 1 else pa.concat_tables(batches)
+    batches.clear()
+    if rows.num_rows < 2:
+        return rows
+    keys = rows[ORDER].combine_chunks()
+    if pc.all(pc.less(keys[:-1], keys[1:])).as_py():
+        return rows
+    order = pc.sort_indices(keys)
+    keys = keys.take(order)
+    repeats = pc.equal(keys[:-1], keys[1:])
+    if repeats.true_count:
+        again = repeats.to_numpy(zero_copy_only=False)
+        if on_repeat:
+            on_repeat(rows.slice(order[again.argmax()].as_py(), 1))
+        order = order.filter(np.append(~again, True))
+    return rows.take(order)
+
+
+def _merge(runs: list[IO[bytes]], on_repeat: OnRepeat | None) -> Iterator[pa.Table]:
+    for window in windows([_read(run) for run in runs]):
+        yield _sort([rows for rows in window if rows is not None], on_repeat)
+
+
+def _spill(batches: Iterable[pa.Table], memory: int, files: ExitStack) -> IO[bytes]:
+    """The file has no name, so it goes with the process however that ends."""
+    try:
+        file = tempfile.TemporaryFile(prefix="omnifeed-")  # noqa: SIM115
+        files.callback(_discard, file)
+        writer = None
+        for rows in batches:
+            writer = writer or pa.ipc.new_stream(file, rows.schema)
+            # A merge holds a batch of every run at once.
+            step = max(1, rows.num_rows * (memory // (2 * _FAN_IN)) // max(rows.nbytes, 1))
+            writer.write_table(rows, max_chunksize=step)
+        if writer:
+            writer.close()
+        file.seek(0)
+    except OSError as error:
+        raise Halt(
+            Reason.SCRATCH,
+            f"Cannot write to the scratch folder while sorting: {error}. Give TMPDIR more room.",
+        ) from error
+    return file
+
+
+def _discard(file: IO[bytes]) -> None:
+    with suppress(OSError):  # Closing flushes, which fails again on a full disk.
+        file.close()
+
+
+def _read(run: IO[bytes]) -> Iterator[pa.Table]:
+    return (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(run))
