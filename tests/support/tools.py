@@ -27,9 +27,9 @@ ROOT = Path(__file__).resolve().parents[2]
 _CONDA_PACKAGES = {
     "helm": "kubernetes-helm=4.2.0",
     "minio": "minio-server=2025.01.20.14.49.07",
-    "prometheus": "prometheus=2.34.0",
-    "promtool": "prometheus=2.34.0",
 }
+# conda-forge has no promtool. Debian's release pins the version: 2.42 in Debian 12.
+_DEBIAN_PROGRAMS = ("prometheus", "promtool")
 _COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies"
 _POM = """<project>
   <modelVersion>4.0.0</modelVersion>
@@ -106,7 +106,7 @@ def maven_jars(*coordinates: str) -> list[Path]:
 
 
 def program(name: str) -> Path:
-    """`helm`, `minio`, `prometheus` or `promtool`: the one on PATH, else a pinned one from conda-forge."""
+    """`helm`, `minio`, `prometheus` or `promtool`: the one on PATH, else conda-forge's or Debian's."""
     try:
         return _program(name)
     except ToolError as error:
@@ -114,9 +114,32 @@ def program(name: str) -> Path:
 
 
 def _program(name: str) -> Path:
-    package = _CONDA_PACKAGES[name]
     if found := shutil.which(name):
         return Path(found)
+    return _from_debian(name) if name in _DEBIAN_PROGRAMS else _from_conda(name)
+
+
+def _from_debian(name: str) -> Path:
+    """Unpacked rather than installed, which would need root and start a service."""
+
+    def fetch(folder: Path) -> None:
+        if not shutil.which("apt-get"):
+            raise ToolError(
+                f"`{name}` is not on PATH, and only on Debian can the tests fetch it. Install it."
+            )
+        folder.mkdir()
+        # promtool has a package of its own from Debian 13.
+        known = subprocess.run(["apt-cache", "show", name], capture_output=True).stdout
+        _run(["apt-get", "download", name if known else "prometheus"], folder)
+        (archive,) = folder.glob("*.deb")
+        _run(["dpkg-deb", "--extract", str(archive), str(folder)])
+        archive.unlink()
+
+    return _cached(f"{name}-debian", fetch) / "usr" / "bin" / name
+
+
+def _from_conda(name: str) -> Path:
+    package = _CONDA_PACKAGES[name]
 
     def fetch(folder: Path) -> None:
         installer = shutil.which("micromamba") or shutil.which("mamba") or shutil.which("conda")
@@ -144,8 +167,8 @@ def _cached(name: str, fetch: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _run(command: list[str]) -> None:
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def _run(command: list[str], cwd: Path | None = None) -> None:
+    result = subprocess.run(command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if result.returncode:
         raise ToolError(f"`{' '.join(command)}` failed:\n{result.stdout[-2000:]}")
 
@@ -154,7 +177,7 @@ def _fetch_all() -> None:
     from tests.support.kafka import classpath
 
     classpath()
-    for name in _CONDA_PACKAGES:
+    for name in (*_CONDA_PACKAGES, *_DEBIAN_PROGRAMS):
         print(f"{name}: {_program(name)}")
 
 
