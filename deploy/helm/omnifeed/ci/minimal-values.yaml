@@ -1,0 +1,9 @@
+# The least that installs: one connector on a graph in object storage.
+image:
+  repository: registry.example.com/omnifeed
+connectors:
+  crm:
+    settings:
+      source: {uri: s3://lake/crm.omni}
+      kafka: {brokers: kafka:9092}
+    envFromSecrets: [lake-reader]

@@ -1,0 +1,47 @@
+# Two connectors on a secured Kafka: one on S3 by workload identity, with a standby, and one behind a server.
+image:
+  repository: registry.example.com/omnifeed
+
+serviceAccount:
+  annotations:
+    eks.amazonaws.com/role-arn: arn:aws:iam::111122223333:role/omnifeed
+
+defaults:
+  settings:
+    kafka:
+      brokers: kafka-0:9093,kafka-1:9093,kafka-2:9093
+      replication_factor: 3
+      client:
+        security.protocol: SASL_SSL
+        sasl.mechanism: SCRAM-SHA-512
+        sasl.username: omnifeed
+        sasl.password: ${KAFKA_PASSWORD}
+        ssl.ca.location: /var/run/omnifeed/kafka-ca/ca.crt
+  secretEnv:
+    KAFKA_PASSWORD: {name: kafka-omnifeed, key: password}
+  secretFiles: [kafka-ca]
+
+connectors:
+  crm:
+    standby: true
+    env:
+      AWS_REGION: eu-west-1
+    settings:
+      source: {uri: s3://lake/crm.omni}
+      on_gap: resnapshot
+      views:
+        employment: {path: [WorksAt]}
+  research:
+    secretEnv:
+      OMNIGRAPH_TOKEN: {name: omnigraph-omnifeed, key: token}
+    settings:
+      source:
+        uri: https://omnigraph.example.com/graphs/research
+        token: ${OMNIGRAPH_TOKEN}
+      format: upsert
+
+serviceMonitor: {enabled: true}
+prometheusRule:
+  enabled: true
+  runbookUrl: https://git.example.com/omnifeed/blob/main/docs/monitoring.md
+dashboard: {enabled: true}
