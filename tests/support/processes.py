@@ -22,7 +22,7 @@ _reservations = open(Path(tempfile.gettempdir(), f"omnifeed-test-ports-{os.getui
 _reserved: set[int] = set()
 
 # Its input is a pipe that only we hold, so it ends however we end, SIGKILL included.
-_WATCHDOG = "import os, sys; sys.stdin.read(); os.kill(int(sys.argv[1]), 9)"
+_WATCHDOG = "import os, sys; sys.stdin.read(); os.killpg(int(sys.argv[1]), 9)"
 
 
 def free_port() -> int:
@@ -60,7 +60,13 @@ class Server:
         with log.open("ab") as output:
             self._log_start = output.tell()
             self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env, cwd=log.parent
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=env,
+                cwd=log.parent,
+                process_group=0,
             )
         self._watchdog = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _WATCHDOG, str(self.process.pid)],
@@ -102,7 +108,9 @@ class Server:
         self.process.send_signal(signal.SIGCONT)
 
     def kill(self) -> None:
-        self.process.kill()
+        """SIGKILL, for the program and for whatever it started."""
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
         # Before the program is reaped, while its id cannot be anyone else's.
         self._watchdog.kill()
         self._watchdog.wait()
