@@ -1,22 +1,100 @@
-"""A graph's branches: Lance branches of its manifest."""
+"""A graph's branches: Lance branches of its manifest, listed by ref files or, from format 18, by main."""
+
+from __future__ import annotations
 
 import re
 
+import orjson
+
+from ..errors import corrupt
 from ..model import MAIN
 from ..storage import Storage
-from ..tables.refs import Ref, read_ref, ref_names
+from ..tables.dataset import Dataset, Version
+from ..tables.refs import Ref, digest, read_ref, ref_names
+from .stamp import format_of, surprise
 
-_HIDDEN = ("__schema_apply_lock__",)
-_SUFFIX = re.compile(r"\.[0-7][0-9A-HJKMNP-TV-Z]{25}$")
+_LISTED_BY_MAIN = 18
+_HIDDEN = (MAIN, "__schema_apply_lock__")
+_SUFFIX = re.compile(r"(?<=[^/])\.[0-7][0-9A-HJKMNP-TV-Z]{25}$")
+_RETIRED = "omnigraph.retired_manifest_branch"
+_TOMBSTONE = "omnigraph.tombstone"
+_ENTRY = "omnigraph.branch."
+_PAIR = r"(\d+):([0-9a-f]{32})"
+_ENTRY_VALUE = re.compile(rf"1\|(?P<identifier>{_PAIR}(:{_PAIR})*)\|[^|]+\|\d+\|\d+\|[^|]+")
 
 
-def live_branches(storage: Storage, manifest_root: str, only: str | None = None) -> dict[str, Ref]:
-    """The branches other than main, by name. Later releases add a ULID to the name of the ref."""
-    branches: dict[str, Ref] = {}
-    for ref_name in ref_names(storage, manifest_root):
-        name = _SUFFIX.sub("", ref_name)
-        if name in _HIDDEN or name == MAIN or only not in (None, name):
+def branch_name(ref_name: str) -> str:
+    """Later releases add a ULID to the name of the ref, so that no two lives of a branch share files."""
+    return _SUFFIX.sub("", ref_name)
+
+
+class Branches:
+    """Nothing is remembered: every answer comes from the storage."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._root = f"{storage.root}/__manifest"
+
+    def dataset(self, ref_name: str | None) -> Dataset:
+        return Dataset(self._storage, self._root, ref_name)
+
+    def live(self, only: str | None = None) -> dict[str, Ref]:
+        """The branches other than main, by name."""
+
+        def wanted(ref_name: str) -> bool:
+            return (name := branch_name(ref_name)) not in _HIDDEN and only in (None, name)
+
+        # An upgrade lists the branches in main and then removes the ref files, so those are read first.
+        files = [
+            read_ref(self._storage, self._root, n) for n in ref_names(self._storage, self._root) if wanted(n)
+        ]
+        main = self._newest(None)
+        if main and format_of(main) >= _LISTED_BY_MAIN:
+            refs = [ref for ref in _listed(main) if wanted(ref.name) and self._is_ready(ref)]
+        else:
+            refs = [ref for ref in files if ref and _RETIRED not in ref.metadata]
+        branches: dict[str, Ref] = {}
+        for ref in refs:
+            if (other := branches.setdefault(branch_name(ref.name), ref)) is not ref:
+                raise corrupt(f"A branch of {self._root} is live twice, as {other.name} and as {ref.name}")
+        return branches
+
+    def stands(self, ref: Ref, newest: Version | None = None) -> bool:
+        """A cheap proof that the branch lives, given its `newest` version if known. False proves nothing."""
+        if newest and format_of(newest) >= _LISTED_BY_MAIN:
+            return _TOMBSTONE not in newest.config  # Deleting a branch begins with this mark.
+        now = read_ref(self._storage, self._root, ref.name)
+        return now is not None and now == ref and _RETIRED not in now.metadata
+
+    def lives(self, branch: str) -> list[str | None]:
+        """The refs under which the branch has left files, dead ones included, newest first."""
+        if branch == MAIN:
+            return [None]
+        folder, slash, _ = branch.rpartition("/")
+        names = self._storage.list(f"{self._root}/tree{slash}{folder}")
+        refs = [f"{folder}{slash}{name}" for name in reversed(names)]
+        return [ref for ref in refs if branch_name(ref) == branch]
+
+    def _is_ready(self, ref: Ref) -> bool:
+        """A branch is listed before its files are written, and after it is marked as deleted."""
+        newest = self._newest(ref.name)
+        return newest is not None and _TOMBSTONE not in newest.config
+
+    def _newest(self, ref_name: str | None) -> Version | None:
+        dataset = self.dataset(ref_name)
+        number = dataset.latest()
+        return dataset.read(number) if number else None
+
+
+def _listed(main: Version) -> list[Ref]:
+    refs: list[Ref] = []
+    for key, value in sorted(main.config.items()):
+        if not key.startswith(_ENTRY) or value == "-":
             continue
-        if ref := read_ref(storage, manifest_root, ref_name):
-            branches[name] = ref
-    return branches
+        entry = _ENTRY_VALUE.fullmatch(value)
+        if entry is None or ".." in key:
+            raise surprise(main.label, f"the entry {key} has an unknown form")
+        # Spelled as the ref file had it, so that the witness outlasts the upgrade that removes the file.
+        pairs = [[int(version), token] for version, token in re.findall(_PAIR, entry["identifier"])]
+        refs.append(Ref(key.removeprefix(_ENTRY), digest(orjson.dumps({"version_mapping": pairs}))))
+    return refs

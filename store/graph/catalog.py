@@ -1,18 +1,20 @@
-"""One branch of a graph's manifest: its state at any version, and its history."""
+"""One Lance branch of a graph's manifest: its state at any version, and its history."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
 
-from ..errors import corrupt
+from ..errors import Gap
 from ..model import Commit
 from ..tables.dataset import Dataset, Version
 from .formats import decoder_for
+from .stamp import format_of
 from .state import State
 
 # Beyond this many versions, reading the manifest whole is quicker than stepping through them.
-NEAR = 64
-_KEPT_STATES = 2 * NEAR
+_NEAR = 64
+# A state that is not read in steps is no start for another, and holds on to its manifest's rows.
+_KEPT_WHOLE = 8
 
 
 class Catalog:
@@ -21,27 +23,47 @@ class Catalog:
         self._states: OrderedDict[int, tuple[Version, State]] = OrderedDict()
 
     def state(self, number: int) -> State:
-        """Reads only what the manifest gained, if a version shortly before is at hand."""
-        states = self._states
-        if number not in states:
-            start = next((n for n in range(number - 1, max(number - NEAR, 0), -1) if n in states), None)
-            previous = states[start] if start else None
-            for step in range(start + 1 if start else number, number + 1):
-                manifest = self.dataset.version(step)
-                previous = states[step] = manifest, decoder_for(manifest).state(manifest, previous)
-            while len(states) > _KEPT_STATES:
-                states.popitem(last=False)
-        return states[number][1]
+        return self._at(number)[1]
+
+    def passed(self, known: int, number: int) -> list[State]:
+        """The state at `number`, after those since `known` that were read on the way to it."""
+        last = self.state(number)
+        between = range(max(known + 1, number - _NEAR), number)
+        return [*(self._states[n][1] for n in between if n in self._states), last]
 
     def history(self, number: int, since: int) -> list[Commit]:
-        """The first-parent history at version `number`, oldest first, back to version `since`."""
-        manifest = self.dataset.version(number)
-        by_id = {commit.id: commit for commit in decoder_for(manifest).log(manifest, since)}
-        history: list[Commit] = []
-        commit = by_id.pop(self.state(number).commit.id, None)
-        while commit:
-            history.append(commit)
-            commit = by_id.pop(commit.parent_id or "", None)
-        if since <= 1 and (not history or history[-1].parent_id):
-            raise corrupt(f"The commits in {manifest.label} do not lead back to a first one")
-        return history[::-1]
+        """The first-parent history at version `number`, oldest first, back to version `since` at least."""
+        manifest, state = self._at(number)
+        return decoder_for(manifest).history(manifest, state, since)[::-1]
+
+    def recall(self, number: int, id: str) -> State | None:
+        """The state at commit `id`, from what version `number` knows of other commits."""
+        manifest, state = self._at(number)
+        return decoder_for(manifest).recall(state, id)
+
+    def _at(self, number: int) -> tuple[Version, State]:
+        states = self._states
+        if number not in states:
+            manifest = self.dataset.version(number)
+            decoder = decoder_for(manifest)
+            previous = self._step_up_to(manifest) if decoder.INCREMENTAL else None
+            states[number] = manifest, decoder.state(manifest, previous)
+            while len(states) > (2 * _NEAR if decoder.INCREMENTAL else _KEPT_WHOLE):
+                states.popitem(last=False)
+        return states[number]
+
+    def _step_up_to(self, manifest: Version) -> tuple[Version, State] | None:
+        """The version before `manifest`, by way of one shortly before that is at hand."""
+        states, number = self._states, manifest.number
+        start = next((n for n in range(number - 1, max(number - _NEAR, 0), -1) if n in states), None)
+        # An upgrade rewrites the rows, and the versions within it are not to be read.
+        if start is None or format_of(states[start][0]) != format_of(manifest):
+            return None
+        decoder, previous = decoder_for(manifest), states[start]
+        for step in range(start + 1, number):
+            try:
+                between = self.dataset.version(step)
+            except Gap:
+                return None
+            previous = states[step] = between, decoder.state(between, previous)
+        return previous

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import orjson
 
-from ..errors import corrupt
 from ..tables.refs import digest
-from .state import TableId
+
+#: A type's stable table id and its incarnation id.
+TableId = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -22,26 +23,27 @@ class Contract:
         """The id that the engine's own feed gives the type."""
         return digest(b"\x1f".join([self.domain.encode(), *(struct.pack("<Q", part) for part in table)]))
 
+    def including(self, other: Contract) -> Contract:
+        """The types of both. Ids are never used twice, so two schemas of a graph cannot disagree."""
+        return Contract(self.domain, self.ends | other.ends, self.key_properties | other.key_properties)
 
-def parse_contract(text: bytes | str, label: str) -> Contract:
-    """Reads the schema's intermediate representation."""
-    try:
-        ir = orjson.loads(text)
-        ids = {t["type_id"]: (t["type_id"], t["table_incarnation_id"]) for t in ir["nodes"] + ir["edges"]}
-        ends = {
-            ids[edge["type_id"]]: (ids[edge["from_type"]["type_id"]], ids[edge["to_type"]["type_id"]])
-            for edge in ir["edges"]
+
+def parse_contract(text: bytes | str) -> Contract:
+    """Reads the schema's intermediate representation. Call it within `decoding`."""
+    ir = orjson.loads(text)
+    ids = {t["type_id"]: (t["type_id"], t["table_incarnation_id"]) for t in ir["nodes"] + ir["edges"]}
+    ends = {
+        ids[edge["type_id"]]: (ids[edge["from_type"]["type_id"]], ids[edge["to_type"]["type_id"]])
+        for edge in ir["edges"]
+    }
+    keys = {
+        ids[type["type_id"]]: {
+            str(field["property_id"]): field["property_name"]
+            for constraint in type["constraints"]
+            if constraint["kind"] == "key"
+            for field in constraint["fields"]
+            if "property_id" in field
         }
-        keys = {
-            ids[type["type_id"]]: {
-                str(field["property_id"]): field["property_name"]
-                for constraint in type["constraints"]
-                if constraint["kind"] == "key"
-                for field in constraint["fields"]
-                if "property_id" in field
-            }
-            for type in ir["nodes"] + ir["edges"]
-        }
-        return Contract(ir["schema_identity_domain"].upper(), ends, keys)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise corrupt(f"Cannot decode {label}: {error!r}") from error
+        for type in ir["nodes"] + ir["edges"]
+    }
+    return Contract(ir["schema_identity_domain"].upper(), ends, keys)

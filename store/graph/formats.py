@@ -1,21 +1,27 @@
-"""Chooses the decoder for a version of the manifest."""
+"""Chooses the decoder for a version of the manifest. One history can span several formats."""
 
-from ..errors import Halt, Reason
+import logging
+
 from ..tables.dataset import Version
-from . import format6
+from . import format6, format7, format14
+from .stamp import PROVEN, format_of
 from .state import Decoder
 
-_STAMP = "omnigraph:internal_schema_version"
+_log = logging.getLogger("omnifeed.store")
+_warned: set[str] = set()
 
 
 def decoder_for(manifest: Version) -> Decoder:
-    stamp = manifest.metadata.get(_STAMP)
-    # Release 0.9 stamps a new graph only at its third version.
-    early = stamp is None and manifest.number < 3
-    if (stamp == "6" or early) and set(format6.COLUMNS) <= {field.name for field in manifest.fields}:
+    number = format_of(manifest)
+    if number == PROVEN:
         return format6
-    raise Halt(
-        Reason.UNKNOWN_FORMAT,
-        f"The graph's storage format ({stamp or 'not stated'}, in {manifest.label}) is not one that this "
-        "release reads. Follow its server instead: omnifeed run https://HOST/graphs/NAME.",
-    )
+    if (graph := manifest.dataset.storage.root) not in _warned:
+        _warned.add(graph)
+        _log.warning(
+            "%s is in storage format %d, whose reader was written from OmniGraph's source and has not been "
+            "run against the engine. Prove it on this graph with "
+            "`omnifeed check --against https://HOST/graphs/NAME`, or follow the server instead.",
+            graph,
+            number,
+        )
+    return format7 if number < format14.FIRST else format14

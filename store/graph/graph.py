@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from ..errors import (
     Gap,
@@ -15,29 +16,31 @@ from ..errors import (
     Unreachable,
     branch_deleted,
     branch_recreated,
-    corrupt,
     diverged,
 )
 from ..model import MAIN, Commit, Identity, Snapshot, Source, choose_commit
 from ..storage import Storage
-from ..tables.dataset import Dataset
+from ..tables.dataset import Version
 from ..tables.refs import Ref
 from ..tables.tip import Tip
-from .branches import live_branches
-from .catalog import NEAR, Catalog
-from .contract import Contract, parse_contract
-from .formats import decoder_for
+from .branches import Branches, branch_name
+from .catalog import Catalog
 from .pins import Pins
+from .stamp import surprise
+from .state import State
+
+# Streams can stand at different commits, so some of those that one has passed are kept for the others.
+_KEPT_COMMITS = 10_000
 
 
 class Graph(Source):
     def __init__(self, storage: Storage, name: str, branch: str) -> None:
         self.name, self.remote = name, storage.remote
         self._storage = storage
-        self._manifest_root = f"{storage.root}/__manifest"
         self._lock = threading.RLock()
         self._branch = branch
-        self._ref = self._find_ref(branch)
+        self._branches = Branches(storage)
+        self._ref = None if branch == MAIN else self._find_ref(branch)
         self.identity = self._start()
 
     def head(self) -> Commit:
@@ -48,23 +51,19 @@ class Graph(Source):
     def commits(self, after: Commit | None = None) -> Sequence[Commit]:
         with self._lock:
             self._refresh()
-            since = after.version if after else 1
-            if self._recent[0].version > since:
-                self._recent = self._catalog.history(self._number, since)
             if after is None:
-                return list(self._recent)
-            at = bisect_left(self._recent, since, key=lambda commit: commit.version)
-            if at == len(self._recent) or self._recent[at].id != after.id:
+                return list(self._since(1))
+            at = self._place(after)
+            if at is None:
                 raise diverged(after.id, self._branch, self.name)
-            self._recent = self._recent[at:]
-            return self._recent[1:]
+            following = self._recent[at + 1 :]
+            del self._recent[: max(at - _KEPT_COMMITS, 0)]
+            return following
 
     def snapshot(self, commit: Commit) -> Snapshot:
         with self._lock:
-            state = self._catalog_of(commit.branch).state(commit.version)
-            if state.commit.id != commit.id:
-                raise Gap(f"Commit {commit.id} is no longer at its place on branch {commit.branch}.")
-            return Snapshot(commit, self._pins.of(state.entries))
+            state = self._published(commit) or self._recover(commit)
+            return Snapshot(commit, self._pins.of(state))
 
     def branches(self) -> dict[str, Commit]:
         with self._lock:
@@ -77,84 +76,124 @@ class Graph(Source):
 
     def _start(self) -> Identity:
         """Forgets all that was read, and reads the head and the identity."""
-        self._catalog_storage = self._storage.fresh()  # Its reads are not counted as reads of data.
-        self._catalogs: dict[str, Catalog] = {}
-        self._catalog = self._catalog_of(self._branch, self._ref)
+        self._branches = Branches(self._storage.fresh())  # Its reads are not counted as reads of data.
+        self._catalog = Catalog(self._branches.dataset(self._ref and self._ref.name))
+        self._homes = {self._branch: self._catalog}  # Where each branch's commits were last found.
         self._tip = Tip(self._catalog.dataset)
         manifest, _ = self._tip.advance()
         if manifest is None:
             raise NoSource(f"The graph at {self._storage.root} has no commit yet. Check the path.")
-        decoder_for(manifest)
-        self._pins = Pins(self._storage.fresh(), self._read_contract)
-        self._number = manifest.number
-        self._recent = [self._catalog.state(manifest.number).commit]
+        head = self._catalog.state(manifest.number)
+        self._pins = Pins(self._storage.fresh(), head, self._check_fork)
+        self._number, self._recent = manifest.number, [head.commit]
+        main = self._homes.setdefault(MAIN, Catalog(self._branches.dataset(None)))
         try:
-            genesis = self._catalog_of(MAIN).state(1).commit
+            genesis = main.state(1).commit
         except Gap:
-            genesis = self._catalog.history(manifest.number, 1)[0]
+            genesis = self._since(1)[0]
+        self._check_branch(manifest)
         witness = self._ref.witness if self._ref else None
         return Identity("graph", genesis.id, self._branch, self._pins.contract.domain, witness)
 
-    def _refresh(self) -> None:
-        if self._tip.unmoved() and self._tip.number == self._number:
+    def _refresh(self, *, thorough: bool = False) -> None:
+        if not thorough and self._tip.unmoved():
             return
+        try:
+            self._advance()
+        except BaseException:
+            # The tip has moved past what was checked, so the next look must take nothing for granted.
+            self._tip = Tip(self._catalog.dataset)
+            raise
+
+    def _advance(self) -> None:
         manifest, continues = self._tip.advance()
-        self._check_branch()  # After the read, so that what was read belongs to this life of the branch.
+        self._check_branch(manifest)  # After the read, so that what was read belongs to this life of it.
         if manifest is None:
             raise Unreachable(f"The graph at {self._storage.root} is not there any more. Check the volume.")
-        if not continues and self._start() != self.identity:
-            self._tip = Tip(self._catalog.dataset)
+        if continues:
+            for state in self._catalog.passed(self._number, manifest.number):
+                if state.commit.parent_id == self._recent[-1].id:
+                    self._recent.append(state.commit)
+                elif state.commit.id != self._recent[-1].id:
+                    self._recent = [state.commit]
+            self._number = manifest.number
+        elif self._start() != self.identity:
             raise Halt(
                 Reason.OTHER_SOURCE,
                 f"Another graph has taken the place of the one at {self._storage.root}. Put the first back, "
                 "or adopt this one with `omnifeed reset --to snapshot`.",
             )
-        near = manifest.number - self._number <= NEAR
-        for number in range(self._number + 1 if near else manifest.number, manifest.number + 1):
-            commit, last = self._catalog.state(number).commit, self._recent[-1]
-            if commit.parent_id == last.id:
-                self._recent.append(commit)
-            elif commit.id != last.id:
-                self._recent = [commit]
-            self._number = number
 
-    def _check_branch(self) -> None:
-        if self._ref is None:
+    def _since(self, version: int) -> list[Commit]:
+        """The history up to the head, from `version` or before."""
+        if self._recent[0].version > version and self._recent[0].parent_id:
+            self._recent = self._catalog.history(self._number, max(version, 1))
+        return self._recent
+
+    def _place(self, commit: Commit) -> int | None:
+        """Its index in `_recent`. The id decides: a commit that a server named may have no version."""
+        recent = self._since(commit.version)
+        at = bisect_left(recent, commit.version, key=lambda known: known.version)
+        if at < len(recent) and recent[at].id == commit.id:
+            return at
+        return next((at for at, known in enumerate(self._since(1)) if known.id == commit.id), None)
+
+    def _published(self, commit: Commit) -> State | None:
+        """The state in the manifest version that published the commit, if that is still there."""
+        for catalog in self._possible_homes(commit.branch):
+            with suppress(Gap):
+                state = catalog.state(commit.version)
+                if state.commit.id == commit.id:
+                    if self._homes.setdefault(commit.branch, catalog) is not catalog:
+                        self._homes[commit.branch] = catalog
+                        self._pins.forget_tables()  # Another life of the branch, with the same numbers.
+                    return state
+        return None
+
+    def _possible_homes(self, branch: str) -> Iterator[Catalog]:
+        if branch in self._homes:
+            yield self._homes[branch]
+        # A branch can be deleted, and even made again, while its commits stay in its children's history.
+        for ref_name in self._branches.lives(branch):
+            yield Catalog(self._branches.dataset(ref_name))
+
+    def _recover(self, commit: Commit) -> State:
+        """The state at a commit that is not where it says it is."""
+        self._refresh(thorough=True)  # Raises if the graph or the branch is no longer the same.
+        at = self._place(commit)
+        commit = commit if at is None else self._recent[at]
+        if state := self._published(commit):
+            return state
+        if at is not None and commit.branch == MAIN and self._homes[MAIN].dataset.has(commit.version):
+            raise surprise(self._storage.root, f"version {commit.version} does not hold commit {commit.id}")
+        if state := self._catalog.recall(self._number, commit.id):
+            return state
+        raise Gap(f"The version of branch {commit.branch} that held commit {commit.id} no longer exists.")
+
+    def _check_branch(self, newest: Version | None) -> None:
+        if self._ref is None or (newest and self._branches.stands(self._ref, newest)):
             return
-        ref = live_branches(self._storage, self._manifest_root, self._branch).get(self._branch)
+        ref = self._branches.live(self._branch).get(self._branch)
         if ref is None:
             self._storage.require_root()
             raise branch_deleted(self._branch, self.name)
         if ref != self._ref:
             raise branch_recreated(self._branch, self.name)
 
-    def _find_ref(self, branch: str) -> Ref | None:
-        if branch == MAIN:
-            return None
-        if ref := live_branches(self._storage, self._manifest_root, branch).get(branch):
+    def _check_fork(self, fork: str) -> None:
+        """Only a ref without a suffix shares its name, and its forks' names, with another life."""
+        if self._ref and fork == self._ref.name == branch_name(fork) and not self._branches.stands(self._ref):
+            self._check_branch(None)
+
+    def _find_ref(self, branch: str) -> Ref:
+        if ref := self._branches.live(branch).get(branch):
             return ref
-        names = ", ".join([MAIN, *live_branches(self._storage, self._manifest_root)])
+        names = ", ".join([MAIN, *self._branches.live()])
         raise NoBranch(f"The graph {self.name} has no branch {branch!r}. Choose from: {names}.")
 
-    def _catalog_of(self, branch: str, ref: Ref | None = None) -> Catalog:
-        if branch not in self._catalogs:
-            try:
-                ref = ref or self._find_ref(branch)
-            except NoBranch as error:
-                raise Gap(f"Branch {branch}, which holds part of this history, was deleted.") from error
-            self._catalogs[branch] = Catalog(
-                Dataset(self._catalog_storage, self._manifest_root, ref and ref.name)
-            )
-        return self._catalogs[branch]
-
-    def _every_branch(self) -> list[tuple[str, Catalog, int]]:
-        refs: dict[str, Ref | None] = {MAIN: None, **live_branches(self._storage, self._manifest_root)}
-        catalogs = {name: self._catalog_of(name, ref) for name, ref in refs.items()}
-        return [(name, c, number) for name, c in catalogs.items() if (number := c.dataset.latest())]
-
-    def _read_contract(self) -> Contract:
-        path = f"{self._storage.root}/_schema.ir.json"
-        text = self._storage.read(path)
-        if text is None:
-            raise corrupt(f"The schema file {path} is missing")
-        return parse_contract(text, path)
+    def _every_branch(self) -> Iterator[tuple[str, Catalog, int]]:
+        """Read afresh: any branch but the one that is followed may have been made again unnoticed."""
+        for name, ref in {MAIN: None, **self._branches.live()}.items():
+            catalog = Catalog(self._branches.dataset(ref and ref.name))
+            if number := catalog.dataset.latest():
+                yield name, catalog, number

@@ -2,99 +2,119 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable
 from functools import partial
 
-from ..columns import image_names
-from ..errors import Halt, Reason, corrupt
-from ..model import Column, Kind, Pin, Role, Type
+from ..errors import Gap, Halt, Reason, corrupt
+from ..model import Kind, Pin, Type
 from ..storage import Storage
-from ..tables.dataset import Dataset
+from ..tables.dataset import Dataset, Version
 from ..tables.schema import Field
 from ..tables.table import LanceTable
-from .contract import Contract
-from .state import Entry, TableId
+from .contract import Contract, TableId, parse_contract
+from .shape import Shape, shape
+from .stamp import USE_THE_SERVER, decoding, surprise
+from .state import Entry, State
 
 MAX_TYPES = 2000
-_PROPERTY_ID = "omnigraph.stable_property_id"
-
-_Shape = tuple[tuple[Column, ...], dict[str, Field]]
 
 
 class Pins:
-    """Keeps what consecutive snapshots share: datasets, types, pins and columns."""
+    """Keeps what consecutive snapshots share: datasets, types, pins and columns.
 
-    def __init__(self, storage: Storage, read_contract: Callable[[], Contract]) -> None:
+    `check_fork` raises if the Lance branch of that name may belong to another life of the graph's branch.
+    """
+
+    def __init__(self, storage: Storage, head: State, check_fork: Callable[[str], None]) -> None:
         self._storage = storage
-        self._read_contract = read_contract
-        self.contract = read_contract()
+        self._check_fork = check_fork
+        contract = head.schema.read() if head.schema else self._read_root_schema(head)
+        if contract is None:
+            raise corrupt(f"The schema file {storage.root}/_schema.ir.json is missing")
+        self.contract = contract  # Every type met so far, dropped ones included.
+        self._schemas: set[Hashable] = {head.schema and head.schema.key}
         self._datasets: dict[tuple[str, str | None], Dataset] = {}
         self._latest: dict[TableId, tuple[Entry, Pin]] = {}
-        self._shapes: dict[TableId, tuple[tuple[Field, ...], _Shape]] = {}
-        self._unknown: set[TableId] = set()
+        self._shapes: dict[TableId, tuple[tuple[Field, ...], object, Shape]] = {}
 
-    def of(self, entries: Mapping[TableId, Entry]) -> dict[str, Pin]:
+    def of(self, state: State) -> dict[str, Pin]:
+        entries = state.entries
         if len(entries) > MAX_TYPES:
             raise Halt(Reason.LIMIT, f"The graph has {len(entries):,} types; the limit is {MAX_TYPES:,}.")
-        if unknown := entries.keys() - self.contract.key_properties.keys() - self._unknown:
-            # The schema files hold the current types only, so one that is missing may be new.
-            self.contract = self._read_contract()
-            self._unknown |= unknown
-        pins = [self._pin(id, entry) for id, entry in entries.items()]
+        changed = {id: e for id, e in entries.items() if id not in self._latest or self._latest[id][0] != e}
+        if state.schema and state.schema.key not in self._schemas:
+            self._learn(state.schema.read())
+            self._schemas.add(state.schema.key)
+        elif not state.schema and changed.keys() - self.contract.key_properties.keys():
+            # The root files are replaced after the publish, so a type that they lacked may be there now.
+            self._learn(self._read_root_schema(state))
+        for id, entry in changed.items():
+            self._latest[id] = entry, self._pin(id, entry, state.proven)
+        pins = [self._latest[id][1] for id in entries]
         pins.sort(key=lambda pin: (pin.type.kind is Kind.EDGE, pin.type.id))
         return {pin.type.id: pin for pin in pins}
 
-    def _pin(self, id: TableId, entry: Entry) -> Pin:
-        known = self._latest.get(id)
-        if known and known[0] == entry:
-            return known[1]
-        if id in self._unknown and id not in self.contract.key_properties:
-            self.contract = self._read_contract()  # The schema files are replaced after the publish.
+    def forget_tables(self) -> None:
+        for dataset in list(self._datasets.values()):
+            dataset.forget()
+
+    def _read_root_schema(self, state: State) -> Contract | None:
+        path = f"{self._storage.root}/_schema.ir.json"
+        text = self._storage.read(path)
+        with decoding(path, proven=state.proven):
+            return None if text is None else parse_contract(text)
+
+    def _learn(self, contract: Contract | None) -> None:
+        if contract is None:
+            return
+        if contract.domain != self.contract.domain:
+            raise surprise(self._storage.root, "two schemas name different graphs")
+        self.contract = self.contract.including(contract)
+
+    def _pin(self, id: TableId, entry: Entry, proven: bool) -> Pin:
         contract = self.contract
         ends = contract.ends.get(id)
         ends = ends and (contract.type_id(ends[0]), contract.type_id(ends[1]))
         type = Type(entry.kind, contract.type_id(id), entry.name, ends=ends)
-        pin = Pin(
-            type, (entry.path, entry.ref, entry.version), entry.rows, partial(self._open, id, entry, type)
-        )
-        self._latest[id] = entry, pin
-        return pin
+        state = entry.path, entry.ref, entry.version
+        return Pin(type, state, entry.rows, partial(self._open, id, entry, type, proven))
 
-    def _open(self, id: TableId, entry: Entry, type: Type) -> LanceTable:
+    def _open(self, id: TableId, entry: Entry, type: Type, proven: bool) -> LanceTable:
+        version = self._version(entry)
+        if entry.transaction and entry.transaction != (version.transaction and version.transaction.uuid):
+            raise surprise(version.label, f"the transaction is not {entry.transaction}, which its pin names")
+        if version.rows != entry.rows:
+            raise Halt(
+                Reason.AUDIT,
+                f"The graph's manifest counts {entry.rows:,} rows of {entry.name}, but {version.label} holds "
+                f"{version.rows:,}. "
+                + (
+                    "Check the graph with the engine, or restore it from a backup."
+                    if proven
+                    else USE_THE_SERVER
+                ),
+            )
+        known, keys = self._shapes.get(id), self.contract.key_properties.get(id, {})
+        if known is None or known[0] is not version.fields or known[1] != keys:
+            with decoding(version.label, proven=proven):
+                found = shape(entry.kind, version.fields, keys, proven=proven)
+            known = self._shapes[id] = version.fields, keys, found
+        columns, fields = known[2]
+        return LanceTable(type, version, columns, columns[:1], fields)
+
+    def _version(self, entry: Entry) -> Version:
         place = entry.path, entry.ref
         if place not in self._datasets:
             if ".." in f"{entry.path}/{entry.ref}".split("/"):
                 raise corrupt(f"The manifest places {entry.name} outside the graph, at {entry.path}")
             self._datasets[place] = Dataset(self._storage, f"{self._storage.root}/{entry.path}", entry.ref)
-        version = self._datasets[place].version(entry.version)
-        if version.rows != entry.rows:
-            raise Halt(
-                Reason.AUDIT,
-                f"The graph's manifest counts {entry.rows:,} rows of {entry.name}, but {version.label} holds "
-                f"{version.rows:,}. Check the graph with the engine, or restore it from a backup.",
-            )
-        known = self._shapes.get(id)
-        if known is None or known[0] is not version.fields:
-            keys = self.contract.key_properties.get(id, {})
-            known = self._shapes[id] = version.fields, _shape(entry.kind, version.fields, keys, version.label)
-        columns, fields = known[1]
-        return LanceTable(type, version, columns, columns[:1], fields)
-
-
-def _shape(kind: Kind, stored: tuple[Field, ...], keys: Mapping[str, str], label: str) -> _Shape:
-    by_name = {field.name: field for field in stored}
-    system = ("id", "src", "dst") if kind is Kind.EDGE else ("id",)
-    if not by_name.keys() >= set(system):
-        raise corrupt(f"The columns {', '.join(system)} are not all in {label}")
-    fields = {name: by_name.pop(name) for name in system}
-    columns = [
-        Column(name, field.type, False, Role.KEY if name == "id" else Role.ENDPOINT, name, True)
-        for name, field in fields.items()
-    ]
-    for name, field in zip(image_names(list(by_name)), by_name.values(), strict=True):
-        id = field.metadata.get(_PROPERTY_ID)  # Release 0.9 wrote none.
-        role = Role.KEY_PROPERTY if (id in keys if id else field.name in keys.values()) else Role.PROPERTY
-        declared = field.name if name != field.name else None
-        columns.append(Column(name, field.type, field.nullable, role, id, id is not None, declared))
-        fields[name] = field
-    return tuple(columns), fields
+        if entry.ref is None:
+            return self._datasets[place].version(entry.version)
+        try:
+            version = self._datasets[place].version(entry.version)
+        except Gap:
+            self._check_fork(entry.ref)
+            raise
+        # After the read: a branch that is made again numbers the versions of its tables as before.
+        self._check_fork(entry.ref)
+        return version

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from ..model import Commit, Kind
 from ..tables.dataset import Version
-
-#: A type's stable table id and its incarnation id.
-TableId = tuple[int, int]
+from .contract import Contract, TableId
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A table's pin: open `path`, on the Lance branch `ref`, at exactly `version`."""
+    """A table's pin: open `path`, on the Lance branch `ref`, at exactly `version`.
+
+    A detached version also names the `transaction` that made it.
+    """
 
     kind: Kind
     name: str
@@ -23,22 +24,50 @@ class Entry:
     ref: str | None
     version: int
     rows: int
+    transaction: str | None = None
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A schema that is kept with a commit. Equal keys mean equal schemas, so most are never read."""
+
+    key: Hashable
+    read: Callable[[], Contract]
 
 
 @dataclass(frozen=True)
 class State:
-    """The head commit and the live tables. `memo` is the decoder's own, for the next version."""
+    """A commit and its live tables. Without a `schema`, the files at the graph's root hold it.
+
+    `memo` is the decoder's own.
+    """
 
     commit: Commit
     entries: Mapping[TableId, Entry]
+    proven: bool = False
+    schema: Schema | None = None
     memo: object = None
 
 
 class Decoder(Protocol):
+    #: Whether a version is quicker to read from the one before it.
+    INCREMENTAL: bool
+
     def state(self, manifest: Version, previous: tuple[Version, State] | None) -> State:
-        """Decodes `manifest`. `previous` is the version just before it, where that is at hand."""
+        """Decodes `manifest`. `previous` is the version just before it, if at hand and in this format."""
         ...
 
-    def log(self, manifest: Version, since: int) -> list[Commit]:
-        """The commits published at manifest version `since` or later, in any order."""
+    def history(self, manifest: Version, state: State, since: int) -> list[Commit]:
+        """The first-parent history, newest first, back to manifest version `since`."""
         ...
+
+    def recall(self, state: State, id: str) -> State | None:
+        """The state at another commit, if the format keeps it outside that commit's manifest version."""
+        ...
+
+
+def parse_table_key(key: str) -> tuple[Kind, str]:
+    kind, _, name = key.partition(":")
+    if kind not in (Kind.NODE, Kind.EDGE) or not name:
+        raise ValueError(f"{key!r} names neither a node type nor an edge type")
+    return Kind(kind), name

@@ -1,0 +1,159 @@
+"""The manifest of formats 6 to 9: a list of rows that only grows, folded into a snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..model import MAIN, Commit, Cost, Kind, Type
+from ..tables.dataset import Version
+from ..tables.fragment import Fragment
+from ..tables.table import LanceTable
+from .contract import TableId
+from .stamp import surprise
+from .state import Entry, State, parse_table_key
+
+COLUMNS = {
+    **dict.fromkeys(["object_id", "object_type", "location", "metadata", "table_key"], pa.string()),
+    **dict.fromkeys(["stable_table_id", "table_incarnation_id", "table_version"], pa.uint64()),
+    "table_branch": pa.string(),
+    "row_count": pa.uint64(),
+}
+_MANIFEST = Type(Kind.TABLE, "__manifest", "__manifest")
+_GROUP = ["object_type", "stable_table_id", "table_incarnation_id"]
+_FEW_ROWS = 200
+_BATCH_ROWS = 32_768
+
+Row = dict[str, Any]
+#: Gives each row the number by which it overrules the others of its kind and table.
+Clock = Callable[[pa.Table], Any]
+
+
+@dataclass
+class Fold:
+    """The rows that decide a snapshot: each table's name, last pin and tombstone, and the head."""
+
+    tables: dict[TableId, tuple[Kind, str, str]] = field(default_factory=dict)
+    pins: dict[TableId, tuple[int, str | None, int, int]] = field(default_factory=dict)
+    tombstones: dict[TableId, int] = field(default_factory=dict)
+    head_rows: dict[str, str] = field(default_factory=dict)
+    head: Commit | None = None
+
+    def copy(self) -> Fold:
+        return Fold(
+            dict(self.tables), dict(self.pins), dict(self.tombstones), dict(self.head_rows), self.head
+        )
+
+    def add(self, row: Row) -> None:
+        id, clock = (row["stable_table_id"], row["table_incarnation_id"]), row["clock"]
+        match row["object_type"]:
+            case "table":
+                self.tables[id] = *parse_table_key(row["table_key"]), row["location"].strip("/")
+            case "table_version" if clock >= self.pins.get(id, (0,))[0]:
+                # An equal clock replaces the pin: in format 6 a merge can move it to another Lance branch.
+                self.pins[id] = clock, row["table_branch"], int(row["table_version"]), int(row["row_count"])
+            case "table_tombstone":
+                self.tombstones[id] = max(clock, self.tombstones.get(id, 0))
+            case "graph_commit":
+                commit = _commit(row)
+                if self.head is None or _age(commit) > _age(self.head):
+                    self.head = commit
+            case "graph_head":
+                self.head_rows[row["object_id"].partition(":")[2]] = row["metadata"]
+            case _:
+                pass
+
+    def state(self, *, proven: bool) -> State:
+        if self.head is None:
+            raise ValueError("there is no commit")
+        entries = {
+            id: Entry(*self.tables[id], ref, version, rows)
+            for id, (clock, ref, version, rows) in self.pins.items()
+            if self.tombstones.get(id, 0) < clock
+        }
+        return State(self.head, entries, proven, memo=self)
+
+
+def fold(manifest: Version, previous: tuple[Version, State] | None, clock: Clock) -> Fold:
+    stored = {field.name: field.type for field in manifest.fields}
+    if wrong := [name for name, type in COLUMNS.items() if stored.get(name) != type]:
+        raise surprise(manifest.label, f"the column {wrong[0]} is missing or of another type")
+    folded, fragments = Fold(), manifest.fragments
+    if previous and isinstance(known := previous[1].memo, Fold):
+        # A publish only adds rows or replaces them, and a compaction only moves them.
+        operation = manifest.transaction and manifest.transaction.operation
+        if operation == "rewrite" or fragments == previous[0].fragments:
+            return known
+        if operation in ("update", "append"):
+            had = {fragment.files for fragment in previous[0].fragments}
+            folded, fragments = known.copy(), [f for f in fragments if f.files not in had]
+    for batch in _read(manifest, fragments):
+        for row in _deciding(batch.append_column("clock", clock(batch))):
+            folded.add(row)
+    return folded
+
+
+def history(manifest: Version, head: Commit, since: int) -> list[Commit]:
+    """A version adds one fragment at the end, as a rule, so a short history is looked for there first."""
+    fragments = manifest.fragments
+    tail = fragments[-(manifest.number - since + 1) :]
+    chain = _chain(manifest, tail, head, since)
+    if chain[-1].version > since and len(tail) < len(fragments):
+        chain = _chain(manifest, fragments, head, since)
+    if since <= 1 and chain[-1].parent_id:
+        raise ValueError("the commits do not lead back to a first one")
+    return chain
+
+
+def _chain(manifest: Version, fragments: Sequence[Fragment], head: Commit, since: int) -> list[Commit]:
+    wanted = (pc.field("object_type") == "graph_commit") & (pc.field("table_version") >= since)
+    by_id: dict[str | None, Commit] = {}
+    for batch in _read(manifest, fragments):
+        rows = batch.filter(wanted).select(["object_id", "metadata", "table_version", "table_branch"])
+        by_id.update((commit.id, commit) for commit in map(_commit, rows.to_pylist()))
+    chain = [head]
+    while parent := by_id.pop(chain[-1].parent_id, None):
+        chain.append(parent)
+    return chain
+
+
+def _read(manifest: Version, fragments: Sequence[Fragment]) -> Iterator[pa.Table]:
+    """Joins the fragments, which hold a few rows each, into batches that are worth a pass of Arrow's."""
+    table = LanceTable.as_stored(_MANIFEST, manifest)
+    held: list[pa.Table] = []
+    count = 0
+    for _, rows in table.scan(fragments, [c for c in table.columns if c.name in COLUMNS], Cost()):
+        held.append(rows)
+        count += rows.num_rows
+        if count >= _BATCH_ROWS:
+            yield pa.concat_tables(held).combine_chunks()
+            held, count = [], 0
+    if held:
+        yield pa.concat_tables(held).combine_chunks()
+
+
+def _deciding(batch: pa.Table) -> list[Row]:
+    """Leaves out most of the rows that a later one of the same thing overrules."""
+    if batch.num_rows > _FEW_ROWS:
+        last = batch.group_by(_GROUP, use_threads=False).aggregate([("clock", "max")])["clock_max"]
+        batch = batch.filter(pc.field("clock").isin(last.combine_chunks()) | pc.field("clock").is_null())
+    return batch.to_pylist()
+
+
+def _commit(row: Row) -> Commit:
+    details = orjson.loads(row["metadata"])
+    texts = [details.get(name) for name in ("parent_commit_id", "merged_parent_commit_id", "actor_id")]
+    if not all(text is None or isinstance(text, str) for text in texts):
+        raise ValueError("a commit's parent or actor is not text")
+    parent, merged, actor = texts
+    version, created_at = int(row["table_version"]), int(details["created_at"])
+    return Commit(row["object_id"], version, created_at, parent, merged, row["table_branch"] or MAIN, actor)
+
+
+def _age(commit: Commit) -> tuple[int, int, str]:
+    return commit.version, commit.created_at, commit.id
