@@ -19,6 +19,9 @@ BLOB = pa.struct(
     [("data", pa.large_binary()), ("uri", pa.string()), ("offset", pa.uint64()), ("length", pa.uint64())]
 )
 
+#: A DateTime as it is handed over.
+TIME = pa.timestamp("ms", "UTC")
+
 
 class Kind(StrEnum):
     """What a type is. Within a commit, changes come in this order."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from ..model import BLOB
+from ..model import BLOB, TIME
 from . import protos
 
 _PRIMARY_KEY = "lance-schema:unenforced-primary-key"
@@ -68,6 +68,8 @@ def plain_type(type: pa.DataType) -> pa.DataType:
         return plain_type(type.value_type)
     if isinstance(type, pa.BaseExtensionType):
         return plain_type(type.storage_type)
+    if pa.types.is_date64(type):
+        return TIME  # OmniGraph keeps a time of day in it, which pyarrow would drop.
     if pa.types.is_string_view(type):
         return pa.string()
     if pa.types.is_binary_view(type):

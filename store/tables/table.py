@@ -215,8 +215,9 @@ class LanceTable(Table):
                 arrays.append(blobs.fetch(handle, field.alias, descriptors, addresses, self.label))
             else:
                 values = stored[field.alias]
+                values = values if values.type == column.type else values.cast(column.type)
                 values.validate(full=True)  # Lance files have no checksums; this catches what can be caught.
-                arrays.append(values if values.type == column.type else values.cast(column.type))
+                arrays.append(values)
         charge(handle, cost)
         return pa.Table.from_arrays(arrays, names=[column.name for column in columns])
 
