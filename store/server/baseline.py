@@ -1,0 +1,78 @@
+"""Downloads a baseline: every row at one commit, which only its last line names."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import pyarrow as pa
+
+from ..model import Kind
+from .http import Again, check_size
+from .replies import End, Row, nonsense, parse_line
+from .shapes import Shape
+from .spool import Spool
+from .values import Misfit, batch_rows, to_table
+
+_BATCH_BYTES = 2 << 20
+
+
+class Baseline:
+    """Reads a whole stream, or raises `Again`. Rows are kept as Arrow, by type id."""
+
+    def __init__(self, shapes: Iterable[Shape], chunks: Iterable[bytes]) -> None:
+        self.rows: Counter[str] = Counter()
+        self._spool = Spool()
+        self.end = self._read({(shape.kind, shape.name): shape for shape in shapes}, _lines(chunks))
+        self.used_at = time.monotonic()
+
+    def scan(self, type_id: str) -> Iterator[pa.Table]:
+        for data in self._spool.read(type_id):
+            self.used_at = time.monotonic()
+            yield pa.ipc.open_stream(data).read_all()
+
+    def _read(self, shapes: dict[tuple[Kind, str], Shape], lines: Iterator[bytes]) -> End:
+        shape, rows, size, most = None, list[Row](), 0, 0
+        for line in lines:
+            record = parse_line(line)
+            if isinstance(record, End):
+                if next(lines, None):
+                    raise nonsense("a baseline goes on after its last line")
+                self._keep(shape, rows)
+                return record
+            kind, name, row = record
+            if (found := shapes.get((kind, name))) is None:
+                raise Misfit(f"there is no type {name[:80]!r}")
+            if found is not shape or size >= _BATCH_BYTES or len(rows) >= most:
+                self._keep(shape, rows)
+                shape, rows, size, most = found, [], 0, batch_rows(found)
+            rows.append(row)
+            size += len(line)
+        raise Again("the baseline ended before its last line")
+
+    def _keep(self, shape: Shape | None, rows: list[Row]) -> None:
+        if shape is None:
+            return
+        table, sink = to_table(shape, rows), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        self._spool.add(shape.id, sink.getvalue().to_pybytes())
+        self.rows[shape.id] += len(rows)
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Splits at line feeds only: a value may hold any other kind of line break."""
+    started = bytearray()
+    for chunk in chunks:
+        *whole, rest = chunk.split(b"\n")
+        for part in whole:
+            line = bytes(started + part) if started else part
+            started.clear()
+            if line.strip():
+                yield line
+        started += rest
+        check_size(len(started))
+    # Without its line feed a row may have been cut, but the last line is whole if it closes.
+    if started.lstrip().startswith(b'{"baseline"') and started.rstrip().endswith(b"}}"):
+        yield bytes(started)

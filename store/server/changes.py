@@ -1,0 +1,220 @@
+"""Reads each commit's changes from the server's paged feed."""
+
+from __future__ import annotations
+
+import marshal
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+from urllib.parse import quote
+
+from ..errors import Unreachable
+from ..model import Commit
+from .history import History
+from .http import Client, Failed, Refused
+from .replies import Label, Page, Row, nonsense, parse_change, parse_page
+from .shapes import Shape
+from .spool import Spool
+
+# The server starts its comparison again for every page, so few large pages cost it least.
+PAGE_CHANGES = 8192
+PAGE_COMMITS = 128
+_PROBES = 8
+
+Change = tuple[Row | None, Row | None]
+
+
+class Why(Enum):
+    SCHEMA = auto()  # 409: the commit changes columns, or drops a type that holds rows.
+    GAP = auto()  # 410: a cleanup removed what the commit needs.
+    CLOSED = auto()  # The feed cannot start at the commit's parent.
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """`type_name` is the first type that the server found changed; there may be more."""
+
+    why: Why
+    type_name: str = ""
+
+
+class Block:
+    """One commit's changes. `touched` gives the names of the properties in each type's images."""
+
+    def __init__(self, keep: bool) -> None:
+        self.touched: dict[Label, frozenset[str]] = {}
+        self._spool = Spool() if keep else None
+        self._last: dict[Label, str] = {}
+
+    def add(self, changes: list[Any]) -> None:
+        by_type: dict[Label, list[Change]] = {}
+        for label, before, after in map(parse_change, changes):
+            by_type.setdefault(label, []).append((before, after))
+        for label, pairs in by_type.items():
+            self._check(label, pairs)
+            if self._spool:
+                self._spool.add(label, marshal.dumps(pairs))
+
+    def read(self, label: Label) -> Iterator[list[Change]]:
+        return map(marshal.loads, self._spool.read(label) if self._spool else ())
+
+    def _check(self, label: Label, pairs: list[Change]) -> None:
+        for pair in pairs:
+            rows = [row for row in pair if row]
+            id = rows[0][0]
+            # Resuming inside a commit skips by key, so it would lose a change that came out of order.
+            if label in self._last and id <= self._last[label]:
+                raise nonsense(f"the changes of {label.name[:80]!r} are not in the order of their ids")
+            self._last[label] = id
+            if label not in self.touched:
+                self.touched[label] = frozenset(rows[0][3])
+            if any(row[3].keys() != self.touched[label] for row in rows):
+                raise nonsense(f"the images of {label.name[:80]!r} in one commit differ in their properties")
+
+
+class Feed:
+    """Gives any commit's block, and reads ahead by the page when commits are asked for in order.
+
+    `only` is a filter for the server. Without `keep`, a block says only which types it touched.
+    """
+
+    def __init__(
+        self, client: Client, history: History, only: Mapping[str, str] | None = None, keep: bool = True
+    ) -> None:
+        self._client, self._history, self._keep = client, history, keep
+        self._params: dict[str, Any] = {**(only or {}), "limit": PAGE_CHANGES}
+        self._ahead: deque[tuple[str, list[Any]]] = deque()
+        self._token: str | None = None
+        self._cursors: dict[str, str] = {}
+        self._alone_until = -1
+
+    def resume_from(self, commit: str, cursor: str) -> None:
+        """A baseline's cursor works even where the feed cannot start after its commit by id."""
+        self._cursors = {commit: cursor}
+
+    def block(self, commit: Commit, alone: bool = False) -> Block | Refusal:
+        """With `alone`, the commits that follow are not wanted."""
+        place = self._history.place(commit.id)
+        try:
+            try:
+                return self._read(commit, alone or place <= self._alone_until)
+            except Failed:
+                if alone or place <= self._alone_until:
+                    raise
+                # One commit that the server cannot read fails its whole page. Get as far as that one.
+                self._alone_until = place + PAGE_COMMITS
+                return self._read(commit, True)
+        except Failed as error:
+            raise Failed(
+                f"{error} If it fails at commit {commit.id} every time, follow the graph's files, or pass "
+                "the commit with `omnifeed reset --to snapshot`."
+            ) from None
+        except Refused as error:
+            return self._refusal(commit, error)
+
+    def _read(self, commit: Commit, alone: bool) -> Block:
+        block = Block(self._keep)
+        if alone and self._read_alone(commit, block):
+            return block
+        # Taken out, so that a failure on the way leaves nothing half read behind.
+        ahead, token, self._ahead, self._token = self._ahead, self._token, deque(), None
+        while ahead and ahead[0][0] != commit.id:
+            ahead.popleft()
+        if not ahead:
+            page = self._start(commit.parent_id or "")
+            ahead, token = deque(page.blocks), page.token
+        while True:
+            block.add(_first(ahead, commit))
+            if ahead or not token:
+                self._ahead, self._token = ahead, token
+                return block
+            page = self._page(page_token=token)
+            if page.token == token:
+                raise nonsense("a page leads back to itself")
+            ahead, token = deque(page.blocks), page.token
+
+    def _read_alone(self, commit: Commit, block: Block) -> bool:
+        route, position = f"commits/{quote(commit.id, safe='')}/changes", {}
+        while True:
+            try:
+                page = parse_page(self._client.get(route, self._params | position))
+            except Refused as error:
+                if position or error.problem.status not in (404, 413):
+                    raise
+                return False  # The branch that wrote it is gone or closed to us, but ours inherits it.
+            block.add(_first(deque(page.blocks), commit))
+            if not page.token:
+                return True
+            if position == (position := {"page_token": page.token}):
+                raise nonsense("a page leads back to itself")
+
+    def _start(self, after: str) -> Page:
+        if cursor := self._cursors.get(after):
+            try:
+                return self._page(cursor=cursor)
+            except Refused as error:
+                if error.problem.status != 400:
+                    raise
+                self._cursors = {}
+        return self._page(start=f"after:{after}")
+
+    def _page(self, **position: str) -> Page:
+        try:
+            return parse_page(self._history.get("changes", **self._params, **position))
+        except Refused as error:
+            problem = error.problem
+            if "rows" in problem.resource and 0 < problem.limit < self._params["limit"]:
+                self._params["limit"] = problem.limit
+            elif problem.status == 400 and len(self._params) > 1 and "start" in position:
+                self._params = {"limit": self._params["limit"]}  # The filter only saves work.
+            elif problem.status == 400 and "page_token" in position:
+                raise Unreachable("The server no longer takes its own page token. Try again.") from None
+            else:
+                raise
+            return self._page(**position)
+
+    def _refusal(self, commit: Commit, error: Refused) -> Refusal:
+        problem = error.problem
+        if problem.status == 410 and problem.commit:
+            return Refusal(Why.GAP)
+        if problem.status == 409 and problem.commit == commit.id:
+            return Refusal(Why.SCHEMA, problem.type_name)
+        if problem.status == 409 and problem.commit:
+            return Refusal(Why.CLOSED)
+        if problem.status == 400:
+            self._history.commits(commit)  # Raises if the branch or its history is another by now.
+        raise error
+
+
+def find_type_id(history: History, shape: Shape, after: Commit) -> str | None:
+    """The engine's id of a type, from its first change after a commit, if a few requests find one."""
+    position = {"start": f"after:{after.id}"}
+    for _ in range(_PROBES):
+        try:
+            page = parse_page(
+                history.get("changes", kind=shape.kind.value, type=shape.name, limit=1, **position)
+            )
+        except Refused as error:
+            if not error.problem.commit:
+                return None
+            position = {"start": f"after:{error.problem.commit}"}
+            continue
+        if not page.blocks:
+            return None
+        for label, *rows in (parse_change(change) for _, changes in page.blocks for change in changes):
+            # With other properties it may be an earlier type of the same name.
+            if label.name == shape.name and all(row[3].keys() <= shape.names for row in rows if row):
+                return label.id
+        position = {"start": f"after:{page.blocks[-1][0]}"}
+    return None
+
+
+def _first(blocks: deque[tuple[str, list[Any]]], commit: Commit) -> list[Any]:
+    if not blocks:
+        raise Unreachable(f"The server lists commit {commit.id}, but its feed does not reach it. Try again.")
+    id, changes = blocks.popleft()
+    if id != commit.id:
+        raise nonsense(f"its feed gives another commit where its history has {commit.id}")
+    return changes

@@ -1,0 +1,249 @@
+"""Requests to one graph of a server: the token, TLS, redirects, retries and the limits on replies."""
+
+from __future__ import annotations
+
+import ipaddress
+import logging
+import re
+import ssl
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import httpx
+import tenacity
+
+from ..errors import Halt, OmnifeedError, Reason, Unreachable, UsageError
+from .replies import Problem, parse_problem
+
+MAX_REPLY_BYTES = 256 << 20
+ATTEMPTS = 5
+FIRST_WAIT = 0.2
+_LONGEST_WAIT = 10.0
+_MAX_REDIRECTS = 5
+_MAX_PROBLEM_BYTES = 1 << 20
+
+# From release 0.12 a server refuses a request that does not name the server's own HTTP contract.
+_CONTRACT_HEADER = "Omnigraph-Http-Api"
+_KNOWN_CONTRACTS = ("0.12", "0.13", "0.14", "0.15")
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class Refused(Halt):
+    """A reply that trying again would not change. Callers that expect one read `problem`."""
+
+    def __init__(self, message: str, problem: Problem) -> None:
+        super().__init__(Reason.LIMIT if problem.status == 413 else Reason.CORRUPT, message)
+        self.problem = problem
+
+
+class Failed(Unreachable):
+    """The server is up, and kept failing to work out this reply."""
+
+
+class Again(Exception):
+    """This attempt counts for nothing, and another may work."""
+
+    def __init__(self, cause: str, status: int = 0, wait: float = 0.0) -> None:
+        super().__init__(cause)
+        self.status, self.wait = status, wait
+
+
+class Client:
+    """`opened` is set once the source has been read, after which a bad certificate is no longer a typo."""
+
+    def __init__(self, root: str, token: str | None, ca_file: str | None, timeout: float) -> None:
+        self._url = _check_url(root)
+        self.root = root
+        self.opened = False
+        self._token = _check_token(token)
+        self._contract: str | None = None
+        self._http = httpx.Client(
+            verify=_trust(ca_file),
+            timeout=timeout,
+            trust_env=not _is_loopback(self._url.host),  # A sidecar's token must not go to a proxy.
+            headers={"User-Agent": "omnifeed"},
+        )
+        weakref.finalize(self, self._http.close)
+
+    def get(self, route: str, params: Mapping[str, Any] | None = None) -> bytes:
+        return self._retry(route, lambda: self._exchange(route, params, None, self._whole))
+
+    def download(self, route: str, body: Mapping[str, Any], read: Callable[[Iterator[bytes]], T]) -> T:
+        """Posts `body` and hands the reply to `read` as it arrives, from its start on each attempt."""
+        return self._retry(route, lambda: self._exchange(route, None, body, read))
+
+    def _retry(self, route: str, attempt: Callable[[], T]) -> T:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Again),
+            stop=tenacity.stop_after_attempt(ATTEMPTS),
+            wait=_wait,
+            reraise=True,
+        )
+        try:
+            return retrying(attempt)
+        except Again as error:
+            said = f"{ATTEMPTS} requests to {self.root}/{route} failed, the last with: {error}."
+            if error.status == 500:
+                raise Failed(f"{said} Look in the server's log.") from None
+            raise Unreachable(f"{said} Check the server and the address, and try again.") from None
+
+    def _exchange(
+        self,
+        route: str,
+        params: Mapping[str, Any] | None,
+        body: Mapping[str, Any] | None,
+        read: Callable[[Iterator[bytes]], T],
+    ) -> T:
+        url = httpx.URL(f"{self.root}/{route}", params=params)
+        method = "GET" if body is None else "POST"
+        try:
+            for _ in range(_MAX_REDIRECTS + 2):  # One more than that to learn the contract.
+                headers = self._headers(url)
+                with self._http.stream(method, url, json=body, headers=headers) as reply:
+                    if reply.status_code == 200:
+                        return read(reply.iter_bytes())
+                    if reply.next_request:
+                        url = self._redirect(url, reply.next_request.url)
+                    elif not self._adopt_contract(reply, headers.get(_CONTRACT_HEADER)):
+                        raise self._error(route, url, reply, "read" if body is None else "export")
+        except (httpx.RequestError, httpx.InvalidURL) as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise (Unreachable if self.opened else UsageError)(
+                    f"The certificate of {url.host} is not trusted: {error}. "
+                    "If a private authority signed it, set source.ca_file."
+                ) from None
+            raise Again(self._quiet(f"{type(error).__name__} {error}".strip())) from None
+        raise UsageError(f"{self.root} redirects more than {_MAX_REDIRECTS} times. Use the final address.")
+
+    def _headers(self, url: httpx.URL) -> dict[str, str]:
+        headers = {_CONTRACT_HEADER: self._contract} if self._contract else {}
+        if self._token and self._is_home(url):
+            headers["Authorization"] = f"Bearer {self._token}"
+        return headers
+
+    def _is_home(self, url: httpx.URL) -> bool:
+        return (url.scheme, url.host, url.port) == (self._url.scheme, self._url.host, self._url.port)
+
+    def _redirect(self, old: httpx.URL, new: httpx.URL) -> httpx.URL:
+        if new.scheme not in ("https", old.scheme):
+            raise UsageError(
+                f"{self.root} redirects to {new.scheme}://{new.host}, which is not encrypted. "
+                "Correct the proxy, or use that address on purpose."
+            )
+        return new
+
+    def _adopt_contract(self, reply: httpx.Response, sent: str | None) -> bool:
+        named = reply.headers.get(_CONTRACT_HEADER, "")
+        if reply.status_code != 400 or named == sent or not re.fullmatch(r"[!-~]{1,32}", named):
+            return False
+        if named not in _KNOWN_CONTRACTS and named != self._contract:
+            log.warning(
+                "%s speaks HTTP contract %s, which this omnifeed does not know. "
+                "It goes on, and stops at any reply that it cannot read.",
+                self.root,
+                named,
+            )
+        self._contract = named
+        return True
+
+    def _error(self, route: str, url: httpx.URL, reply: httpx.Response, permission: str) -> Exception:
+        status, data = reply.status_code, bytearray()
+        for chunk in reply.iter_bytes():
+            data += chunk
+            if len(data) > _MAX_PROBLEM_BYTES:
+                break
+        problem = parse_problem(status, bytes(data))
+        said = f"{status} {self._quiet(problem.message) or reply.reason_phrase}"
+        # The server streams one export at a time, and calls a second one a limit.
+        if status in (408, 429) or status >= 500 or "export" in problem.resource:
+            after = reply.headers.get("Retry-After", "")
+            return Again(said, status, float(after) if after.isascii() and after.isdigit() else 0.0)
+        if status in (401, 403):
+            return self._denied(url, status, said, permission)
+        if problem.code == "api_contract_mismatch":
+            advice = f"Have the proxy pass the {_CONTRACT_HEADER} header both ways."
+        else:
+            advice = "Check that the address is a graph of OmniGraph 0.10 or later."
+        return Refused(f"{self.root}/{route} answered {said}. {advice}", problem)
+
+    def _denied(self, url: httpx.URL, status: int, said: str, permission: str) -> OmnifeedError:
+        if not self._is_home(url):
+            advice = f"It redirects to {url.host}, where the token is not sent. Use that address instead"
+        elif status == 403 and self._token:
+            advice = f"Grant `{permission}` to the token's actor in the server's policy"
+        else:
+            advice = f"Set source.token to a valid token whose actor has `{permission}`"
+        use = "a snapshot" if permission == "export" else "the change feed"
+        return Halt(
+            Reason.DENIED,
+            f"{self.root} refused {use}, which needs the `{permission}` permission ({said}). {advice}.",
+        )
+
+    def _quiet(self, text: str) -> str:
+        """Another party's words, made fit for a log line."""
+        text = text.replace(self._token, "***") if self._token else text
+        return "".join(c if c.isprintable() else " " for c in text[:300]).rstrip(". ")
+
+    def _whole(self, chunks: Iterator[bytes]) -> bytes:
+        parts: list[bytes] = []
+        size = 0
+        for chunk in chunks:
+            parts.append(chunk)
+            size += len(chunk)
+            check_size(size)
+        return b"".join(parts)
+
+
+def check_size(size: int) -> None:
+    if size > MAX_REPLY_BYTES:
+        raise Halt(
+            Reason.LIMIT,
+            f"The server sent a reply or a row of more than {MAX_REPLY_BYTES:,} bytes, which is the limit. "
+            "Follow the graph's files instead.",
+        )
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    error = state.outcome and state.outcome.exception()
+    backoff = tenacity.wait_exponential(multiplier=FIRST_WAIT) + tenacity.wait_random(0, FIRST_WAIT)
+    return min(max(backoff(state), error.wait if isinstance(error, Again) else 0.0), _LONGEST_WAIT)
+
+
+def _check_url(root: str) -> httpx.URL:
+    # The address is not repeated here: what is wrong with it may be a password.
+    form = "A server's address looks like https://HOST/graphs/NAME."
+    try:
+        url = httpx.URL(root)
+    except httpx.InvalidURL:
+        raise UsageError(f"The source is not a valid address. {form}") from None
+    if url.userinfo or "?" in root or "#" in root:
+        raise UsageError(f"{form} Put the token in source.token and the branch in source.branch.")
+    if not url.host or not re.search(r"/graphs/[^/]+$", url.path):
+        raise UsageError(f"{root} names no graph. {form}")
+    return url
+
+
+def _check_token(token: str | None) -> str | None:
+    token = (token or "").strip()  # A token read from a file ends in a line break.
+    if not (token.isascii() and token.isprintable()):
+        raise UsageError("source.token holds a character that no bearer token can. Check its value.")
+    return token or None
+
+
+def _trust(ca_file: str | None) -> ssl.SSLContext | bool:
+    if not ca_file:
+        return True
+    try:
+        return ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise UsageError(f"Cannot load source.ca_file {ca_file}: {error}. Give a PEM file.") from None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

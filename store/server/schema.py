@@ -1,0 +1,163 @@
+"""Reads types and properties from the text of a schema. It does no I/O and raises only `OmnifeedError`.
+
+The server has accepted the text, so this checks nothing that the columns do not depend on, and passes
+over annotations and constraints that it does not know.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..errors import Halt, Reason
+from ..model import Kind
+from .shapes import Property, Shape, arrow_type, by_name
+
+MAX_SCHEMA_CHARACTERS = 4 << 20
+MAX_TYPES = 2000
+MAX_PROPERTIES = 200_000
+
+# An unclosed comment or string takes the rest of the text, so that no character is read twice.
+_TOKEN = re.compile(r'\s+|//[^\n]*|/\*.*?(?:\*/|\Z)|("(?:[^"\\]|\\.?)*+"?|->|@?\w+|.)', re.DOTALL | re.ASCII)
+_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+
+_Annotations = dict[str, list[str]]
+
+
+def parse_schema(text: str) -> list[Shape]:
+    """The node and edge types. Their ids and ends are names here."""
+    if len(text) > MAX_SCHEMA_CHARACTERS:
+        raise _too_large(f"{MAX_SCHEMA_CHARACTERS:,} characters")
+    tokens = _Tokens(text)
+    interfaces: dict[str, dict[str, Property]] = {}
+    declared: dict[tuple[Kind, str], tuple[Shape, list[str], set[str]]] = {}
+    while tokens.next:
+        keyword, name = tokens.expect("interface", "node", "edge"), tokens.name()
+        ends = None
+        if keyword == "edge":
+            tokens.expect(":")
+            src, _, dst = tokens.name(), tokens.expect("->"), tokens.name()
+            ends = src, dst
+        annotations = dict(tokens.annotations())
+        implements: list[str] = []
+        while tokens.accept("," if implements else "implements"):
+            implements.append(tokens.name())
+        properties, keys = _body(tokens) if tokens.next == "{" or keyword != "edge" else ({}, set[str]())
+        if keyword == "interface":
+            interfaces[name] = properties
+            continue
+        kind = Kind(keyword)
+        shape = Shape(name, kind, name, tuple(properties.values()), ends, formerly=_formerly(annotations))
+        declared[kind, name] = shape, implements, keys
+    if len(declared) > MAX_TYPES:
+        raise _too_large(f"{MAX_TYPES:,} types")
+    return list(_inherit(list(declared.values()), interfaces))
+
+
+def _inherit(
+    declared: list[tuple[Shape, list[str], set[str]]], interfaces: dict[str, dict[str, Property]]
+) -> Iterator[Shape]:
+    count = 0
+    for shape, implements, keys in declared:
+        properties = {p.name: p for p in shape.properties}
+        for interface in implements:
+            if interface not in interfaces:
+                raise _unreadable(f"there is no interface {interface[:40]}")
+            count += len(interfaces[interface])
+            if count > MAX_PROPERTIES:
+                raise _too_large(f"{MAX_PROPERTIES:,} inherited properties")
+            for name, inherited in interfaces[interface].items():
+                properties.setdefault(name, inherited)
+        keyed = (replace(p, key=True) if p.name in keys else p for p in properties.values())
+        yield replace(shape, properties=by_name(keyed))
+
+
+def _body(tokens: _Tokens) -> tuple[dict[str, Property], set[str]]:
+    """The properties, and the names in a `@key(...)` constraint."""
+    tokens.expect("{")
+    properties: dict[str, Property] = {}
+    keys = {name for word, names in tokens.annotations() if word == "@key" for name in names}
+    while not tokens.accept("}"):
+        name, _, type = tokens.name(), tokens.expect(":"), _type(tokens)
+        nullable = tokens.accept("?")
+        annotations = list(tokens.annotations())
+        # A bare `@key` marks the property before it; one with names is a constraint of the type.
+        keys.update(name for word, names in annotations if word == "@key" for name in names)
+        key = ("@key", []) in annotations
+        properties[name] = Property(name, type, nullable, key, name, _formerly(dict(annotations)))
+    return properties, keys
+
+
+def _type(tokens: _Tokens) -> str:
+    if tokens.accept("["):
+        type, _ = f"[{tokens.name()}]", tokens.expect("]")
+    else:
+        type = tokens.name()
+        arguments = tokens.arguments()
+        if type == "enum":
+            type = "String"
+        elif arguments:
+            type = f"{type}({arguments[0].lstrip('0')})"
+    if arrow_type(type) is None:
+        raise _unreadable(f"the property type {type[:40]!r} is not known")
+    return type
+
+
+def _formerly(annotations: _Annotations) -> str | None:
+    return next((name.strip('"') for name in annotations.get("@rename_from", ())), None)
+
+
+class _Tokens:
+    """`next` is the token to come, or the empty string at the end."""
+
+    def __init__(self, text: str) -> None:
+        self._rest = (match[1] for match in _TOKEN.finditer(text) if match[1])
+        self.next = next(self._rest, "")
+
+    def take(self) -> str:
+        if not self.next:
+            raise _unreadable("it ends inside a declaration")
+        token, self.next = self.next, next(self._rest, "")
+        return token
+
+    def accept(self, token: str) -> bool:
+        return self.next == token and bool(self.take())
+
+    def expect(self, *choices: str) -> str:
+        token = self.take()
+        if token not in choices:
+            raise _unreadable(f"{token[:40]!r} stands where {' or '.join(choices)} should")
+        return token
+
+    def name(self) -> str:
+        token = self.take()
+        if not _NAME.fullmatch(token):
+            raise _unreadable(f"{token[:40]!r} stands where a name should")
+        return token
+
+    def arguments(self) -> list[str]:
+        """What stands in the parentheses that come next, if any do."""
+        arguments: list[str] = []
+        depth = int(self.accept("("))
+        while depth:
+            token = self.take()
+            depth += (token == "(") - (token == ")")
+            if token not in ("(", ")", ","):
+                arguments.append(token)
+        return arguments
+
+    def annotations(self) -> Iterator[tuple[str, list[str]]]:
+        while self.next.startswith("@"):
+            yield self.take(), self.arguments()
+
+
+def _unreadable(why: str) -> Halt:
+    return Halt(
+        Reason.UNKNOWN_FORMAT,
+        f"Cannot read the server's schema: {why}. If the server is the newer, upgrade omnifeed.",
+    )
+
+
+def _too_large(limit: str) -> Halt:
+    return Halt(Reason.LIMIT, f"The server's schema is beyond the limit of {limit}. Split the graph.")

@@ -1,0 +1,135 @@
+"""A served type's columns at one commit, and how a checkpoint keeps them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from ..columns import image_names
+from ..errors import Halt, Reason
+from ..model import BLOB, Column, Kind, Role, Type
+
+_SCALARS: dict[str, pa.DataType] = {
+    "String": pa.string(),
+    "Bool": pa.bool_(),
+    "I32": pa.int32(),
+    "I64": pa.int64(),
+    "U32": pa.uint32(),
+    "U64": pa.uint64(),
+    "F32": pa.float32(),
+    "F64": pa.float64(),
+    "Date": pa.date32(),
+    "DateTime": pa.date64(),
+}
+
+
+def arrow_type(text: str) -> pa.DataType | None:
+    """The Arrow type of `I32`, `[Date]`, `Vector(4)` and the like."""
+    if text == "Blob":
+        return BLOB
+    if vector := re.fullmatch(r"Vector\(([1-9][0-9]{0,5})\)", text):
+        return pa.list_(pa.float32(), int(vector[1]))
+    if text[:1] + text[-1:] == "[]" and text[1:-1] in _SCALARS:
+        return pa.list_(_SCALARS[text[1:-1]])
+    return _SCALARS.get(text)
+
+
+class Basis(StrEnum):
+    """How a shape's properties are known."""
+
+    SCHEMA = "schema"  # The server's schema said so.
+    IMAGES = "images"  # Names from the commits' own images, types from the schemas before and after.
+    GUESS = "guess"  # Not known. No image is ever labelled with these.
+
+
+@dataclass(frozen=True)
+class Property:
+    """`id` is the name under which it was first met, so that a rename can be told from a drop."""
+
+    name: str
+    type: str
+    nullable: bool
+    key: bool
+    id: str
+    formerly: str | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """`properties` are sorted by name. `formerly` is the schema's `@rename_from`."""
+
+    id: str
+    kind: Kind
+    name: str
+    properties: tuple[Property, ...]
+    ends: tuple[str, str] | None = None
+    public_id: str | None = None
+    basis: Basis = Basis.SCHEMA
+    formerly: str | None = field(default=None, compare=False)
+
+    @cached_property
+    def type(self) -> Type:
+        return Type(self.kind, self.id, self.name, self.public_id, self.ends)
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(p.name for p in self.properties)
+
+    @cached_property
+    def columns(self) -> tuple[Column, ...]:
+        columns = [Column("id", pa.string(), False, Role.KEY, "id", True)]
+        if self.kind is Kind.EDGE:
+            columns += [Column(end, pa.string(), False, Role.ENDPOINT, end, True) for end in ("src", "dst")]
+        for name, p in zip(image_names([p.name for p in self.properties]), self.properties, strict=True):
+            role = Role.KEY_PROPERTY if p.key else Role.PROPERTY
+            declared = p.name if name != p.name else None
+            columns.append(Column(name, arrow_type(p.type), p.nullable, role, p.id, False, declared))
+        return tuple(columns)
+
+    @cached_property
+    def saved(self) -> list[Any]:
+        """As JSON. A property reads `name:Type`, then `?` if nullable, `!` if a key, and `=id`."""
+        properties = " ".join(
+            f"{p.name}:{p.type}{'?' * p.nullable}{'!' * p.key}" + (f"={p.id}" if p.id != p.name else "")
+            for p in self.properties
+        )
+        ends = self.ends and list(self.ends)
+        return [self.id, self.kind.value, self.name, properties, ends, self.public_id, self.basis.value]
+
+
+def by_name(properties: Iterable[Property]) -> tuple[Property, ...]:
+    return tuple(sorted(properties, key=lambda p: p.name))
+
+
+def restore(saved: Any) -> dict[str, Shape]:
+    """The shapes in a bookmark, by id."""
+    try:
+        return {shape.id: shape for shape in map(_restore, saved)}
+    except (ValueError, TypeError) as error:
+        raise Halt(
+            Reason.CHECKPOINT,
+            "The checkpoint's copy of the server's schema cannot be read. "
+            "Start from the graph as it is now with `omnifeed reset --to snapshot`.",
+        ) from error
+
+
+def _restore(saved: Any) -> Shape:
+    id, kind, name, text, ends, public_id, basis = saved
+    src, dst = ends or ("", "")
+    if not all(isinstance(part, str) for part in (id, name, text, src, dst, public_id or "")):
+        raise TypeError(name)
+    properties: list[Property] = []
+    for word in text.split():
+        parts = re.fullmatch(r"(\w+):([^?!=]+)(\?)?(!)?(?:=(.+))?", word)
+        if not parts or arrow_type(parts[2]) is None:
+            raise ValueError(word)
+        properties.append(Property(parts[1], parts[2], bool(parts[3]), bool(parts[4]), parts[5] or parts[1]))
+    return Shape(
+        id, Kind(kind), name, by_name(properties), (src, dst) if ends else None, public_id, Basis(basis)
+    )

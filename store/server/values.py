@@ -1,0 +1,124 @@
+"""Turns the server's JSON values into Arrow. It does no I/O and raises only `OmnifeedError`.
+
+Release 0.10 spells dates and times as numbers and later ones as text. The column's type says which
+values are dates, so each is read by its own spelling and the release need not be known.
+"""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from ..errors import Halt, Reason
+from ..model import BLOB, Kind
+from .replies import Row
+from .shapes import Shape
+
+_DAY = r"[-+]?[0-9]{4,8}-[0-9]{2}-[0-9]{2}"
+_MOMENTS = {
+    "D": re.compile(f"({_DAY})"),
+    "ms": re.compile(rf"({_DAY}T[0-9]{{2}}:[0-9]{{2}}:[0-9]{{2}}(?:\.[0-9]{{1,3}})?)Z?"),
+}
+_NO_ROW: Any = (None, None, None, {})
+# Arrow sets aside the whole width of a vector even where it is null.
+_BATCH_FLOATS = 1 << 21
+
+
+class Misfit(Halt):
+    """The rows are not of the shape that they were expected to have."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            Reason.CORRUPT,
+            f"The server's rows do not fit its schema: {what}. "
+            "If the schema was changed behind the server's back, restart the server.",
+        )
+
+
+def batch_rows(shape: Shape) -> int:
+    """How many rows to convert at once."""
+    floats = sum(c.type.list_size for c in shape.columns if pa.types.is_fixed_size_list(c.type))
+    return max(1, min(8192, _BATCH_FLOATS // max(floats, 1)))
+
+
+def to_table(shape: Shape, rows: Sequence[Row | None]) -> pa.Table:
+    """An absent row gives nulls, and so does an absent property, as in the baselines of later releases."""
+    filled: list[Row] = [row or _NO_ROW for row in rows]
+    for *_, properties in filled:
+        if not properties.keys() <= shape.names:
+            raise Misfit(f"{shape.name} has no property {min(properties.keys() - shape.names)[:80]!r}")
+    system = 3 if shape.kind is Kind.EDGE else 1
+    arrays = [pa.array([row[at] for row in filled], pa.string()) for at in range(system)]
+    for column, property in zip(shape.columns[system:], shape.properties, strict=True):
+        try:
+            arrays.append(_array([row[3].get(property.name) for row in filled], column.type))
+        except (ValueError, TypeError, OverflowError, KeyError, pa.ArrowException):
+            # Arrow's own message would quote the value, which may be one that is masked.
+            raise Misfit(f"a value of {shape.name}.{property.name} is no {property.type}") from None
+    return pa.table(arrays, names=[column.name for column in shape.columns])
+
+
+def _array(values: list[Any], type: pa.DataType) -> pa.Array:
+    if type == BLOB:
+        return pa.array([_blob(value) for value in values], BLOB)
+    if pa.types.is_date32(type):
+        return _array([_count(value, "D") for value in values], pa.int32()).view(type)
+    if pa.types.is_date64(type):
+        return _array([_count(value, "ms") for value in values], pa.int64()).view(type)
+    if pa.types.is_list(type) or pa.types.is_fixed_size_list(type):
+        return _lists(values, type)
+    if pa.types.is_floating(type):
+        _require(values, float, int)
+        return pa.array(values, pa.float64()).cast(type)
+    _require(values, str if type == pa.string() else bool if type == pa.bool_() else int)
+    return pa.array(values, type)
+
+
+def _lists(values: list[Any], type: pa.DataType) -> pa.Array:
+    _require(values, list)
+    absent = pa.array([value is None for value in values], pa.bool_())
+    size = type.list_size if pa.types.is_fixed_size_list(type) else 0
+    nothing = [None] * size
+    lists = [nothing if value is None else value for value in values]
+    items = _array([item for value in lists for item in value], type.value_type)
+    if not size:
+        offsets = pa.array([0, *accumulate(map(len, lists))], pa.int32())
+        return pa.ListArray.from_arrays(offsets, items, type, mask=absent)
+    if any(len(value) != size for value in lists):
+        raise ValueError
+    return pa.FixedSizeListArray.from_arrays(items, type=type, mask=absent)
+
+
+def _require(values: list[Any], *allowed: type) -> None:
+    """Arrow alone would take 1.0 for an integer, true for a float and text for a list."""
+    if not set(map(type, values)) <= {*allowed, type(None)}:
+        raise TypeError
+
+
+def _count(value: Any, unit: Any) -> Any:
+    """Days or milliseconds since 1970."""
+    if not isinstance(value, str):
+        return value
+    if not (moment := _MOMENTS[unit].fullmatch(value)):
+        raise ValueError
+    return int(np.datetime64(moment[1], unit).astype(np.int64))
+
+
+def _blob(value: Any) -> dict[str, Any] | None:
+    if value is None:
+        return None
+    if isinstance(value, str):
+        if value.startswith("base64:"):
+            return {"data": base64.b64decode(value[7:], validate=True)}
+        return {"uri": value, "offset": 0, "length": 0}
+    uri, offset, length = value["uri"], value["offset"], value["length"]
+    _require([offset, length], int)
+    if not isinstance(uri, str):
+        raise TypeError
+    return {"uri": uri, "offset": offset or 0, "length": length or 0}
