@@ -12,6 +12,9 @@ from ..tables.refs import digest
 #: A type's stable table id and its incarnation id.
 TableId = tuple[int, int]
 
+_IR_VERSIONS = (2, 4, 5)
+_FEATURES = {"system-columns", "edge-keys"}
+
 
 @dataclass(frozen=True)
 class Contract:
@@ -31,6 +34,11 @@ class Contract:
 def parse_contract(text: bytes | str) -> Contract:
     """Reads the schema's intermediate representation. Call it within `decoding`."""
     ir = orjson.loads(text)
+    if ir["ir_version"] not in _IR_VERSIONS:
+        raise ValueError(f"the schema has the unknown version {ir['ir_version']}")
+    # The engine adds to what a schema can say by naming a feature, and keeps the format number.
+    if unknown := set(ir.get("features", ())) - _FEATURES:
+        raise ValueError(f"the schema uses the unknown feature {min(unknown)}")
     ids = {t["type_id"]: (t["type_id"], t["table_incarnation_id"]) for t in ir["nodes"] + ir["edges"]}
     ends = {
         ids[edge["type_id"]]: (ids[edge["from_type"]["type_id"]], ids[edge["to_type"]["type_id"]])

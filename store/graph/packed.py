@@ -114,11 +114,9 @@ def _entry(row: Row) -> Entry:
         # A key that was misread or is new could be the one that says where the rows are.
         raise ValueError(f"the pin of {name} has the unknown key {min(unknown)}")
     staged, transaction = pin.get("staged_version"), pin.get("transaction_uuid")
-    if staged is None:
-        # Above the last linear version, `table_version` only counts writes and names nothing.
-        if transaction or row["table_version"] > (pin.get("last_linear_version") or row["table_version"]):
-            raise ValueError(f"the pin of {name} does not name its detached version")
-    elif not (isinstance(staged, int) and staged >= DETACHED and isinstance(transaction, str)):
+    detached = isinstance(staged, int) and staged >= DETACHED and isinstance(transaction, str)
+    if not detached and (staged, transaction) != (None, None):
         raise ValueError(f"the pin of {name} does not name a detached version and its transaction")
+    # Once writes are detached, `table_version` only counts them and names nothing.
     version = staged or row["table_version"]
     return Entry(kind, name, path, row["table_branch"], version, row["row_count"], transaction)

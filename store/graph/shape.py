@@ -34,6 +34,9 @@ def shape(kind: Kind, stored: tuple[Field, ...], key_properties: Mapping[str, st
             Column(name, field.type, False, Role.KEY if name == "id" else Role.ENDPOINT, name, True)
         )
         fields[name] = field
+    if marked == ["__id"] and (reserved := [name for name in by_name if name.startswith("_")]):
+        # With this spelling such names are the engine's own, and it may add more without notice.
+        raise ValueError(f"the system column {reserved[0]} is unknown")
     for name, field in zip(image_names(list(by_name)), by_name.values(), strict=True):
         id = field.metadata.get(_PROPERTY_ID)  # Release 0.9 wrote none.
         in_key = id in key_properties if id else field.name in key_properties.values()

@@ -55,9 +55,9 @@ def repin(rows, **changes):
     person(rows)["metadata"] = json.dumps({key: value for key, value in pin.items() if value is not ...})
 
 
-def other_domain(rows):
+def reschema(rows, **changes):
     row = first(rows, "schema_contract")
-    row["schema_ir"] = json.dumps(json.loads(row["schema_ir"]) | {"schema_identity_domain": tables.ulid()})
+    row["schema_ir"] = json.dumps(json.loads(row["schema_ir"]) | changes)
 
 
 def publish(tree, graph, edit, format=18):
@@ -90,11 +90,13 @@ PACKED = {
     "the pin of Person is incomplete": lambda rows: person(rows).update(row_count=None),
     "decoding fails": lambda rows: person(rows).update(metadata="[]"),
     "unknown key omnigraph.staged_version": lambda rows: repin(rows, **{"omnigraph.staged_version": 1}),
-    "does not name its detached version": lambda rows: repin(rows, staged_version=..., transaction_uuid=...),
+    "Person does not name a detached": lambda rows: repin(rows, staged_version=...),
     "a detached version and its transaction": lambda rows: repin(rows, transaction_uuid=...),
     "does not name a detached version": lambda rows: repin(rows, staged_version=1),
     "the transaction is not other": lambda rows: repin(rows, transaction_uuid="other"),
-    "name different graphs": other_domain,
+    "name different graphs": lambda rows: reschema(rows, schema_identity_domain=tables.ulid()),
+    "unknown version 3": lambda rows: reschema(rows, ir_version=3),
+    "unknown feature soft-deletes": lambda rows: reschema(rows, features=["edge-keys", "soft-deletes"]),
 }
 
 
@@ -194,6 +196,7 @@ def test_a_flat_row_that_is_not_as_described_stops(copy, what):
     [
         ("neither id nor __id", lambda f: f.remove_metadata()),
         ("neither id nor __id", lambda f: f.with_name("_key") if f.name == "__id" else f),
+        ("system column __ttl is unknown", lambda f: f.with_name("__ttl") if f.name == "since" else f),
         ("__dst is missing", lambda f: f.with_name("dst") if f.name == "__dst" else f),
     ],
 )
