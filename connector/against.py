@@ -49,7 +49,10 @@ def report(files: Source, server: Source, commits: int) -> tuple[bool, str]:
     scope = f"{_count(found.changes, 'change')} in {_count(found.commits, 'commit')}"
     if found.differences:
         said = [f"The files and the server differ ({scope} compared).", *_some(found.differences)]
-        said.append("Follow the server, and report this.")
+        said.append(
+            "Restart the server and check again, since release 0.10 can misread a table that was overwritten "
+            "while it ran. If they still differ, follow the server, and report this."
+        )
     elif found.changes:
         said = [f"The files and the server agree on {scope}."]
     else:
@@ -183,10 +186,10 @@ def _images(table: pa.Table | None, present: Iterable[Any]) -> list[dict[str, by
 
 
 def _counting(type: pa.DataType) -> pa.DataType:
-    """The type with dates as their counts, since Python's dates would drop the time of day."""
+    """The type with dates and times as their counts, since Python's own end at the year 9999."""
     if pa.types.is_list(type):
         return pa.list_(_counting(type.value_type))
-    return {pa.date32(): pa.int32(), pa.date64(): pa.int64()}.get(type, type)
+    return {pa.date32(): pa.int32(), pa.timestamp("ms", "UTC"): pa.int64()}.get(type, type)
 
 
 def _compare_type(ours: Iterator[_Change], theirs: Iterator[_Change]) -> tuple[int, str | None]:

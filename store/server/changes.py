@@ -15,13 +15,11 @@ from ..model import Commit
 from .history import History
 from .http import Client, Failed, Refused
 from .replies import Label, Page, Row, nonsense, parse_change, parse_page
-from .shapes import Shape
 from .spool import Spool
 
 # The server starts its comparison again for every page, so few large pages cost it least.
 PAGE_CHANGES = 8192
 PAGE_COMMITS = 128
-_PROBES = 8
 
 Change = tuple[Row | None, Row | None]
 
@@ -108,8 +106,8 @@ class Feed:
                 return self._read(commit, True)
         except Failed as error:
             raise Failed(
-                f"{error} If it fails at commit {commit.id} every time, follow the graph's files, or pass "
-                "the commit with `omnifeed reset --to snapshot`."
+                f"{error} If it fails at commit {commit.id} every time, restart the server; failing that, "
+                "follow the graph's files, or pass the commit with `omnifeed reset --to snapshot`."
             ) from None
         except Refused as error:
             return self._refusal(commit, error)
@@ -186,29 +184,6 @@ class Feed:
         if problem.status == 400:
             self._history.commits(commit)  # Raises if the branch or its history is another by now.
         raise error
-
-
-def find_type_id(history: History, shape: Shape, after: Commit) -> str | None:
-    """The engine's id of a type, from its first change after a commit, if a few requests find one."""
-    position = {"start": f"after:{after.id}"}
-    for _ in range(_PROBES):
-        try:
-            page = parse_page(
-                history.get("changes", kind=shape.kind.value, type=shape.name, limit=1, **position)
-            )
-        except Refused as error:
-            if not error.problem.commit:
-                return None
-            position = {"start": f"after:{error.problem.commit}"}
-            continue
-        if not page.blocks:
-            return None
-        for label, *rows in (parse_change(change) for _, changes in page.blocks for change in changes):
-            # With other properties it may be an earlier type of the same name.
-            if label.name == shape.name and all(row[3].keys() <= shape.names for row in rows if row):
-                return label.id
-        position = {"start": f"after:{page.blocks[-1][0]}"}
-    return None
 
 
 def _first(blocks: deque[tuple[str, list[Any]]], commit: Commit) -> list[Any]:

@@ -7,6 +7,8 @@ give the names of the properties, and the schemas on either side give their type
 
 from __future__ import annotations
 
+import contextlib
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,11 +16,13 @@ from ..errors import Unreachable
 from ..model import Commit, Kind
 from .changes import Block, Feed, Refusal, Why
 from .history import History
-from .http import Client
+from .http import Client, Failed
 from .replies import Label, nonsense, parse_schema_reply, parse_tables
 from .schema import parse_schema
 from .shapes import Basis, Shape, by_name
 
+#: Release 0.10 serves the old schema until it is restarted, which follows soon on `cluster apply`.
+RESTART_SECONDS = 300
 _LOOKS = 4
 
 _Reading = tuple[str, dict[tuple[Kind, str], str]]
@@ -71,6 +75,15 @@ class Eras:
             return served
         return self.observe()
 
+    def await_schema(self, commit: Commit) -> None:
+        """For a schema change that the served schema does not show. Raises while it may yet do so."""
+        if time.time() - commit.created_at / 1e6 < RESTART_SECONDS:
+            self.served = None
+            raise Unreachable(
+                f"Commit {commit.id} changes the schema, but {self._client.root} still serves the old one. "
+                "Restart the server."
+            )
+
     def shape(self, commit: Commit, type_id: str, old: Shape | None) -> Shape:
         """The type's columns in this commit's era. `old` is what they were at the commit before."""
         served = self.since(commit)
@@ -119,8 +132,9 @@ class Eras:
             commits = [commit, *self._history.between(commit.id, end)][: known_from - start]
             feed = Feed(self._client, self._history, keep=False)
             for each in commits:
-                if each.parent_id and isinstance(block := feed.block(each, len(commits) == 1), Block):
-                    seen.update(block.touched)
+                with contextlib.suppress(Failed):  # It will fail again in its turn.
+                    if each.parent_id and isinstance(block := feed.block(each, len(commits) == 1), Block):
+                        seen.update(block.touched)
             self._seen = end, start, seen
         return seen
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 import logging
 import re
@@ -233,13 +234,18 @@ def _check_token(token: str | None) -> str | None:
     return token or None
 
 
-def _trust(ca_file: str | None) -> ssl.SSLContext | bool:
+def _trust(ca_file: str | None) -> ssl.SSLContext:
     if not ca_file:
-        return True
+        return _public_authorities()
     try:
         return ssl.create_default_context(cafile=ca_file)
     except OSError as error:
         raise UsageError(f"Cannot load source.ca_file {ca_file}: {error}. Give a PEM file.") from None
+
+
+@functools.cache
+def _public_authorities() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
 
 
 def _is_loopback(host: str) -> bool:

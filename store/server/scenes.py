@@ -9,6 +9,7 @@ for its type, so that the type is reconciled rather than guessed at.
 from __future__ import annotations
 
 import logging
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -26,30 +27,37 @@ log = logging.getLogger(__name__)
 _WAY_ON = "Start from a snapshot or a later commit, or read the graph's files."
 
 
-@dataclass
+@dataclass(eq=False)
 class Scene:
     """The types at one commit.
 
     `states` holds the last commit that may have changed each, or None while it is known to be empty.
     `labels` (which of the block's changes are whose) and `refusals` are of this commit alone, and are
-    known only in a scene that is `derived` from its parent's.
+    known only in a scene made from that of its `parent`. One that is `assumed` came from no bookmark.
     """
 
     shapes: dict[str, Shape]
     states: dict[str, str | None]
-    derived: bool = False
+    parent: weakref.ref[Scene] | None = None
+    assumed: bool = False
     labels: dict[str, Label] = field(default_factory=dict)
     refusals: dict[str, Callable[[], Gap]] = field(default_factory=dict)
 
     def child(self) -> Scene:
-        return Scene(dict(self.shapes), dict(self.states), derived=True)
+        return Scene(dict(self.shapes), dict(self.states), weakref.ref(self))
+
+    def follows(self, scene: Scene) -> bool:
+        return self.parent is not None and self.parent() is scene
 
 
 def first_scene(commit: Commit, saved: dict[str, Shape] | None, eras: Eras) -> Scene:
     """The scene of a commit whose parent's is not at hand."""
-    if saved is None:
-        saved = {id: eras.shape(commit, id, None) for id in eras.since(commit).shapes}
-    return Scene(saved, dict.fromkeys(saved, commit.id if commit.parent_id else None))
+    shapes = (
+        {id: eras.shape(commit, id, None) for id in eras.since(commit).shapes} if saved is None else saved
+    )
+    return Scene(
+        shapes, dict.fromkeys(shapes, commit.id if commit.parent_id else None), assumed=saved is None
+    )
 
 
 def refused(commit: Commit, refusal: Refusal) -> Gap:
@@ -143,7 +151,7 @@ class Step:
     def _cross(self, refusal: Refusal) -> None:
         """A commit that changes columns changes no row, except by dropping a type."""
         scene, served = self.scene, self._eras.since(self._commit)
-        explained = False
+        explained = unmoved = False
         for id, old in list(scene.shapes.items()):
             now = served.shapes.get(id)
             blamed = refusal.type_name in (old.name, now and now.name)
@@ -157,10 +165,13 @@ class Step:
             held_rows = scene.states[id] is not None
             self._reshape(id, new)
             changed = scene.shapes[id].properties != old.properties
+            unmoved |= blamed and not changed and old.basis is new.basis is Basis.SCHEMA
             explained |= blamed and (changed or new.basis is Basis.GUESS)
             if held_rows and (old.basis is Basis.GUESS or (blamed and not changed)):
                 self._refuse(id)
         if not explained:
+            if unmoved:
+                self._eras.await_schema(self._commit)
             self._refuse_all(refusal)
 
     def _refuse_all(self, refusal: Refusal) -> None:

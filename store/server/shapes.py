@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from ..columns import image_names
 from ..errors import Halt, Reason
-from ..model import BLOB, Column, Kind, Role, Type
+from ..model import BLOB, TIME, Column, Kind, Role, Type
 
 _SCALARS: dict[str, pa.DataType] = {
     "String": pa.string(),
@@ -25,7 +25,7 @@ _SCALARS: dict[str, pa.DataType] = {
     "F32": pa.float32(),
     "F64": pa.float64(),
     "Date": pa.date32(),
-    "DateTime": pa.date64(),
+    "DateTime": TIME,
 }
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections import OrderedDict
@@ -14,15 +13,16 @@ from typing import Any
 import pyarrow as pa
 
 from ..errors import NotServed, Unreachable
-from ..model import MAIN, Commit, Kind, Pin, ServedTable, Snapshot, Source
+from ..model import MAIN, Commit, Kind, Pin, ServedTable, Snapshot, Source, Type
 from .baseline import Baseline
-from .changes import PAGE_COMMITS, Block, Feed, Refusal, find_type_id
+from .changes import Block, Feed, Refusal
 from .eras import Eras, Served
 from .history import History
 from .http import Client, Refused
 from .replies import parse_history
 from .scenes import Scene, Step, first_scene, refused, untold
 from .shapes import Basis, Shape, restore
+from .type_ids import TypeIds
 from .values import Misfit, batch_rows, to_table
 
 #: A baseline is the whole graph on the scratch disk, so one that nobody has read for this long is let go.
@@ -31,11 +31,10 @@ _BASELINE_ATTEMPTS = 3
 _KEPT_SCENES = 256
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Anchor:
     served: Served
     baseline: Baseline
-    probed: bool = False
 
 
 class Server(Source):
@@ -64,7 +63,8 @@ class Server(Source):
         self._scenes: OrderedDict[str, Scene] = OrderedDict()
         self._block: tuple[Commit, Block | Refusal] | None = None
         self._anchor: _Anchor | None = None
-        self._saved: list[Any] = []
+        self._type_ids = TypeIds(self._history)
+        self._saved: dict[str, Any] = {}
 
     def head(self) -> Commit:
         return self._history.head()
@@ -73,6 +73,8 @@ class Server(Source):
         anchor = self._anchor
         if anchor and time.monotonic() - anchor.baseline.used_at > BASELINE_SECONDS:
             self._anchor = None
+        if after and after.bookmark and not self._type_ids.known:
+            self._type_ids.restore(after.bookmark.get("ids"))
         return self._history.commits(after)
 
     def branches(self) -> dict[str, Commit]:
@@ -100,29 +102,41 @@ class Server(Source):
             if anchor and anchor.served.at == commit.id:
                 baseline = anchor.baseline
                 Step(scene, commit, self._eras).settle(anchor.served)
-                self._learn_type_ids(scene, anchor)
-            shapes = sorted(scene.shapes.values(), key=lambda s: (s.kind is Kind.EDGE, s.public_id or s.id))
-            pins = {shape.id: self._pin(commit, scene, shape, baseline) for shape in shapes}
-            if (saved := [shape.saved for shape in shapes]) != self._saved:
-                self._saved = saved
-            if commit.bookmark is None:
-                commit = replace(commit, bookmark={})
-            assert commit.bookmark is not None
-            commit.bookmark["types"] = self._saved
-            return Snapshot(commit, pins)
+                self._type_ids.look_for([s for s in scene.shapes.values() if not s.public_id], commit.id)
+            pins = [self._pin(commit, scene, shape, baseline) for shape in scene.shapes.values()]
+            pins.sort(key=lambda pin: (pin.type.kind is Kind.EDGE, pin.type.public_id or pin.type.id))
+            return Snapshot(self._marked(commit, scene, pins), {pin.type.id: pin for pin in pins})
+
+    def _marked(self, commit: Commit, scene: Scene, pins: list[Pin]) -> Commit:
+        saved = {
+            "types": [scene.shapes[pin.type.id].saved for pin in pins],
+            "ids": {pin.type.id: pin.type.public_id for pin in pins},
+        }
+        if saved != self._saved:  # Otherwise the commits of a long history share one copy.
+            self._saved = saved
+        bookmark = {} if commit.bookmark is None else commit.bookmark
+        bookmark.update(self._saved)
+        return commit if bookmark is commit.bookmark else replace(commit, bookmark=bookmark)
 
     def _scene(self, commit: Commit) -> Scene:
         scene, parent = self._scenes.get(commit.id), self._scenes.get(commit.parent_id or "")
-        if parent and not (scene and scene.derived):
+        bookmark = commit.bookmark or {}
+        if parent and not (scene and scene.follows(parent)):
             scene = parent.child()
             step = Step(scene, commit, self._eras)
             step.take(self._changes_of(commit))
             served = self._eras.served or self._eras.observe()
             if served.at == commit.id:
                 step.settle(served)
+        elif "types" in bookmark and (scene is None or scene.assumed):
+            saved = restore(bookmark["types"])
+            if scene is None or scene.shapes != saved:
+                scene = first_scene(commit, saved, self._eras)
+            self._type_ids.restore(bookmark.get("ids"))
         elif scene is None:
-            saved = (commit.bookmark or {}).get("types")
-            scene = first_scene(commit, None if saved is None else restore(saved), self._eras)
+            scene = first_scene(commit, None, self._eras)
+            served = self._eras.since(commit)
+            self._type_ids.look_for(served.shapes.values(), served.at)
         self._scenes[commit.id] = scene
         self._scenes.move_to_end(commit.id)
         if len(self._scenes) > _KEPT_SCENES:
@@ -156,20 +170,6 @@ class Server(Source):
             f"The schema of {self.name} changed during every baseline. Try again when it rests."
         )
 
-    def _learn_type_ids(self, scene: Scene, anchor: _Anchor) -> None:
-        """A baseline does not give the engine's ids of its types, so they are looked for in the feed."""
-        if anchor.probed:
-            return
-        anchor.probed = True
-        recent = max(self._history.place(anchor.served.at) - PAGE_COMMITS, 0)
-        starts = [self._history.at(place) for place in dict.fromkeys((recent, 0))]
-        with contextlib.suppress(Unreachable):  # Rows are worth more than their type's id.
-            for id, shape in scene.shapes.items():
-                if shape.public_id is None and anchor.baseline.rows[id]:
-                    found = next(filter(None, (find_type_id(self._history, shape, s) for s in starts)), None)
-                    if all(other.public_id != found for other in scene.shapes.values()):
-                        scene.shapes[id] = replace(shape, public_id=found)
-
     def _pin(self, commit: Commit, scene: Scene, shape: Shape, baseline: Baseline | None) -> Pin:
         state = scene.states[shape.id]
         rows = (baseline.rows[shape.id] or None) if baseline else None
@@ -178,16 +178,18 @@ class Server(Source):
         else:
             scan = partial(_no_rows, shape, commit, known_empty=state is None)
         changes = partial(self._read_changes, commit, shape)
-        return Pin(
-            shape.type, (state, shape.properties), rows, partial(_Table, shape, commit, rows, changes, scan)
-        )
+        type = shape.type
+        if type.public_id is None and (found := self._type_ids.known.get(shape.id)):
+            type = replace(type, public_id=found)
+        table = partial(_Table, type, shape, commit, rows, changes, scan)
+        return Pin(type, (state, shape.properties), rows, table)
 
     def _read_changes(self, commit: Commit, shape: Shape) -> Iterator[tuple[pa.Table, pa.Table]]:
         if commit.parent_id is None:
             return
         with self._lock:
             scene = self._scenes.get(commit.id)
-            if scene is None or not scene.derived:
+            if scene is None or scene.parent is None:
                 self._scene(self._history.commit(commit.parent_id))
                 scene = self._scene(commit)
             if refusal := scene.refusals.get(shape.id):
@@ -214,13 +216,14 @@ class Server(Source):
 class _Table(ServedTable):
     def __init__(
         self,
+        type: Type,
         shape: Shape,
         commit: Commit,
         rows: int | None,
         changes: Callable[[], Iterator[tuple[pa.Table, pa.Table]]],
         scan: Callable[[], Iterator[pa.Table]],
     ) -> None:
-        self.type, self.columns, self.key, self.rows = shape.type, shape.columns, shape.columns[:1], rows
+        self.type, self.columns, self.key, self.rows = type, shape.columns, shape.columns[:1], rows
         self.label = f"{shape.name} at commit {commit.id}"
         self._changes, self._scan = changes, scan
 

@@ -69,12 +69,13 @@ def _array(values: list[Any], type: pa.DataType) -> pa.Array:
         return pa.array([_blob(value) for value in values], BLOB)
     if pa.types.is_date32(type):
         return _array([_count(value, "D") for value in values], pa.int32()).view(type)
-    if pa.types.is_date64(type):
+    if pa.types.is_timestamp(type):
         return _array([_count(value, "ms") for value in values], pa.int64()).view(type)
     if pa.types.is_list(type) or pa.types.is_fixed_size_list(type):
         return _lists(values, type)
     if pa.types.is_floating(type):
-        _require(values, float, int)
+        if int in _require(values, float, int):
+            values = [value if value is None else float(value) for value in values]
         return pa.array(values, pa.float64()).cast(type)
     _require(values, str if type == pa.string() else bool if type == pa.bool_() else int)
     return pa.array(values, type)
@@ -95,10 +96,12 @@ def _lists(values: list[Any], type: pa.DataType) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(items, type=type, mask=absent)
 
 
-def _require(values: list[Any], *allowed: type) -> None:
+def _require(values: list[Any], *allowed: type) -> set[type]:
     """Arrow alone would take 1.0 for an integer, true for a float and text for a list."""
-    if not set(map(type, values)) <= {*allowed, type(None)}:
+    found = set(map(type, values))
+    if not found <= {*allowed, type(None)}:
         raise TypeError
+    return found
 
 
 def _count(value: Any, unit: Any) -> Any:

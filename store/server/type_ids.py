@@ -1,0 +1,75 @@
+"""The engine's ids of types that no commit has yet been seen to change.
+
+Neither the schema nor a baseline gives them, so they are looked for in the feed by name. A name can
+have belonged to another type, so these ids are only ever shown, and decide nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from ..errors import Unreachable
+from ..model import Kind
+from .changes import PAGE_COMMITS
+from .history import History
+from .http import Refused
+from .replies import parse_change, parse_page
+from .shapes import Shape
+
+_SECONDS = 15.0
+_FRUITLESS_PAGES = 8
+_NAMES_PER_REQUEST = 100
+
+
+class TypeIds:
+    """`known` maps our id of each type that was looked for to the engine's, or to None."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self.known: dict[str, str | None] = {}
+
+    def restore(self, saved: Any) -> None:
+        for id, found in saved.items() if isinstance(saved, Mapping) else ():
+            if self.known.get(id) is None:
+                self.known[id] = found if isinstance(found, str) else None
+
+    def look_for(self, shapes: Collection[Shape], head: str) -> None:
+        """Among the newest commits, then among the oldest, for a bounded time."""
+        wanted = {(shape.kind, shape.name): shape for shape in shapes if shape.id not in self.known}
+        self.known.update(dict.fromkeys(shape.id for shape in wanted.values()))
+        deadline = time.monotonic() + _SECONDS
+        with contextlib.suppress(Unreachable):  # Rows are worth more than their type's id.
+            for place in dict.fromkeys((max(self._history.place(head) - PAGE_COMMITS, 0), 0)):
+                self._walk(self._history.at(place).id, wanted, deadline)
+
+    def _walk(self, after: str, wanted: dict[tuple[Kind, str], Shape], deadline: float) -> None:
+        fruitless = 0
+        while wanted and fruitless < _FRUITLESS_PAGES and time.monotonic() < deadline:
+            names = [name for _, name in wanted][:_NAMES_PER_REQUEST]
+            try:
+                page = parse_page(self._history.get("changes", start=f"after:{after}", type=names, limit=1))
+            except Refused as error:
+                if not error.problem.commit:
+                    return
+                after, fruitless = error.problem.commit, fruitless + 1
+                continue
+            if not page.blocks:
+                return
+            commit, changes = page.blocks[-1]
+            if changes and self._take(changes[0], wanted):
+                after = self._history.commit(commit).parent_id or commit  # It may change other types too.
+            else:
+                after, fruitless = commit, fruitless + 1
+
+    def _take(self, change: Any, wanted: dict[tuple[Kind, str], Shape]) -> bool:
+        label, *rows = parse_change(change)
+        shape = wanted.get((label.kind, label.name))
+        # With other properties it may be an earlier type of the same name.
+        if shape is None or not all(row[3].keys() <= shape.names for row in rows if row):
+            return False
+        self.known[shape.id] = label.id
+        del wanted[label.kind, label.name]
+        return True
