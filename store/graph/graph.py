@@ -111,18 +111,29 @@ class Graph(Source):
         if manifest is None:
             raise Unreachable(f"The graph at {self._storage.root} is not there any more. Check the volume.")
         if continues:
-            for state in self._catalog.passed(self._number, manifest.number):
-                if state.commit.parent_id == self._recent[-1].id:
-                    self._recent.append(state.commit)
-                elif state.commit.id != self._recent[-1].id:
-                    self._recent = [state.commit]
-            self._number = manifest.number
+            self._extend(manifest.number)
         elif self._start() != self.identity:
             raise Halt(
                 Reason.OTHER_SOURCE,
                 f"Another graph has taken the place of the one at {self._storage.root}. Put the first back, "
                 "or adopt this one with `omnifeed reset --to snapshot`.",
             )
+
+    def _extend(self, number: int) -> None:
+        """Adds the new commits to those known, which a reader that is far behind still needs."""
+        passed = [state.commit for state in self._catalog.passed(self._number, number)]
+        if not self._append(passed):
+            history = self._catalog.history(number, self._recent[-1].version)
+            if not self._append(history):
+                self._recent = history
+        self._number = number
+
+    def _append(self, commits: list[Commit]) -> bool:
+        """Takes those that continue the known history. True if that leads to the last of them."""
+        for commit in commits:
+            if commit.parent_id == self._recent[-1].id:
+                self._recent.append(commit)
+        return self._recent[-1].id == commits[-1].id
 
     def _since(self, version: int) -> list[Commit]:
         """The history up to the head, from `version` or before."""

@@ -34,7 +34,7 @@ def shape(kind: Kind, stored: tuple[Field, ...], key_properties: Mapping[str, st
             Column(name, field.type, False, Role.KEY if name == "id" else Role.ENDPOINT, name, True)
         )
         fields[name] = field
-    if marked == ["__id"] and (reserved := [name for name in by_name if name.startswith("_")]):
+    if marked == ["__id"] and (reserved := [name for name in by_name if name.startswith("__")]):
         # With this spelling such names are the engine's own, and it may add more without notice.
         raise ValueError(f"the system column {reserved[0]} is unknown")
     for name, field in zip(image_names(list(by_name)), by_name.values(), strict=True):

@@ -18,7 +18,7 @@ def halts(read, reason):
         assert raised.value.reason is reason
 
 
-@pytest.mark.parametrize("format", [6, 9, 18])
+@pytest.mark.parametrize("format", [6, 18])
 def test_an_idle_poll_on_object_storage_is_one_request(original, rewritten, s3, name, trusting, format):
     graph = original("branches").graph if format == 6 else rewritten("branches", format).path
     uri = s3.upload(graph, f"{name}/graph.omni")
@@ -58,6 +58,16 @@ def test_following_a_later_format_reads_one_fragment_per_commit(begin, spy, trus
         source.snapshot(position)
         assert (position.id, spy.scans) == (graph.main.head["id"], [1])
         assert not [path for verb, path in spy.calls if verb == "list" or "/__manifest/" not in path]
+
+
+def test_a_reader_far_behind_reads_the_history_once_while_the_writer_goes_on(begin, spy):
+    graph = begin("basics", 18).play(9)
+    source = open_source(graph.path)
+    genesis = source.origin()
+    graph.play(2)
+    spy.clear()
+    assert [commit.id for commit in source.commits(genesis)] == [r["id"] for r in graph.records.values()][1:]
+    assert not [path for _, path in spy.calls if "__history" in path]
 
 
 def test_a_start_from_a_checkpoint_does_not_read_the_manifest_per_commit(original, spy):

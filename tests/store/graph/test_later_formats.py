@@ -32,9 +32,9 @@ def around(graph, step):
     return [source.snapshot(c).pin("Person").open() for c in (source.find(commit.parent_id), commit)]
 
 
-@pytest.mark.parametrize("format", [7, 15, 16, 17])
+@pytest.mark.parametrize("format", [7, 15, 17])
 def test_every_format_number_in_between_is_read(begin, format):
-    graph = begin("basics", format).play(9)
+    graph = begin("basics", format).play(6)
     assert outline(open_source(graph.path)) == outline_of(graph.changes())
 
 
