@@ -52,7 +52,7 @@ def history(
     last = until or source.head()
     pin = source.snapshot(last).pin(type)
     table = pin.open()
-    reading = Reading(only_key=order_keys(_key_values(table, key), table.label)[0].as_py())
+    reading = Reading(only_key=order_key(table, key))
     origin = source.origin()
     commits = [origin, *source.commits(origin)]
     if last not in commits:
@@ -69,6 +69,10 @@ def history(
             if on_gap is None:
                 raise
             on_gap(commit)
+
+
+def order_key(table: Table, key: Key) -> bytes:
+    return order_keys(_key_values(table, key), table.label)[0].as_py()
 
 
 def _key_values(table: Table, key: Key) -> list[pa.Array]:

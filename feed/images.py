@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ..store.model import Column, Type
 from .emit import CHANGE_OPS, Emit, Op, Reading
 from .equality import Mask, Pair, rows_differ
+from .merge import Indices
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,17 @@ def wanted(ops: NDArray[np.int8], reading: Reading) -> Mask:
     if reading.ops == CHANGE_OPS:
         return np.ones(len(ops), bool)
     return np.isin(ops, [op.value for op in (*reading.ops, Op.SNAPSHOT)])
+
+
+def runs(rows: Indices, sizes: NDArray[np.int64], reading: Reading) -> Iterator[Indices]:
+    """Cuts the rows into runs whose images should fit the budgets."""
+    ends = np.cumsum(sizes)
+    start = 0
+    while start < len(rows):
+        fitting = int(np.searchsorted(ends, ends[start] - sizes[start] + reading.max_bytes * 0.9, "right"))
+        stop = min(max(fitting, start + 1), start + reading.max_rows)
+        yield rows[start:stop]
+        start = stop
 
 
 def to_emits(

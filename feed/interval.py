@@ -16,7 +16,7 @@ from . import served
 from .candidates import Candidates, find_candidates
 from .emit import CHANGE_OPS, Emit, Op, Reading, visible
 from .equality import Pair, pair_columns, rows_differ
-from .images import Images, ops_of, same_key, to_emits, wanted
+from .images import Images, ops_of, runs, same_key, to_emits, wanted
 from .keys import is_numeric_key
 from .merge import Indices, join, pick, windows
 from .plan import Plan, Why, plan
@@ -105,7 +105,7 @@ def _side(
 def _batches(
     rows: Indices, sides: Sequence[tuple[Side | None, pa.Table | None, Indices]], reading: Reading
 ) -> Iterator[Indices]:
-    """Cuts the rows into runs whose images should fit the budgets, before anything wide is fetched."""
+    """Weighs the rows before anything wide is fetched."""
     if len(rows) == 1:
         yield rows
         return
@@ -113,13 +113,7 @@ def _batches(
     for side, batch, at in sides:
         if side and batch is not None:
             sizes += side.weigh(batch, at[rows])
-    ends = np.cumsum(sizes)
-    start = 0
-    while start < len(rows):
-        fitting = int(np.searchsorted(ends, ends[start] - sizes[start] + reading.max_bytes * 0.9, "right"))
-        stop = min(max(fitting, start + 1), start + reading.max_rows)
-        yield rows[start:stop]
-        start = stop
+    yield from runs(rows, sizes, reading)
 
 
 def keys_agree(before: Table, after: Table) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Literal
 
+from ..store.errors import UsageError
 from ..store.model import Cost, Kind, Pin, Snapshot, Table, Type
 from .emit import Continuation, Emit, Reading
 from .interval import diff_tables, table_rows
@@ -72,10 +73,10 @@ def _pin(name: str, after: Snapshot, before: Snapshot) -> Pin:
 def _resumed(
     types: list[Type], chosen: set[str] | None, resume: Continuation | None
 ) -> Iterator[tuple[Type, Reading]]:
-    for type in types:
+    ids = [type.id for type in types]
+    if resume and resume.type_id not in ids:
+        raise UsageError("That continuation is not from these snapshots. Resume with the ones that gave it.")
+    for type in types[ids.index(resume.type_id) if resume else 0 :]:
         if chosen is not None and type.id not in chosen:
             continue
-        if resume is None or place(type.kind, type.id) > place(resume.kind, resume.type_id):
-            yield type, Reading()
-        elif type.id == resume.type_id:
-            yield type, Reading(after_key=resume.key)
+        yield type, Reading(after_key=resume.key if resume and type.id == resume.type_id else None)

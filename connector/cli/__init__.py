@@ -1,0 +1,1 @@
+"""The `omnifeed` command, with a file per subcommand."""

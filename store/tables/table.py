@@ -37,6 +37,7 @@ _SCAN: dict[str, Any] = {
     "with_row_address": True,
 }
 _FILTER_VALUES = 2048
+_ROWS_PER_PROBE = 200  # Scanning about this many keys costs as much as looking one up.
 _COLUMN_OVERHEAD = 400
 _CLEANUP_WAITS = (0.0, 0.5, 1.5)
 
@@ -160,10 +161,12 @@ class LanceTable(Table):
                 yield addresses[hits], rows.filter(hits)
 
     def _look_up(self, by: Column, values: pa.Array, cost: Cost) -> Addresses | None:
-        """The addresses by way of an index, or None where a scan must do."""
+        """The addresses by way of an index, or None where a scan must do or is quicker."""
         field = self._fields.get(by.name)
-        if field is None or len(values) > _FILTER_VALUES or "." in field.name or "`" in field.name:
+        many = len(values) > max(_FILTER_VALUES, self.rows // _ROWS_PER_PROBE)
+        if field is None or many or not field.name.isidentifier():
             return None
+        found: list[Addresses] = []
         try:
             with self.version.dataset.storage.translating(self.label):
                 handle = self.version.whole
@@ -172,15 +175,17 @@ class LanceTable(Table):
                 ]
                 if not indexed:
                     return None
-                # An expression, not SQL: the values are users' text.
-                hits = handle.to_table(
-                    columns=[], filter=pc.field(field.name).isin(values), with_row_address=True
-                )
+                for start in range(0, len(values), _FILTER_VALUES):
+                    # An expression, not SQL: the values are users' text.
+                    among = pc.field(field.name).isin(values[start : start + _FILTER_VALUES])
+                    found.append(
+                        handle.to_table(columns=[], filter=among, with_row_address=True)[0].to_numpy()
+                    )
+                    cost.rows += max(self.rows - max(indexed), 0)
         except (Halt, Missing):
             return None  # An index can break while the data is sound, as after compacting a branch.
         charge(handle, cost)
-        cost.rows += max(self.rows - max(indexed), 0)
-        return np.sort(hits["_rowaddr"].to_numpy())
+        return np.sort(np.concatenate(found))
 
     def _take_stored(
         self, addresses: Addresses, columns: Sequence[Column], cost: Cost

@@ -1,7 +1,6 @@
 """The graphs recorded from the real engine, its answers in omnifeed's spelling, and a live player."""
 
 import json
-import shutil
 import struct
 import tarfile
 from datetime import date, datetime, timedelta
@@ -10,6 +9,8 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 import pytest
+
+from omnifeed.connector.demo import Player as Player
 
 CHECKOUT = Path(__file__).parents[2]
 FOLDERS = [CHECKOUT / "tests/graphs", CHECKOUT.parent / "shared/graphs"]
@@ -122,31 +123,3 @@ def exactly(value):
     if isinstance(value, float):
         return value, struct.pack(">d", value)
     return str(value).encode() if isinstance(value, bool) else value
-
-
-class Player:
-    """Takes a graph's main branch back to its first commit, then publishes its manifest versions again."""
-
-    def __init__(self, graph):
-        self._versions = Path(graph) / "__manifest/_versions"
-        self._held = Path(graph).with_suffix(".held")
-        self._held.mkdir()
-        (self._versions / "latest_version_hint.json").unlink(missing_ok=True)
-        self.waiting = sorted((path.name for path in self._versions.glob("*.manifest")), reverse=True)[1:]
-        for name in self.waiting:
-            shutil.move(self._versions / name, self._held / name)
-        self.version = 1
-
-    def step(self):
-        """Publishes one manifest version. False if there is none left."""
-        if not self.waiting:
-            return False
-        name = self.waiting.pop(0)
-        (self._held / name).rename(self._versions / name)
-        self.version += 1
-        return True
-
-    def play(self, until=None):
-        """Publishes up to manifest version `until`, or everything."""
-        while (until is None or self.version < until) and self.step():
-            pass

@@ -1,0 +1,109 @@
+"""`omnifeed check`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import click
+
+from ...store.errors import Halt, NoBranch, OmnifeedError, Reason, UsageError
+from ...store.model import Source
+from ...store.open import is_server
+from ..follow.checkpoint import Checkpoint
+from ..follow.destination import Destination
+from ..follow.follower import Follower
+from ..kafka.checkpoints import read_checkpoint, require_no_history
+from ..kafka.clients import Clients
+from ..kafka.permissions import try_permissions
+from ..kafka.topics import OWN_TOPICS, Topics
+from ..metrics import Metrics
+from ..secrets import scrub
+from ..session import data_topics, explain_missing_branch, vet
+from ..settings.model import Settings
+from .options import json_option, optional_source, with_settings
+from .output import print_json, print_table
+
+Results = Iterator[tuple[str, str]]
+
+
+@click.command("check")
+@optional_source
+@click.option(
+    "--against", metavar="URL", help="Instead, compare our reading of the files with this server's feed."
+)
+@click.option(
+    "--commits", type=click.IntRange(min=1), default=20, show_default=True, help="How many, with --against."
+)
+@json_option
+@with_settings()
+def command(settings: Settings, against: str | None, commits: int, as_json: bool) -> None:
+    """Try the settings, the source, the brokers and the permissions. Nothing is published, created or fenced."""
+    passed: list[tuple[str, str]] = []
+    failure: OmnifeedError | None = None
+    try:
+        for result in _against(settings, against, commits) if against else _checks(settings):
+            passed.append(result)
+    except OmnifeedError as error:
+        failure = error
+    if as_json:
+        checks = [{"check": name, "detail": scrub(detail)} for name, detail in passed]
+        print_json({"ok": failure is None, "passed": checks, "error": failure and scrub(str(failure))})
+    else:
+        print_table((), [("ok", name, scrub(detail)) for name, detail in passed])
+    if failure:
+        raise failure
+
+
+def _checks(settings: Settings) -> Results:
+    yield "settings", f"connector {settings.connector}, format {settings.format}"
+    try:
+        source = settings.open_source()
+    except NoBranch as error:
+        raise explain_missing_branch(error, settings, lambda: Topics(Clients(settings))) from error
+    heads = ", ".join(f"{name}@{part.head().id}".lstrip("@") for name, part in source.parts().items())
+    yield "source", f"{source.identity.kind} {settings.uri} at {heads}"
+    topics = Topics(Clients(settings))
+    yield "brokers", settings.kafka.brokers
+    checkpoint = read_checkpoint(topics, settled=False)
+    vet(settings, source, checkpoint)
+    if checkpoint is None:
+        require_no_history(topics)
+    yield (
+        "checkpoint",
+        f"seq {checkpoint.seq}, of this source"
+        if checkpoint
+        else f"none yet; will start at {settings.start}",
+    )
+    names = _dry_run(settings, source, checkpoint)
+    yield "selection", f"{len(names)} data topics"
+    own = [topics.own(suffix) for suffix in OWN_TOPICS]
+    found = topics.describe([*own, *names])()
+    topics.check_own([found[name] for name in own if name in found])
+    topics.require_same([topic for topic in data_topics(checkpoint) if topic.name in names], found)
+    topics.try_creating([name for name in (*own, *names) if name not in found])
+    yield "topics", f"{len(found)} exist, and {len(own) + len(names) - len(found)} can be created"
+    try_permissions(topics, list(found))
+    yield "permissions", "reading, writing and transactions"
+
+
+def _dry_run(settings: Settings, source: Source, checkpoint: Checkpoint | None) -> list[str]:
+    """The topics that the connector would write to. Takes its first step, to nowhere."""
+    if checkpoint is None:
+        settings = settings.model_copy(update={"start": "now"} if settings.start == "snapshot" else {})
+    follower = Follower(settings, source, checkpoint, Destination(), Metrics(settings.connector))
+    next(follower.poll() or iter(()), None)
+    return [topic.name for topic in data_topics(follower.checkpoint)]
+
+
+def _against(settings: Settings, url: str, commits: int) -> Results:
+    from ..against import report
+
+    if is_server(settings.uri) or not is_server(url):
+        raise UsageError(
+            "--against compares a graph's files with its server. Give SOURCE as a path, and the server's URL."
+        )
+    server = settings.model_copy(update={"source": settings.source.model_copy(update={"uri": url})})
+    agreed, text = report(settings.open_source(), server.open_source(), commits)
+    if not agreed:
+        raise Halt(Reason.UNKNOWN_FORMAT, f"{text} Follow the server, not the files: omnifeed run {url}.")
+    yield "against", text

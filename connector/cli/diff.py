@@ -1,0 +1,27 @@
+"""`omnifeed diff`."""
+
+import click
+
+from ..follow.survey import Survey
+from ..settings.model import Settings
+from .options import measured, require_files, stats_option, with_settings
+from .output import print_step
+
+
+@click.command("diff")
+@click.argument("source")
+@click.argument("old", metavar="FROM")
+@click.argument("new", metavar="TO")
+@stats_option
+@with_settings()
+def command(settings: Settings, old: str, new: str, stats: str | None) -> None:
+    """Print the net changes from FROM to TO, as `changes` prints them.
+
+    Each is a commit's id, a prefix that only one id has, or a branch. They may be on different
+    branches, and TO may be the older.
+    """
+    require_files(settings, "diff")
+    source = settings.open_source()
+    with measured(settings, stats) as metrics:
+        for step in Survey(settings, source, metrics=metrics).between(source.find(old), source.find(new)):
+            print_step(step, metrics)

@@ -1,0 +1,53 @@
+"""`omnifeed export`."""
+
+import click
+import pyarrow as pa
+
+from ...feed.text import Part, concat
+from ...store.model import Kind
+from ..follow.checkpoint import Stream
+from ..follow.survey import Survey
+from ..records.spelling import EngineSpelling, literal
+from ..settings.model import Settings
+from .options import optional_source, require_files, with_settings
+from .output import write_lines
+from .views import only_view, view_option
+
+_SPELLING = EngineSpelling()
+
+
+@click.command("export")
+@optional_source
+@click.option(
+    "--at", metavar="COMMIT", help="A commit, a prefix of its id, or a branch. By default the head."
+)
+@view_option
+@with_settings()
+def command(settings: Settings, at: str | None, view: str | None) -> None:
+    """Print every entity of SOURCE, as the lines that `omnigraph load` takes."""
+    if at:
+        require_files(settings, "export --at")
+    chosen = only_view(settings, view)
+    source = settings.open_source()
+    for name, part in source.parts().items():
+        survey = Survey(
+            chosen if view else settings.model_copy(update={"views": {}}), source, name, views_only=bool(view)
+        )
+        rules = survey.writer.rules
+        if not name or rules.selects(rules.bind_type({}, name)):
+            for stream, emit in survey.rows(part.snapshot(source.find(at) if at else part.anchor())):
+                assert emit.after is not None
+                write_lines(_lines(stream, emit.after))
+
+
+def _lines(stream: Stream, rows: pa.Table) -> pa.Array:
+    word = {Kind.EDGE: "edge", Kind.VIEW: "view"}.get(stream.kind, "type")
+    parts: list[Part] = [f'{{"{word}":{literal(stream.name)}']
+    if stream.kind is Kind.EDGE:
+        for label, column in (("from", "src"), ("to", "dst")):
+            parts += [f',"{label}":', *_SPELLING.value(rows[column].combine_chunks())]
+        rows = rows.drop_columns(["src", "dst"])
+    # A property called `id` keeps its underscore, since `data` has the entity's id under that name.
+    declared = {c.name: c.declared for c in stream.columns or () if c.declared and c.declared != "id"}
+    names = [declared.get(name, name) for name in rows.column_names]
+    return concat([*parts, ',"data":', *_SPELLING.fields(names, rows.columns), "}"], rows.num_rows)

@@ -1,0 +1,122 @@
+"""`omnifeed log`."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+
+import click
+import numpy as np
+
+from ...feed.emit import Op, Reading
+from ...feed.interval import diff_tables
+from ...feed.snapshots import changed_types, open_rows
+from ...store.errors import Gap
+from ...store.model import Commit, Cost, Source
+from ..follow.rules import Rules
+from ..follow.survey import Survey
+from ..settings.model import Settings
+from .options import json_option, optional_source, with_settings
+from .output import moment, print_json, print_table
+
+_SIGNS = {"insert": "+", "update": "~", "delete": "-"}
+_PAGE = 50
+
+Counts = dict[str, Counter[str]]
+
+
+@click.command("log")
+@optional_source
+@click.option("-n", "--limit", type=click.IntRange(min=1), help="Only this many commits.")
+@json_option
+@with_settings()
+def command(settings: Settings, limit: int | None, as_json: bool) -> None:
+    """List the commits of SOURCE, newest first, with their inserts (+), updates (~) and deletes (-) per type."""
+    source = settings.open_source()
+    rules = Survey(settings, source).writer.rules
+    parts = {
+        name: part
+        for name, part in source.parts().items()
+        if not name or rules.selects(rules.bind_type({}, name))
+    }
+    steps = [(name, part, *pair) for name, part in parts.items() for pair in _steps(part)]
+    if len(parts) > 1:
+        steps.sort(key=lambda step: step[3].created_at, reverse=True)
+    entries = (
+        (name, commit, _counts(part, parent, commit, rules)) for name, part, parent, commit in steps[:limit]
+    )
+    if as_json:
+        for name, commit, counts in entries:
+            print_json(_describe(name, commit, counts))
+        return
+    headings = ("COMMIT", "TIME", "BRANCH", "ACTOR", "CHANGES")
+    while page := list(islice(entries, _PAGE)):
+        rows = [
+            (f"{n}@{c.id}" if n else c.id, moment(c.created_at), c.branch, c.actor, _summary(k))
+            for n, c, k in page
+        ]
+        print_table(headings, rows)
+        sys.stdout.flush()
+
+
+def _steps(part: Source) -> Iterator[tuple[Commit | None, Commit]]:
+    commits, origin = part.commits(), part.origin()
+    parents = [None if commits[0] == origin else origin, *commits]
+    return reversed(list(zip(parents, commits, strict=False)))
+
+
+def _counts(part: Source, parent: Commit | None, commit: Commit, rules: Rules) -> Counts | None:
+    """None where a cleanup has made the commit unreadable."""
+    counts: Counts = {}
+    if parent is None:
+        return counts
+    if commit.parent_id not in (None, parent.id):
+        return None
+    try:
+        before, after = part.snapshot(parent), part.snapshot(commit)
+        for type in changed_types(before, after):
+            if rules.selects(rules.bind_type({}, type.name)):
+                old, new = (
+                    open_rows(before.pins.get(type.id)),
+                    (pin := after.pins.get(type.id)) and pin.open(),
+                )
+                # Where one side is empty every row is a change, and keys are enough to count them.
+                only = (old or new) if not (old and new and new.rows != 0) and part.route == "files" else None
+                hidden = frozenset(
+                    c.name for t in (old, new) if only and t for c in t.columns if c not in t.key
+                )
+                for emit in diff_tables(
+                    old, new, Reading(hidden_before=hidden, hidden_after=hidden), Cost()
+                ).emits:
+                    found = {
+                        op.word: count for op, count in zip(Op, np.bincount(emit.ops).tolist(), strict=False)
+                    }
+                    counts[type.name] = counts.get(type.name, Counter()) + Counter(found)
+    except Gap:
+        return None
+    return counts
+
+
+def _summary(counts: Counts | None) -> str:
+    if counts is None:
+        return "unreadable since a cleanup"
+    signed = {
+        name: " ".join(f"{_SIGNS[op]}{n}" for op in _SIGNS if (n := ops[op])) for name, ops in counts.items()
+    }
+    return ", ".join(f"{name} {text}" for name, text in signed.items()) or "none"
+
+
+def _describe(table: str, commit: Commit, counts: Counts | None) -> dict[str, object]:
+    return {
+        **({"table": table} if table else {}),
+        "commit_id": commit.id,
+        "parent_commit_id": commit.parent_id,
+        "merged_parent_commit_id": commit.merged_parent_id,
+        "branch": commit.branch,
+        "actor": commit.actor,
+        "manifest_version": commit.version,
+        "time": moment(commit.created_at),
+        "changes": counts and {name: {op: ops[op] for op in _SIGNS} for name, ops in counts.items()},
+    }

@@ -1,0 +1,108 @@
+"""The entry point: finds the subcommand, and turns errors into a sentence and an exit status."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from importlib import import_module
+
+import click
+
+from ..logs import logging_to_stderr
+from ..version import VERSION
+
+log = logging.getLogger("omnifeed")
+
+_COMMANDS = {
+    "demo": "Play a bundled graph through the connector, and show what it publishes.",
+    "run": "Follow a source and publish its changes to Kafka.",
+    "changes": "Print the same records on standard output.",
+    "log": "List commits, newest first, with counts per type.",
+    "diff": "Print the net changes between two commits or branches.",
+    "get": "Print one entity, its history or one of its blobs.",
+    "export": "Print every entity, as lines that `omnigraph load` takes.",
+    "branches": "List branches and their heads.",
+    "check": "Try the settings, the source, the brokers and the permissions.",
+    "status": "Show the checkpoint, the lag, the owner and why it stopped.",
+    "verify": "Compare the topics with the source, and mend them.",
+    "resnapshot": "Publish current rows again, and delete what is gone.",
+    "reset": "Move the checkpoint.",
+    "explain": "Show how a view is kept up to date.",
+    "ddl": "Print the statements that declare the topics as tables.",
+}
+
+
+class _Commands(click.Group):
+    """Imports a subcommand only when it is used, so that help is quick."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f".{cmd_name}", __package__).command if cmd_name in _COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(VERSION, prog_name="omnifeed")
+def _omnifeed() -> None:
+    """Change data capture from OmniGraph graphs and Lance tables to Kafka, exactly once."""
+
+
+def invoke(arguments: Sequence[str]) -> int:
+    """Runs a command line, and returns its exit status."""
+    with logging_to_stderr(verbose=bool({"-v", "--verbose"} & set(arguments))):
+        try:
+            status = _omnifeed.main(list(arguments), "omnifeed", standalone_mode=False)
+            sys.stdout.flush()
+            return status or 0
+        except click.ClickException as error:
+            error.show()
+            return 2
+        except (click.Abort, KeyboardInterrupt):
+            return 130
+        except (BrokenPipeError, SystemExit) as error:
+            # Whoever read our output has had enough. click reports that by exiting.
+            if not isinstance(error.__context__ if isinstance(error, SystemExit) else error, BrokenPipeError):
+                raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            return 0
+        except Exception as error:
+            return _report(error)
+
+
+def _report(error: Exception) -> int:
+    from ...store.errors import Halt, OmnifeedError, Unreachable
+
+    if isinstance(error, OmnifeedError):
+        log.error("%s", error)
+        return 3 if isinstance(error, Halt) else 4 if isinstance(error, Unreachable) else 2
+    log.debug("Where it happened:", exc_info=error)
+    if isinstance(error, OSError | MemoryError):
+        log.error("The system refused: %r. Check the disk and the memory, then try again.", error)
+    else:
+        log.error(
+            "omnifeed has met a fault of its own (%r); no checkpoint was harmed. Please report it, with -v.",
+            error,
+        )
+    return 3
+
+
+def main() -> None:
+    os.environ.setdefault(
+        "LANCE_LOG", "error,off"
+    )  # Its failures reach us as errors, and its lines are not JSON.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    status = invoke(sys.argv[1:])
+    if any(thread.name == "reader" for thread in threading.enumerate()):
+        sys.stderr.flush()
+        os._exit(status)  # A read that was given up on would crash an orderly exit.
+    sys.exit(status)

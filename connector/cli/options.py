@@ -1,0 +1,110 @@
+"""The options that commands share, and the settings that they add up to."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import wraps
+from typing import Any
+
+import click
+
+from ...store.errors import UsageError
+from ...store.open import is_server
+from ..metrics import Metrics
+from ..settings.load import load_settings
+from ..settings.model import Settings
+
+Command = Callable[..., Any]
+
+_FLAGS = {
+    "name": "name",
+    "brokers": "kafka.brokers",
+    "branch": "source.branch",
+    "start": "start",
+    "format": "format",
+}
+_OPTIONS = [
+    click.option("-c", "--config", metavar="FILE", help="A YAML file of settings."),
+    click.option("--name", help="The connector's name, which prefixes its topics."),
+    click.option("--brokers", metavar="HOST:PORT", help="Kafka's brokers, with commas between them."),
+    click.option("--branch", help="The branch to follow."),
+    click.option("--start", metavar="START", help="snapshot, beginning, now or after:<commit>."),
+    click.option("--format", metavar="FORMAT", help="debezium, debezium-schema, upsert or omnigraph."),
+    click.option(
+        "--set",
+        "assignments",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Any setting, such as kafka.partitions=3.",
+    ),
+    click.option(
+        "-v", "--verbose", is_flag=True, expose_value=False, help="Log more, librdkafka's lines included."
+    ),
+]
+
+optional_source = click.argument("source", required=False)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
+stats_option = click.option(
+    "--stats", metavar="FILE", help="On exit, write the metrics there in Prometheus's format."
+)
+
+
+def leading_source(metavar: str) -> Callable[[Command], Command]:
+    """For a command whose other arguments are names: the first is the source if it looks like a place."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def split(names: tuple[str, ...], **rest: Any) -> Any:
+            first = names[0] if names else ""
+            is_place = "/" in first or first.lower().endswith((".omni", ".lance"))
+            is_place = is_place or (os.path.isdir(first) and not rest["config"])
+            return command(source=first if is_place else None, names=names[is_place:], **rest)
+
+        return click.argument("names", nargs=-1, metavar=metavar)(split)
+
+    return decorate
+
+
+def require_files(settings: Settings, command: str) -> None:
+    if is_server(settings.uri):
+        raise UsageError(
+            f"`omnifeed {command}` cannot work over HTTP, since a server's feed gives only its commits in order. "
+            "Use the path of the graph's files."
+        )
+
+
+def with_settings(defaults: Mapping[str, Any] | None = None) -> Callable[[Command], Command]:
+    """Adds the shared options, and hands the command `settings` in place of them and of `source`."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_loaded(
+            source: str | None, config: str | None, assignments: tuple[str, ...], **rest: Any
+        ) -> Any:
+            flags = {key: rest.pop(flag) for flag, key in _FLAGS.items()} | {"source.uri": source}
+            return command(load_settings(config, assignments, flags, defaults), **rest)
+
+        for option in reversed(_OPTIONS):
+            with_loaded = option(with_loaded)
+        return with_loaded
+
+    return decorate
+
+
+@contextmanager
+def measured(settings: Settings, stats: str | None) -> Iterator[Metrics]:
+    metrics = Metrics(settings.connector)
+    try:
+        file = open(stats, "wb") if stats else None  # noqa: SIM115
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write --stats to {stats}: {error.strerror}. Choose another path."
+        ) from error
+    try:
+        yield metrics
+    finally:
+        if file:
+            with file:
+                file.write(metrics.text())

@@ -1,0 +1,61 @@
+"""Writes to standard output: lines of records, tables and JSON."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from ...feed.text import TEXT, concat
+from ..follow.journal import Step
+from ..metrics import Metrics, Tally
+from ..records.events import Events
+
+
+def write_lines(lines: pa.Array) -> None:
+    """One line for each value that is not null, in a single write."""
+    lines = lines.drop_null().view(TEXT)
+    if len(lines):
+        _, offsets, data = concat([lines, "\n"], len(lines)).buffers()
+        sys.stdout.buffer.write(data[: np.frombuffer(offsets, np.int64)[len(lines)]])
+
+
+def print_step(step: Step, metrics: Metrics) -> None:
+    tally = Tally()
+    for record in step.records:
+        if isinstance(record, Events):
+            write_lines(record.values)
+            tally.add(record)
+    tally.commits = step.commits
+    metrics.delivered(tally)
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(orjson.dumps(value, option=orjson.OPT_APPEND_NEWLINE))
+
+
+def print_text(text: str = "") -> None:
+    sys.stdout.buffer.write(f"{text}\n".encode(errors="replace"))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Plain columns, so that ids are never cut short and other programs can read them."""
+    cells = [[_printable(cell) for cell in row] for row in (*([headings] if headings else ()), *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print_text("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _printable(cell: object) -> str:
+    """Names come from users, and must not move the cursor."""
+    text = "-" if cell is None else str(cell)
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def moment(microseconds: int) -> str:
+    when = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=microseconds)
+    return when.isoformat(timespec="milliseconds").replace("+00:00", "Z")

@@ -1,0 +1,40 @@
+"""`omnifeed resnapshot`."""
+
+import click
+
+from ...store.errors import UsageError
+from ..follow.checkpoint import Phase
+from ..kafka.clients import Clients
+from ..kafka.topics import Topics
+from ..requests import have_done, require_checkpoint
+from ..settings.model import Settings
+from .options import leading_source, with_settings
+from .output import print_text
+
+
+@click.command("resnapshot")
+@leading_source("[SOURCE] [TYPE]...")
+@with_settings()
+def command(settings: Settings, names: tuple[str, ...]) -> None:
+    """Publish the current rows of these types and views again, or of all, and delete what is gone.
+
+    A running connector is asked to do it, through the control topic.
+    """
+    topics = Topics(Clients(settings))
+    streams = {
+        id: stream.name for id, stream in require_checkpoint(topics).streams.items() if stream.selected
+    }
+    chosen = [] if names else list(streams)
+    for name in names:
+        alike = [id for id in streams if streams[id] == name] or [
+            id for id in streams if streams[id].lower() == name.lower()
+        ]
+        if not alike:
+            raise UsageError(
+                f"The connector publishes no {name!r}. Choose from: {', '.join(sorted(streams.values()))}."
+            )
+        chosen += alike
+    done = have_done(settings, topics, Phase.RECONCILE, chosen)
+    print_text(
+        f"{'Published again' if done else 'Requested'}: {', '.join(sorted({streams[id] for id in chosen}))}."
+    )

@@ -1,0 +1,28 @@
+"""`omnifeed run`."""
+
+import click
+
+from ..http import serving
+from ..logs import progress
+from ..scheduler import serve
+from ..service import Service
+from ..settings.model import Settings
+from .options import measured, optional_source, stats_option, with_settings
+
+
+@click.command("run")
+@optional_source
+@click.option("--once", is_flag=True, help="Catch up, then exit.")
+@stats_option
+@with_settings()
+def command(settings: Settings, once: bool, stats: str | None) -> None:
+    """Follow SOURCE and publish its changes to Kafka.
+
+    SOURCE is a graph (crm.omni, s3://…), a Lance table, a LanceDB folder or a server
+    (https://host/graphs/crm).
+    """
+    poll_seconds = settings.poll_seconds
+    with measured(settings, stats) as metrics:
+        service = Service(settings, metrics, once=once)
+        with serving(settings.metrics, metrics, lambda: service.unready), progress(metrics.work):
+            serve(service, poll_seconds, once=once)

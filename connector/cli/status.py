@@ -1,0 +1,123 @@
+"""`omnifeed status`."""
+
+from __future__ import annotations
+
+import time
+from contextlib import closing
+from typing import Any
+
+import click
+
+from ...store.errors import OmnifeedError, Unreachable
+from ...store.model import Commit, Source
+from ..follow.checkpoint import Checkpoint, Phase
+from ..follow.start import check_identity
+from ..kafka.checkpoints import read_checkpoint
+from ..kafka.clients import Clients
+from ..kafka.control import Control, Owner
+from ..kafka.topics import Topics
+from ..lag import measure_lag
+from ..secrets import scrub
+from ..settings.model import Settings
+from .options import json_option, optional_source, with_settings
+from .output import moment, print_json, print_table
+
+
+@click.command("status")
+@optional_source
+@click.option("--wait", is_flag=True, help="Return once all that is in the source now has been published.")
+@click.option(
+    "--timeout", type=click.FloatRange(min=0), metavar="SECONDS", help="With --wait, give up after this long."
+)
+@json_option
+@with_settings()
+def command(settings: Settings, wait: bool, timeout: float | None, as_json: bool) -> None:
+    """Show the checkpoint, the head, the lag, the owner, and why it stopped if it did.
+
+    Put `status --wait` before a cleanup job, so that no version is removed unpublished.
+    """
+    topics = Topics(Clients(settings))
+    with closing(Control(topics)) as control:
+        if wait:
+            _wait(settings, settings.open_source(), topics, control, timeout)
+        control.catch_up()
+        status = _status(settings, read_checkpoint(topics, settled=False), control.owner)
+    if as_json:
+        print_json(status)
+        return
+    owner = status["owner"]
+    status["owner"] = owner and f"process {owner['pid']} on {owner['host']}, last heard {owner['time']}"
+    status["unfinished"] = ", ".join(status["unfinished"]) or None
+    for key in ("checkpoint", "head"):
+        if isinstance(status[key], dict):
+            status[key] = ", ".join(f"{table}@{commit}" for table, commit in status[key].items())
+    print_table((), [(key.replace("_", " "), value) for key, value in status.items() if value is not None])
+
+
+def _status(settings: Settings, checkpoint: Checkpoint | None, owner: Owner | None) -> dict[str, Any]:
+    commits = {name: line.commit.id for name, line in checkpoint.lines.items()} if checkpoint else {}
+    pending = (
+        [f"{s.name} ({s.phase})" for s in checkpoint.streams.values() if s.phase is not Phase.LIVE]
+        if checkpoint
+        else []
+    )
+    status: dict[str, Any] = {
+        "name": settings.connector,
+        "state": "halted" if owner and owner.reason else owner.state if owner else "never started",
+        "reason": owner and owner.reason,
+        "message": owner and owner.message,
+        "checkpoint": commits.get("", commits or None),
+        "head": None,
+        "commits_behind": None,
+        "seq": checkpoint and checkpoint.seq,
+        "unfinished": [*([checkpoint.open.id] if checkpoint and checkpoint.open else ()), *pending],
+        "owner": owner and {"host": owner.host, "pid": owner.pid, "time": moment(owner.ts_ms * 1000)},
+        "source_error": None,
+    }
+    try:  # The rest is worth showing even when the source is the trouble.
+        source = settings.open_source()
+        heads = {name: part.head().id for name, part in source.parts().items()}
+        status["head"] = heads.get("", heads)
+        if checkpoint:
+            check_identity(checkpoint, settings, source)
+            status["commits_behind"] = measure_lag(source, checkpoint).commits
+    except OmnifeedError as error:
+        status["source_error"] = scrub(str(error))
+    return status
+
+
+def _wait(
+    settings: Settings, source: Source, topics: Topics, control: Control, timeout: float | None
+) -> None:
+    started = time.monotonic()
+    heads = {name: part.head() for name, part in source.parts().items()}
+    while True:
+        if checkpoint := read_checkpoint(topics, settled=False):
+            check_identity(checkpoint, settings, source)
+            if _has_published(checkpoint, source, heads):
+                return
+        control.catch_up()
+        if (owner := control.owner) and owner.reason:
+            raise owner.halt("The connector will not catch up")
+        if timeout is not None and time.monotonic() - started > timeout:
+            raise Unreachable(f"The connector has not caught up within {timeout:g} s. See `omnifeed status`.")
+        time.sleep(0.25)
+
+
+def _has_published(checkpoint: Checkpoint, source: Source, heads: dict[str, Commit]) -> bool:
+    """Whether it has reached the heads of when the wait began. A busy source's own head may never be."""
+    if any(stream.phase is not Phase.LIVE for stream in checkpoint.streams.values()):
+        return False
+    if not measure_lag(source, checkpoint).commits:
+        return True
+    unselected = {
+        stream.line for stream in checkpoint.streams.values() if not stream.selected and stream.line
+    }
+    lines = {name: checkpoint.lines.get(name) for name in heads.keys() - unselected}
+    # A table that was made again has lower numbers, but later times.
+    return all(
+        line
+        and line.commit.version >= heads[name].version
+        and line.commit.created_at >= heads[name].created_at
+        for name, line in lines.items()
+    )

@@ -1,0 +1,70 @@
+"""`omnifeed verify`."""
+
+from dataclasses import asdict
+
+import click
+import orjson
+
+from ..follow.checkpoint import Phase
+from ..kafka.clients import Clients
+from ..kafka.topics import Topics
+from ..logs import progress
+from ..requests import have_done
+from ..settings.model import Settings
+from ..verify import Finding, Verifier
+from .options import json_option, optional_source, with_settings
+from .output import print_json, print_table, print_text
+
+
+@click.command("verify")
+@optional_source
+@click.option(
+    "--repair", is_flag=True, help="Publish the corrections, through the running connector if there is one."
+)
+@json_option
+@with_settings()
+def command(settings: Settings, repair: bool, as_json: bool) -> int:
+    """Replay the topics, and compare them with SOURCE at the checkpoint.
+
+    The exit status is 1 if they differ, unless --repair has mended every difference.
+    """
+    topics = Topics(Clients(settings))
+    verifier = Verifier(settings, settings.open_source(), topics)
+    with progress(verifier.work):
+        findings = list(verifier.findings())
+    wrong = [finding for finding in findings if not finding.agrees]
+    mendable = [finding.stream for finding in wrong if repair and not finding.partial]
+    repaired = mendable if mendable and have_done(settings, topics, Phase.REPAIR, mendable) else []
+    commits = {name: line.commit.id for name, line in verifier.checkpoint.lines.items()}
+    if as_json:
+        described = [
+            {k: v for k, v in asdict(f).items() if k != "stream"} | {"repaired": f.stream in repaired}
+            for f in findings
+        ]
+        print_json(
+            {
+                "ok": not wrong,
+                "commit_id": commits.get("", commits),
+                "seq": verifier.checkpoint.seq,
+                "topics": described,
+            }
+        )
+    else:
+        rows = [
+            (f.topic, f.rows, f.missing, f.extra, f.differing, _result(f, f.stream in repaired))
+            for f in findings
+        ]
+        print_table(("TOPIC", "ROWS", "MISSING", "EXTRA", "DIFFERING", "RESULT"), rows)
+        for finding in wrong:
+            for example in finding.examples:
+                print_text(f"{finding.topic}: {orjson.dumps(example['key']).decode()} is {example['is']}")
+        if wrong and not repair:
+            print_text("Mend them with `omnifeed verify --repair`.")
+    return int(len(wrong) > len(repaired))
+
+
+def _result(finding: Finding, repaired: bool) -> str:
+    if finding.skipped:
+        return f"not compared: {finding.skipped}"
+    result = "ok" if finding.agrees else "repaired" if repaired else "differs"
+    return f"{result} (partial: it may lack rows, and is not repaired)" if finding.partial else result

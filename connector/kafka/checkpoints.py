@@ -1,0 +1,61 @@
+"""Reads a connector's checkpoint from its topic. Reading fences no one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ...store.errors import Halt, Reason
+from ..follow.checkpoint import Checkpoint, NewerCheckpoint, parse_checkpoint
+from .topics import Topics
+
+KEY = b"checkpoint"
+_FIRST_WINDOW = 8
+_LARGEST_WINDOW = 2048
+
+
+def read_checkpoint(topics: Topics, *, settled: bool = True) -> Checkpoint | None:
+    """The last committed checkpoint. Unless `settled`, an open transaction is not waited for."""
+    value = next(_newest_first(topics, settled), None)
+    return None if value is None else parse_checkpoint(value)
+
+
+def salvage_checkpoint(topics: Topics, *, settled: bool = True) -> tuple[Checkpoint | None, bool]:
+    """The last checkpoint that can be read, and whether it is the topic's last record."""
+    for at, value in enumerate(_newest_first(topics, settled)):
+        try:
+            return parse_checkpoint(value or b""), at == 0
+        except NewerCheckpoint:
+            raise
+        except Halt:
+            continue
+    return None, False
+
+
+def require_no_history(topics: Topics) -> None:
+    """With no checkpoint, records in the topics mean that one was lost, not that this is a first run."""
+    for name in topics.names():
+        if name not in (topics.own("checkpoint"), topics.own("control")):
+            with suppress(StopIteration):
+                next(topics.replay(name))
+                raise Halt(
+                    Reason.CHECKPOINT,
+                    f"There is no checkpoint, but {name} holds records, so starting afresh would publish them again. "
+                    "Bring the topics in line with `omnifeed reset --to snapshot`, or choose another name.",
+                )
+
+
+def _newest_first(topics: Topics, settled: bool) -> Iterator[bytes | None]:
+    """Reads backwards in windows, since the topic can be long before it is compacted."""
+    name = topics.own("checkpoint")
+    topic = topics.describe([name])().get(name)
+    end = topics.ends(topic, stable=not settled)[0] if topic else 0
+    window = _FIRST_WINDOW
+    while end > 0:
+        start = max(end - window, 0)
+        values = [
+            message.value() for messages in topics.read(name, {0: start}, {0: end}) for message in messages
+        ]
+        yield from reversed(values)
+        # Offsets with nothing committed in them cost nothing to hold, so those are crossed faster.
+        end, window = start, min(window * 4, _LARGEST_WINDOW) if values else window * 4

@@ -1,0 +1,160 @@
+"""Makes librdkafka clients from the settings, and turns their failures into omnifeed's errors."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
+from confluent_kafka.admin import AdminClient
+
+from ...store.errors import Halt, OmnifeedError, Reason, Unreachable, UsageError
+from ..settings.model import Settings
+
+TIMEOUT = 10.0
+
+_Client = TypeVar("_Client")
+_LOGIN = (
+    KafkaError._AUTHENTICATION,
+    KafkaError.SASL_AUTHENTICATION_FAILED,
+    KafkaError.UNSUPPORTED_SASL_MECHANISM,
+)
+_FORBIDDEN = (
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
+)
+_FENCED = (KafkaError._FENCED, KafkaError.PRODUCER_FENCED)
+_REFUSED_SETTINGS = (
+    KafkaError.INVALID_TRANSACTION_TIMEOUT,
+    KafkaError.INVALID_CONFIG,
+    KafkaError.INVALID_PARTITIONS,
+    KafkaError.INVALID_REPLICATION_FACTOR,
+)
+
+# librdkafka's own lines repeat what the errors say, for every broker and every attempt.
+_library_log = logging.getLogger("omnifeed.librdkafka")
+
+
+class KafkaUnreachable(Unreachable):
+    """The brokers did not answer, or left the outcome in doubt."""
+
+
+class Fenced(KafkaUnreachable):
+    """Another producer has the transactional id, or our transaction expired."""
+
+
+class Clients:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.name = settings.connector
+        self._brokers = settings.kafka.brokers
+        self._trouble: KafkaError | None = None
+
+    def admin(self) -> AdminClient:
+        """A client that has reached a broker. A refused login fails at once, not at a timeout."""
+        admin, deadline = self._make(AdminClient, {}, {}), time.monotonic() + TIMEOUT
+        self._trouble = None
+        while True:
+            try:
+                admin.list_topics(timeout=2)
+                return admin
+            except KafkaException as error:
+                admin.poll(0)
+                if time.monotonic() > deadline or self._is_refusal():
+                    raise self.translate(error, "connect") from error
+
+    def producer(self, defaults: dict[str, Any], fixed: dict[str, Any]) -> Producer:
+        return self._make(Producer, defaults, {"enable.idempotence": True, **fixed})
+
+    def consumer(self, defaults: dict[str, Any] | None = None) -> Consumer:
+        """It is assigned its partitions and never joins its group."""
+        quick = {"fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 10, "fetch.error.backoff.ms": 100}
+        small = {"queued.max.messages.kbytes": 16_384, "fetch.max.bytes": 16 << 20}
+        fixed = {
+            "isolation.level": "read_committed",
+            "enable.auto.commit": False,
+            "enable.partition.eof": True,
+            "auto.offset.reset": "earliest",
+        }
+        # A client's limit on what it sends must not exceed its limit on what it fetches.
+        fixed |= {"message.max.bytes": 1_000_000}
+        return self._make(
+            Consumer, {"group.id": f"{self.name}.omnifeed", **quick, **small, **(defaults or {})}, fixed
+        )
+
+    @contextmanager
+    def trying(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except KafkaException as error:
+            raise self.translate(error, action) from error
+
+    def translate(self, failure: KafkaException, action: str) -> OmnifeedError:
+        error: KafkaError = failure.args[0]
+        if error.code() in _FENCED:
+            return Fenced(
+                f"Another instance of {self.name} has taken over, or the transaction expired. Try again."
+            )
+        if error.code() in _FORBIDDEN:
+            return Halt(
+                Reason.DENIED,
+                f"Kafka does not allow omnifeed to {action}: {error.str()}. Grant the ACLs that docs/consuming.md lists.",
+            )
+        if error.code() in _REFUSED_SETTINGS:
+            return UsageError(f"Kafka refused to {action}: {error.str()}. Check the settings under `kafka`.")
+        trouble = error if error.code() in _LOGIN else self._trouble
+        if trouble and trouble.code() in _LOGIN:
+            return Halt(
+                Reason.DENIED,
+                f"Kafka refused the login, so authentication failed: {trouble.str()}. "
+                "Check sasl.username, sasl.password and sasl.mechanism in kafka.client.",
+            )
+        if trouble and self._is_refusal():
+            return Halt(
+                Reason.DENIED,
+                f"The TLS handshake with Kafka failed: {trouble.str()}. Check ssl.* in kafka.client.",
+            )
+        detail = f"{error.str()}{f' ({trouble.str()})' if trouble else ''}"
+        return KafkaUnreachable(
+            f"Cannot {action} with Kafka at {self._brokers}: {detail}. Check the brokers, then try again."
+        )
+
+    def _is_refusal(self) -> bool:
+        trouble = self._trouble
+        return bool(
+            trouble
+            and (
+                trouble.code() in _LOGIN
+                or (trouble.code() == KafkaError._SSL and "certificate" in trouble.str())
+            )
+        )
+
+    def _note(self, error: KafkaError) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN and not self._is_refusal():
+            self._trouble = error
+
+    def _make(
+        self, kind: Callable[[dict[str, Any]], _Client], defaults: dict[str, Any], fixed: dict[str, Any]
+    ) -> _Client:
+        common = {
+            "client.id": f"omnifeed-{self.name}",
+            "allow.auto.create.topics": False,
+            "reconnect.backoff.max.ms": 2000,
+            "retry.backoff.ms": 10,
+            "socket.nagle.disable": True,
+            "socket.keepalive.enable": True,
+            "enable.metrics.push": False,
+        }
+        own = {"bootstrap.servers": self._brokers, "logger": _library_log, "error_cb": self._note}
+        try:
+            return kind({**common, **defaults, **self.settings.kafka.client, **own, **fixed})
+        except (KafkaException, ValueError, TypeError) as error:
+            text = error.args[0].str() if isinstance(error, KafkaException) else str(error)
+            raise UsageError(
+                f"The setting kafka.client is wrong: {text}. See librdkafka's configuration."
+            ) from None

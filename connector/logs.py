@@ -1,0 +1,81 @@
+"""Logs and progress, on standard error: for people on a terminal, and as JSON lines otherwise."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+import orjson
+
+from .secrets import scrub
+
+_COLOURS = {"WARNING": "33", "ERROR": "31", "CRITICAL": "31"}
+_QUIET = {"apscheduler": logging.ERROR, "httpx": logging.WARNING, "httpcore": logging.WARNING}
+
+#: What is being worked through, how much of it is done, and how much there is. None while idle.
+Gauge = Callable[[], tuple[str, int, int] | None]
+
+
+class _Handler(logging.Handler):
+    """Looks `sys.stderr` up each time, since the progress bar puts its own there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._for_people = sys.stderr.isatty()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text, moment = scrub(self.format(record)), datetime.fromtimestamp(record.created, UTC)
+        if self._for_people:
+            colour = None if os.environ.get("NO_COLOR") else _COLOURS.get(record.levelname)
+            level = f"\x1b[{colour}m{record.levelname.lower()}\x1b[0m" if colour else record.levelname.lower()
+            line = f"{moment.astimezone():%H:%M:%S} {level}: {text}"
+        else:
+            fields = {"time": moment.isoformat(timespec="milliseconds"), "level": record.levelname.lower()}
+            line = orjson.dumps(fields | {"message": text.encode(errors="replace").decode()}).decode()
+        sys.stderr.write(f"{line}\n")
+        sys.stderr.flush()
+
+
+@contextmanager
+def logging_to_stderr(*, verbose: bool = False) -> Iterator[None]:
+    root, handler = logging.getLogger(), _Handler()
+    levels = _QUIET | {"omnifeed": logging.DEBUG if verbose else logging.INFO}
+    levels["omnifeed.librdkafka"] = logging.DEBUG if verbose else logging.CRITICAL + 1
+    for name, level in levels.items():
+        logging.getLogger(name).setLevel(level)
+    root.addHandler(handler)
+    try:
+        yield
+    finally:
+        root.removeHandler(handler)
+
+
+@contextmanager
+def progress(gauge: Gauge, *, enabled: bool = True) -> Iterator[None]:
+    """A bar on a terminal, for as long as the gauge shows work."""
+    if not (enabled and sys.stderr.isatty()):
+        yield
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    finished = threading.Event()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("", visible=False)
+
+        def show() -> None:
+            while not finished.wait(0.2):
+                what, done, total = gauge() or ("", 0, 0)
+                bar.update(task, description=what, completed=done, total=total or None, visible=bool(what))
+
+        threading.Thread(target=show, name="progress", daemon=True).start()
+        try:
+            yield
+        finally:
+            finished.set()

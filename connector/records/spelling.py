@@ -1,0 +1,223 @@
+"""Spells Arrow columns as JSON, a column at a time. docs/records.md has the table of spellings."""
+
+from __future__ import annotations
+
+import base64
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...feed.text import TEXT, Part, concat, escape, scalar
+from ...store.errors import Halt, Reason
+from ...store.model import BLOB
+
+_DAYS_OF_YEARS_0_TO_9999 = (-719_528, 2_932_896)
+_PER_DAY = {"s": 86_400, "ms": 86_400_000, "us": 86_400_000_000, "ns": 86_400_000_000_000}
+_types = pa.types
+
+
+@lru_cache(maxsize=4096)
+def literal(text: str | None) -> str:
+    return orjson.dumps(text).decode()
+
+
+def is_vector(type: pa.DataType) -> bool:
+    return _types.is_fixed_size_list(type) and _types.is_floating(type.value_type)
+
+
+def is_bytes(type: pa.DataType) -> bool:
+    return _types.is_binary(type) or _types.is_large_binary(type) or _types.is_fixed_size_binary(type)
+
+
+def is_text(type: pa.DataType) -> bool:
+    return _types.is_string(type) or _types.is_large_string(type)
+
+
+def is_sequence(type: pa.DataType) -> bool:
+    return _types.is_list(type) or _types.is_large_list(type) or _types.is_fixed_size_list(type)
+
+
+class Spelling:
+    """The spelling of the `debezium` and `upsert` formats. Others override a type or two.
+
+    Each method returns the parts of a value, and may give anything where the value is null.
+    """
+
+    def fields(self, names: Sequence[str], columns: Sequence[pa.Array | pa.ChunkedArray]) -> list[Part]:
+        """The parts of a JSON object."""
+        parts: list[Part] = ["{"]
+        for at, (name, column) in enumerate(zip(names, columns, strict=True)):
+            if isinstance(column, pa.ChunkedArray):
+                column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+            parts += [f"{',' if at else ''}{literal(name)}:", *self.value(column)]
+        return [*parts, "}"]
+
+    def value(self, values: pa.Array) -> list[Part]:
+        nulls = values.null_count
+        if nulls == len(values):
+            return ["null"]
+        if not nulls:
+            return self.present(values)
+        if values.type.num_fields:  # Spelling what lies under a null vector or list would be waste.
+            valid = values.is_valid().to_numpy(zero_copy_only=False)
+            text = concat(self.present(values.filter(valid)), len(values) - nulls)
+            text = text.take(pa.array(np.cumsum(valid) - 1, mask=~valid))
+        else:
+            text = concat(self.present(values), len(values))
+        return [pc.if_else(values.is_valid(), text, scalar("null"))]
+
+    def text(self, values: pa.Array) -> pa.Array:
+        return concat(self.value(values), len(values))
+
+    def present(self, values: pa.Array) -> list[Part]:
+        type = values.type
+        if is_text(type):
+            return ['"', escape(values), '"']
+        if _types.is_integer(type) or _types.is_boolean(type):
+            return self.integer(values)
+        if _types.is_floating(type):
+            return [_split(_dump_floats(values), ord(","))]
+        if _types.is_timestamp(type):
+            return self.timestamp(values)
+        if _types.is_date32(type):
+            return self.date(values)
+        if type == BLOB:
+            return self.blob(values)
+        if is_vector(type) and type.list_size:
+            return [_split(_dump_floats(values.flatten(), type.list_size), ord("]")), "]"]
+        if is_sequence(type):
+            return ["[", join_items(self.text(values.flatten()), values), "]"]
+        if _types.is_map(type):
+            return self.map(values)
+        if _types.is_struct(type):
+            return self.struct(values)
+        if is_bytes(type):
+            return ['"', encode_base64(values), '"']
+        if _types.is_decimal(type):
+            return self.decimal(values)
+        if _types.is_time(type):
+            return self.time(values)
+        if _types.is_duration(type):
+            return self.duration(values)
+        raise Halt(
+            Reason.UNKNOWN_FORMAT,
+            f"A column of type {type} has no spelling in JSON. Leave it out with select.exclude_properties.",
+        )
+
+    def integer(self, values: pa.Array) -> list[Part]:
+        return [pc.cast(values, TEXT)]
+
+    def date(self, values: pa.Array) -> list[Part]:
+        return ['"', _calendar(values, values.view(pa.int32()), 1, "D"), '"']
+
+    def timestamp(self, values: pa.Array) -> list[Part]:
+        return ['"', clock_time(values), 'Z"' if values.type.tz else '"']
+
+    def time(self, values: pa.Array) -> list[Part]:
+        return ['"', pc.cast(values, TEXT), '"']
+
+    def duration(self, values: pa.Array) -> list[Part]:
+        return [pc.cast(values.view(pa.int64()), TEXT)]
+
+    def decimal(self, values: pa.Array) -> list[Part]:
+        text = pc.cast(values, TEXT)
+        if pc.any(pc.match_substring(text, "E")).as_py():  # Arrow writes very small numbers with an exponent.
+            text = pa.array([None if v is None else format(v, "f") for v in values.to_pylist()], TEXT)
+        return ['"', text, '"']
+
+    def blob(self, values: pa.Array) -> list[Part]:
+        data, uri = pc.struct_field(values, "data"), pc.struct_field(values, "uri")
+        if uri.null_count == len(values):
+            return ['"base64:', encode_base64(data), '"']
+        inline = concat(["base64:", encode_base64(data)], len(values))
+        return ['"', pc.coalesce(inline, escape(external_place(values))), '"']
+
+    def struct(self, values: pa.Array) -> list[Part]:
+        return self.fields([field.name for field in values.type], values.flatten())
+
+    def map(self, values: pa.Array) -> list[Part]:
+        entries = values.cast(pa.list_(pa.struct([values.type.key_field, values.type.item_field])))
+        keys, items = entries.flatten().flatten()
+        if is_text(keys.type):
+            pairs = concat([*self.value(keys), ":", *self.value(items)], len(keys))
+            return ["{", join_items(pairs, entries), "}"]
+        return [
+            "[",
+            join_items(concat(self.fields(["key", "value"], [keys, items]), len(keys)), entries),
+            "]",
+        ]
+
+
+class EngineSpelling(Spelling):
+    """Times as OmniGraph writes them: no zone, and no fraction when that is zero."""
+
+    def timestamp(self, values: pa.Array) -> list[Part]:
+        return ['"', pc.replace_substring_regex(clock_time(values), r"\.0+$", ""), '"']
+
+
+def join_items(items: pa.Array, lists: pa.Array) -> pa.Array:
+    """Puts commas between the spelled items of each list."""
+    offsets = np.zeros(len(lists) + 1, np.int64)
+    np.cumsum(pc.list_value_length(lists).fill_null(0).to_numpy(), out=offsets[1:])
+    return pc.binary_join(pa.LargeListArray.from_arrays(offsets, items), scalar(","))
+
+
+def encode_base64(values: pa.Array) -> pa.Array:
+    encoded = [None if value is None else base64.b64encode(value) for value in values.to_pylist()]
+    return pa.array(encoded, pa.large_binary()).view(TEXT)
+
+
+def external_place(blobs: pa.Array) -> pa.Array:
+    """The URI of each external blob, with the range of bytes where it is only part of that object."""
+    uri, offset, length = (pc.struct_field(blobs, name).cast(TEXT) for name in ("uri", "offset", "length"))
+    ranged = pc.not_equal(pc.struct_field(blobs, "length").fill_null(0), 0)
+    return pc.if_else(ranged, concat([uri, "#offset=", offset, "&length=", length], len(blobs)), uri)
+
+
+def clock_time(values: pa.Array) -> pa.Array:
+    """ISO 8601 without the zone, in UTC if there is one, to the millisecond or finer."""
+    unit = values.type.unit
+    text = _calendar(values.view(pa.timestamp(unit)), values.view(pa.int64()), _PER_DAY[unit], unit)
+    text = pc.replace_substring(text, " ", "T")
+    return concat([text, ".000"], len(values)) if unit == "s" else text
+
+
+def _calendar(values: pa.Array, counts: pa.Array, per_day: int, unit: str) -> pa.Array:
+    least, greatest = (bound.as_py() // per_day for bound in pc.min_max(counts).values())
+    if _DAYS_OF_YEARS_0_TO_9999[0] <= least and greatest <= _DAYS_OF_YEARS_0_TO_9999[1]:
+        return pc.cast(values, TEXT)
+    # Arrow gives up on far years. ISO 8601 writes them with a sign.
+    far = np.datetime_as_string(counts.fill_null(0).to_numpy().astype(f"datetime64[{unit}]")).tolist()
+    return pa.array([re.sub(r"^-?\d+", _year, text) for text in far], TEXT)
+
+
+def _year(found: re.Match[str]) -> str:
+    year = int(found[0])
+    return f"{year:04}" if 0 <= year <= 9999 else f"{year:+05}"
+
+
+def _dump_floats(values: pa.Array, width: int | None = None) -> bytes:
+    """orjson writes the shortest form of each width, and null for NaN and the infinities."""
+    numbers = (values.cast(pa.float32()) if _types.is_float16(values.type) else values).to_numpy(
+        zero_copy_only=False
+    )
+    return orjson.dumps(numbers.reshape(-1, width) if width else numbers, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def _split(dumped: bytes, end: int) -> pa.Array:
+    """The items of a dumped JSON array, each up to but without the byte that ends it."""
+    ends = np.flatnonzero(np.frombuffer(dumped, np.uint8, len(dumped) - 1) == end)
+    gap = 2 if end == ord("]") else 1
+    if gap == 1:
+        ends = np.append(ends, len(dumped) - 1)
+    offsets = np.empty(2 * len(ends), np.int64)
+    offsets[0], offsets[1::2], offsets[2::2] = 1, ends, ends[:-1] + gap
+    with_gaps = pa.Array.from_buffers(
+        TEXT, len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(dumped)]
+    )
+    return with_gaps.take(np.arange(0, len(offsets), 2))

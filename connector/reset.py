@@ -1,0 +1,110 @@
+"""Works out the checkpoint that `omnifeed reset` writes."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+from ..store.errors import Halt, UsageError
+from ..store.model import Source
+from .follow.checkpoint import Checkpoint, Line, Phase, Stream
+from .follow.journal import Step
+from .follow.start import check_format, check_identity, rekeyed, start_commit
+from .follow.tracker import Cause, Place
+from .follow.writer import Writer
+from .kafka.checkpoints import salvage_checkpoint
+from .kafka.topics import Topics
+from .metrics import Metrics
+from .settings.model import Settings
+
+
+def vet_reset(settings: Settings, source: Source, topics: Topics, to: str, bridge: bool) -> Checkpoint | None:
+    """Refuses a reset that cannot work, before anyone is asked or fenced. Returns the checkpoint as it is."""
+    old, intact = salvage_checkpoint(topics, settled=False)
+    if bridge and not (to.startswith("after:") and old and intact and source.route == "files"):
+        raise UsageError(
+            "--bridge takes --to after:COMMIT, a readable checkpoint, and the source's files. Check those."
+        )
+    if to.startswith("after:"):
+        start_commit(to, source, source)
+    if old:
+        check_format(old, settings)
+        if to != "snapshot":
+            check_identity(old, settings, source)
+    Writer(settings, source, old, topics, Metrics(settings.connector))
+    return old
+
+
+def reset_step(settings: Settings, source: Source, topics: Topics, to: str, bridge: bool) -> Step:
+    old, intact = salvage_checkpoint(topics)
+    writer = Writer(
+        settings.model_copy(update={"start": to}), source, old, topics, Metrics(settings.connector)
+    )
+    journal, rules = writer.journal, writer.rules
+    open = journal.checkpoint.open
+    journal.end()  # Consumers that wait for END must not wait for ever.
+    if not intact:
+        # How far the counts had come is lost. No connector has published an event a microsecond since 1970.
+        now = time.time_ns() // 1000
+        journal.update(
+            seq=max(now, journal.checkpoint.seq), serial=max(now, journal.checkpoint.serial), newest=now
+        )
+    parts = {
+        name: part
+        for name, part in source.parts().items()
+        if not name or rules.selects(rules.bind_type({}, name))
+    }
+    targets = {name: start_commit(to, source, part) for name, part in parts.items()}
+    if old and "" in targets and (old.route != source.route or not _is_same(old, settings, source)):
+        journal.checkpoint = rekeyed(journal.checkpoint, source, targets[""])
+
+    for id, stream in journal.streams.items():
+        begun = bool(open and (id in open.done or stream.former or stream.gone)) or stream.after is not None
+        journal.put(id, _restarted(stream, topics, to, bridge, begun))
+    lines = dict(journal.checkpoint.lines) if source.identity.kind == "folder" or bridge else {}
+    for name, commit in targets.items():
+        lines[name] = (
+            Line(lines[name].commit, commit, recheck=bool(open)) if bridge else Line(commit, recheck=True)
+        )
+    journal.update(lines=lines, source=source.identity, replay_until=journal.checkpoint.newest)
+    if old is None and to != "snapshot":  # With no checkpoint to move, the streams begin as on a first run.
+        for name, part in parts.items():
+            snapshot = part.snapshot(targets[name])
+            writer.tracker.track(Place(name, part, snapshot), snapshot.pins, Cause.START)
+    return journal.step(settle=True)
+
+
+def _restarted(stream: Stream, topics: Topics, to: str, bridge: bool, begun: bool) -> Stream:
+    stream = replace(stream, after=None, former=None)
+    if not (stream.selected and stream.topic):
+        return stream
+    if to == "snapshot":
+        return replace(stream, phase=Phase.STALE, reason="reset", topic=topics.adopt(stream.topic))
+    if (
+        bridge
+    ):  # The net diff starts from the checkpoint's commit, so it serves only the topics that stand there.
+        return (
+            replace(stream, phase=Phase.STALE, reason="reset")
+            if begun or stream.phase is not Phase.LIVE
+            else stream
+        )
+    phase = Phase.RECONCILE if stream.gone else Phase.LIVE
+    return replace(
+        stream,
+        phase=phase,
+        reason=None,
+        partial=stream.partial or to != "beginning",
+        topic=topics.adopt(stream.topic),
+    )
+
+
+def _is_same(old: Checkpoint, settings: Settings, source: Source) -> bool:
+    try:
+        check_identity(
+            replace(old, source=replace(old.source, branch=source.identity.branch, witness=None)),
+            settings,
+            source,
+        )
+    except Halt:
+        return False
+    return True

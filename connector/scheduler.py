@@ -1,0 +1,69 @@
+"""Runs a service's polls on a schedule until it is done or told to stop."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+from apscheduler.schedulers.background import BackgroundScheduler
+from apscheduler.triggers.interval import IntervalTrigger
+
+from .service import Service
+
+log = logging.getLogger("omnifeed")
+
+_WATCH_SECONDS = 0.5
+
+
+@contextmanager
+def scheduled(*jobs: tuple[Callable[[], None], float]) -> Iterator[None]:
+    """One run of a job at a time; the runs that it missed meanwhile become one. Leaving waits for them."""
+    defaults = {"max_instances": 1, "coalesce": True, "misfire_grace_time": None}
+    scheduler = BackgroundScheduler(timezone=UTC, job_defaults=defaults)
+    for job, seconds in jobs:
+        scheduler.add_job(
+            job, IntervalTrigger(seconds=seconds, timezone=UTC), next_run_time=datetime.now(UTC)
+        )  # pyright: ignore[reportArgumentType]
+    scheduler.start()
+    try:
+        yield
+    finally:
+        scheduler.shutdown()
+
+
+@contextmanager
+def stopping_on_signals(stop: threading.Event) -> Iterator[None]:
+    """The first SIGTERM or SIGINT asks for a clean stop. A second ends the process, which is safe too."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def handle(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        threading.Thread(target=stop.set).start()  # The interrupted thread may hold the event's lock.
+
+    previous = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def serve(service: Service, poll_seconds: float, *, once: bool = False) -> None:
+    with stopping_on_signals(service.stop):
+        try:
+            with scheduled(
+                (service.poll, min(poll_seconds, 0.05) if once else poll_seconds),
+                (service.watch, _WATCH_SECONDS),
+            ):
+                service.stop.wait()
+        finally:
+            service.close()
+    if service.failure:
+        raise service.failure
+    log.info("Caught up." if once else "Stopped.")

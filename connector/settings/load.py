@@ -1,0 +1,200 @@
+"""Gathers the settings: flags beat `OMNIFEED_*` variables, which beat the file."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import ValidationError
+
+from ...store.errors import UsageError
+from .model import Section, Settings, ViewSettings
+from .text import parse_yaml, read_file
+
+log = logging.getLogger("omnifeed")
+
+Tree = dict[str, Any]
+
+_PREFIX = "OMNIFEED_"
+_SHORT_VARIABLES = {"SOURCE": "source.uri", "BROKERS": "kafka.brokers", "BRANCH": "source.branch"}
+_REFERENCE = re.compile(r"\$(\$?)\{([^}]*)\}")
+_NULL_IS_A_VALUE = ("metrics.listen",)
+
+
+def load_settings(
+    file: str | None = None,
+    assignments: Sequence[str] = (),
+    flags: Mapping[str, Any] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    *,
+    variables: bool = True,
+) -> Settings:
+    """`assignments` are `dotted.key=YAML`. `flags` and `defaults` map dotted keys to values."""
+    layers = [_nested(key, value) for key, value in (defaults or {}).items()]
+    if file:
+        layers.append(_expand(_file(file), ""))
+    layers += _variables(os.environ if variables else {})
+    layers += [_expand(_assignment(text), "") for text in assignments]
+    layers += [_nested(key, value) for key, value in (flags or {}).items() if value is not None]
+    tree: Tree = {}
+    for layer in layers:
+        tree = _merge(tree, _canonical(layer, Settings, ""))
+    try:
+        return Settings.model_validate(_without_nulls(tree, ""))
+    except ValidationError as error:
+        raise UsageError(_explain(error)) from None
+
+
+def _file(path: str) -> Tree:
+    tree = read_file(path)
+    if tree is not None and not isinstance(tree, dict):
+        raise UsageError(f"{path} does not hold settings. Write lines of `key: value`, such as `name: crm`.")
+    return tree or {}
+
+
+def _assignment(text: str) -> Tree:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise UsageError("--set takes KEY=VALUE, such as --set kafka.partitions=3.")
+    return _nested(key.strip(), _value(value, f"The value of --set {key}"))
+
+
+def _value(text: str, where: str) -> Any:
+    """Only what looks like a list, a map, a quotation or null is YAML: `*.body` and `a#b` are text."""
+    text = text.strip()
+    if text[:1] in ("[", "{", '"', "'") and not re.match(r"\[[0-9a-f:]+\]:", text):
+        # A bare `*` would be an alias and `${` a map, but in a list they are meant as text.
+        listed = re.sub(r"(?<=[\[,])\s*(\*[^,\]]*|\$\{\w+\})", r' "\1"', text) if text[0] in "[{" else text
+        return parse_yaml(listed, where)
+    return None if text.lower() in ("", "~", "null") else text
+
+
+def _variables(environment: Mapping[str, str]) -> Iterator[Tree]:
+    known = {key.replace(".", "_").upper(): key for key in _dotted_keys(Settings, "")} | _SHORT_VARIABLES
+    for variable, text in sorted(environment.items()):
+        if not variable.startswith(_PREFIX) or not text.strip():
+            continue
+        name = variable.removeprefix(_PREFIX).replace("__", "_").upper()
+        if name in known:
+            yield _nested(known[name], _value(text, f"The variable {variable}"))
+        elif name.startswith(("KAFKA_CLIENT_", "KAFKA_TOPIC_CONFIG_", "SOURCE_STORAGE_OPTIONS_")):
+            section = next(key for key in known if name.startswith(f"{key}_") and key not in _SHORT_VARIABLES)
+            option = name.removeprefix(f"{section}_").lower()
+            yield _nested(known[section], {option.replace("_", ".") if "KAFKA" in section else option: text})
+        elif close := get_close_matches(name, known, 1, 0.85):
+            # Kubernetes sets variables such as OMNIFEED_PORT for a service of that name, so this is no error.
+            log.warning("%s is no setting and is ignored. Did you mean %s%s?", variable, _PREFIX, close[0])
+
+
+def _nested(key: str, value: Any) -> Tree:
+    parts = key.split(".")
+    if len(parts) > 3 and parts[0].lower() != "views":  # The names of client options have dots of their own.
+        parts[2:] = [".".join(parts[2:])]
+    for part in reversed(parts):
+        value = {part: value}
+    return value
+
+
+def _expand(value: Any, path: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _expand(item, f"{path}.{key}".lstrip(".")) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_expand(item, path) for item in value]
+    if not isinstance(value, str):
+        return value
+
+    def substitute(reference: re.Match[str]) -> str:
+        escaped, name = reference.groups()
+        if escaped:
+            return f"${{{name}}}"
+        if name not in os.environ:
+            raise UsageError(
+                f"{path} uses the variable {name}, which is not set. Set it, or write $${{ for ${{."
+            )
+        return os.environ[name].rstrip("\r\n")
+
+    return _REFERENCE.sub(substitute, value)
+
+
+def _section(model: type[Section], name: str) -> type[Section] | None:
+    annotation = model.model_fields[name].annotation
+    return annotation if isinstance(annotation, type) and issubclass(annotation, Section) else None
+
+
+def _dotted_keys(model: type[Section], prefix: str) -> Iterator[str]:
+    for name in model.model_fields:
+        inner = _section(model, name)
+        yield from _dotted_keys(inner, f"{prefix}{name}.") if inner else [f"{prefix}{name}"]
+
+
+def _canonical(tree: Any, model: type[Section], prefix: str) -> Any:
+    """Spells every key as the model does, and refuses those that it lacks."""
+    if not isinstance(tree, dict):
+        return tree
+    found: Tree = {}
+    for written, value in tree.items():
+        first, dot, rest = written.strip().partition(".")
+        by_letters = {name.replace("_", ""): name for name in model.model_fields}
+        name = by_letters.get(re.sub(r"[-_ ]", "", first.lower()))
+        if name is None:
+            raise _unknown(prefix, written, model)
+        if dot:
+            value = {rest: value}
+        if inner := _section(model, name):
+            value = _canonical(
+                {"uri": value} if name == "source" and isinstance(value, str) else value, inner, f"{name}."
+            )
+        elif name == "views" and isinstance(value, dict):
+            value = {view: _canonical(item, ViewSettings, f"views.{view}.") for view, item in value.items()}
+        if name in found and not dot:
+            raise UsageError(f"{prefix}{name} is set twice, in two spellings. Keep one.")
+        found = _merge(found, {name: value})
+    return found
+
+
+def _unknown(prefix: str, written: str, model: type[Section]) -> UsageError:
+    wanted = written.lower()
+    choices = {key.rpartition(".")[2]: key for key in _dotted_keys(Settings, "")}
+    choices |= {name: f"{prefix}{name}" for name in model.model_fields}
+    close = get_close_matches(wanted, choices, 1)
+    advice = (
+        f"Did you mean {choices[close[0]]}?" if close else f"Choose from: {', '.join(model.model_fields)}."
+    )
+    # A line that lost its space after the colon arrives as one key, value and all.
+    return UsageError(f"There is no setting {prefix}{re.split('[:=]', written)[0][:80]}. {advice}")
+
+
+def _merge(under: Tree, over: Tree) -> Tree:
+    merged = dict(under)
+    for key, value in over.items():
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merge(merged[key], value) if both else value
+    return merged
+
+
+def _without_nulls(tree: Tree, prefix: str) -> Tree:
+    """A key with nothing after it means the default."""
+    return {
+        key: _without_nulls(value, f"{prefix}{key}.") if isinstance(value, dict) else value
+        for key, value in tree.items()
+        if value is not None or f"{prefix}{key}" in _NULL_IS_A_VALUE
+    }
+
+
+def _explain(error: ValidationError) -> str:
+    problems: dict[str, str] = {}
+    for problem in error.errors(include_input=False):
+        path = ".".join(part for part in problem["loc"] if isinstance(part, str) and "[" not in part)
+        message = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if problem["type"] in ("model_type", "dict_type"):
+            message = "it should hold lines of `key: value`"
+        message = re.sub(r"valid (tuple|frozenset)", "list", message).replace(" after validation", "")
+        problems.setdefault(path, re.sub(r"^(Tuple|Value|Dictionary) should", "it should", message))
+    return " ".join(
+        f"{f'The setting {path} is' if path else 'The settings are'} wrong: {message}."
+        for path, message in problems.items()
+    )

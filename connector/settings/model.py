@@ -1,0 +1,171 @@
+"""Every setting, with its type and default. docs/settings.md describes them."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from ...store.errors import UsageError
+from ...store.model import MAIN, Source
+from ...store.open import open_source, source_name
+from ...store.storage import normalize
+from .values import Brokers, Listed, Listen, Names, Options, Seconds, Secret, Start, Text, Word
+
+MAX_VIEWS = 100
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")
+
+# The client settings that the guarantee rests on, with the values that are allowed for each.
+_FIXED_CLIENT_SETTINGS: dict[str, tuple[str, ...]] = {
+    "transactional.id": (),
+    "enable.idempotence": ("true",),
+    "acks": ("all", "-1"),
+    "request.required.acks": ("all", "-1"),
+    "partitioner": ("murmur2_random", "murmur2"),
+    "isolation.level": ("read_committed",),
+    "enable.auto.commit": ("false",),
+    "auto.offset.reset": (),
+    "enable.partition.eof": (),
+    "allow.auto.create.topics": ("false",),
+    "delivery.report.only.error": ("true",),
+    "test.mock.num.brokers": (),
+}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, hide_input_in_errors=True
+    )
+
+
+class SourceSettings(Section):
+    uri: Text | None = None
+    branch: Text = MAIN
+    key: Names | dict[str, Names] = ()
+    storage_options: Options = Field(default={}, repr=False)
+    token: Secret | None = None
+    ca_file: Text | None = None
+    timeout: Seconds = 30.0
+
+    @field_validator("branch")
+    @classmethod
+    def _tidy_branch(cls, branch: str) -> str:
+        return MAIN if branch.lower().rstrip("/") in (MAIN, "") else branch.rstrip("/")
+
+
+class Select(Section):
+    types: Names = ()
+    exclude_types: Names = ()
+    exclude_properties: Names = ()
+    mask: Names = ()
+    hash: Names = ()
+    hash_key: Secret | None = None
+    ops: Annotated[frozenset[Annotated[Literal["insert", "update", "delete"], Word]], Listed] = frozenset(
+        {"insert", "update", "delete"}
+    )
+
+    @model_validator(mode="after")
+    def _hash_has_key(self) -> Self:
+        if self.hash and self.hash_key is None:
+            raise ValueError("`hash` needs `hash_key`; set it to a long random secret, such as ${HASH_KEY}")
+        return self
+
+
+class ViewSettings(Section):
+    path: Annotated[Names, Field(min_length=1, max_length=3)]
+    properties: Names | None = None
+
+
+class KafkaSettings(Section):
+    brokers: Brokers = "localhost:9092"
+    partitions: Annotated[int, Field(ge=1, le=10_000)] = 6
+    replication_factor: Annotated[int, Field(ge=1, le=100)] | None = None
+    topic_config: Options = {}
+    max_transaction_events: Annotated[int, Field(ge=1)] = 100_000
+    tombstones: bool = True
+    client: Options = Field(default={}, repr=False)
+
+    @field_validator("client")
+    @classmethod
+    def _keeps_the_guarantee(cls, client: dict[str, str]) -> dict[str, str]:
+        for name, value in client.items():
+            bare = name.removeprefix("topic.")
+            if bare in ("bootstrap.servers", "metadata.broker.list"):
+                raise ValueError(f"remove {name}, and set kafka.brokers instead")
+            if value.lower() not in _FIXED_CLIENT_SETTINGS.get(bare, (value.lower(),)):
+                raise ValueError(f"this value of {name} would break exactly-once delivery; remove it")
+            if (
+                name in ("message.max.bytes", "transaction.timeout.ms", "batch.size")
+                and not value.isdecimal()
+            ):
+                raise ValueError(f"{name} must be a whole number")
+        return client
+
+
+class MetricsSettings(Section):
+    listen: Listen = "127.0.0.1:9464"
+
+
+class Settings(Section):
+    name: Text | None = None
+    source: SourceSettings = SourceSettings()
+    start: Start = "snapshot"
+    poll_interval: Seconds | None = None
+    strategy: Annotated[Literal["auto", "full"], Word] = "auto"
+    format: Annotated[Literal["debezium", "debezium-schema", "upsert", "omnigraph"], Word] = "debezium"
+    blobs: Annotated[Literal["inline", "reference"], Word] = "inline"
+    select: Select = Select()
+    views: Annotated[dict[str, ViewSettings], Field(max_length=MAX_VIEWS)] = {}
+    on_gap: Annotated[Literal["stop", "resnapshot"], Word] = "stop"
+    on_schema_change: Annotated[Literal["auto", "announce", "resnapshot", "stop"], Word] = "auto"
+    on_oversized: Annotated[Literal["stop", "omit"], Word] = "stop"
+    on_halt: Annotated[Literal["exit", "hold"], Word] = "exit"
+    takeover_after: Seconds = 60.0
+    kafka: KafkaSettings = KafkaSettings()
+    metrics: MetricsSettings = MetricsSettings()
+
+    @field_validator("name")
+    @classmethod
+    def _legal_name(cls, name: str | None) -> str | None:
+        if name is not None and not _NAME.fullmatch(name):
+            raise ValueError("use up to 100 letters, digits, `_` and `-`")
+        return name
+
+    @model_validator(mode="after")
+    def _deletes_are_told(self) -> Self:
+        if self.format == "upsert" and not self.kafka.tombstones:
+            raise ValueError("the upsert format tells a delete only by a tombstone; remove kafka.tombstones")
+        return self
+
+    @property
+    def uri(self) -> str:
+        if not self.source.uri:
+            raise UsageError(
+                "No source was given. Pass its path or URI, or set source.uri in a settings file."
+            )
+        return normalize(self.source.uri)
+
+    @property
+    def connector(self) -> str:
+        """`name`, or else the source's name, with the branch unless that is main."""
+        if self.name:
+            return self.name
+        branch = "" if self.source.branch == MAIN else f"-{self.source.branch}"
+        return re.sub(r"[^A-Za-z0-9_-]", "_", source_name(self.uri) + branch)[:100] or "omnifeed"
+
+    @property
+    def poll_seconds(self) -> float:
+        return self.poll_interval or (1.0 if "://" in self.uri else 0.1)
+
+    def open_source(self) -> Source:
+        source = self.source
+        return open_source(
+            self.uri,
+            branch=source.branch,
+            key=source.key,
+            storage_options=source.storage_options,
+            token=source.token and source.token.get_secret_value(),
+            ca_file=source.ca_file,
+            timeout=source.timeout,
+        )

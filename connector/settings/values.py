@@ -1,0 +1,111 @@
+"""The kinds of value that settings hold, read as people write them."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, SecretStr
+
+from ..secrets import keep_secret
+
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "": 1}
+_ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[^\s:/]*)):(?P<port>[0-9]{1,5})")
+_SECRET_NAME = re.compile(
+    r"password|secret|token$|credential|key\.pem|(access|account|sas|api)_key$|jaas", re.I
+)
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _seconds(value: Any) -> float:
+    found = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*([a-z]*)", str(value).strip().lower())
+    if not found or found[2] not in _SECONDS or not 0.001 <= float(found[1]) * _SECONDS[found[2]] <= 604_800:
+        raise ValueError("write a length of time from 1ms to 168h, such as 100ms, 5s or 2m")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str):
+        value = value.split(",")
+    if isinstance(value, list):
+        return [item.strip() if isinstance(item, str) else item for item in value if item not in ("", " ")]
+    return value
+
+
+def _brokers(value: Any) -> Any:
+    listed = _listed(value)
+    if not isinstance(listed, list) or not listed or not all(isinstance(item, str) for item in listed):
+        raise ValueError("write host:port, or several with commas between them")
+    addresses = [item.rstrip("/").rpartition("://")[2] for item in listed]
+    for address in addresses:
+        found = _ADDRESS.fullmatch(address if ":" in address else f"{address}:9092")
+        if not found or not (found["host"] or found["v6"]) or not 0 < int(found["port"]) < 65536:
+            raise ValueError("write host:port, or several with commas between them")
+    return ",".join(addresses)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    found = _ADDRESS.fullmatch(address)
+    if not found or int(found["port"]) > 65535:
+        raise ValueError("write host:port, such as 127.0.0.1:9464, or null for none")
+    return found["v6"] or found["host"] or "0.0.0.0", int(found["port"])
+
+
+def _listen(value: Any) -> str | None:
+    if value is None or _word(value) in ("off", "false", "none", ""):
+        return None
+    address = str(value).strip().rstrip("/").rpartition("://")[2]
+    split_address(address)
+    return address
+
+
+def _start(value: str) -> str:
+    word, colon, commit = (part.strip() for part in value.partition(":"))
+    if word.lower() == "after" and commit:
+        return f"after:{commit}"
+    if colon or word.lower() not in ("snapshot", "beginning", "now"):
+        raise ValueError("write snapshot, beginning, now or after:<commit>")
+    return word.lower()
+
+
+def _options(value: Any) -> Any:
+    """Options for another library: its names are in lower case, and some of its values are secret."""
+    if not isinstance(value, dict):
+        return value
+    options: dict[str, Any] = {}
+    for key, item in value.items():
+        name = str(key).strip().lower()
+        if isinstance(item, dict):  # `sasl: {username: x}` and `--set kafka.client.sasl.username=x`.
+            options |= {f"{name}.{inner}": text for inner, text in _options(item).items()}
+        elif item is not None:
+            options[name] = str(item).lower() if isinstance(item, bool) else item
+    return {name: str(item) if isinstance(item, int | float) else item for name, item in options.items()}
+
+
+def _hide_secret_options(options: dict[str, str]) -> dict[str, str]:
+    for name, value in options.items():
+        if _SECRET_NAME.search(name):
+            keep_secret(value)
+    return options
+
+
+def _hide(secret: SecretStr) -> SecretStr:
+    # A secret that was saved in a file, or mounted from one, often ends in a newline.
+    text = secret.get_secret_value().strip()
+    if not text:
+        raise ValueError("it is empty; give it a value or leave it out")
+    keep_secret(text)
+    return SecretStr(text)
+
+
+Word = BeforeValidator(_word)
+Listed = BeforeValidator(_listed)
+Text = Annotated[str, AfterValidator(str.strip)]
+Names = Annotated[tuple[str, ...], Listed]
+Seconds = Annotated[float, BeforeValidator(_seconds)]
+Brokers = Annotated[str, BeforeValidator(_brokers)]
+Listen = Annotated[str | None, BeforeValidator(_listen)]
+Start = Annotated[str, AfterValidator(_start)]
+Options = Annotated[dict[str, str], BeforeValidator(_options), AfterValidator(_hide_secret_options)]
+Secret = Annotated[SecretStr, AfterValidator(_hide)]

@@ -1,0 +1,52 @@
+"""Building text a column at a time, with no Python object per cell."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+TEXT = pa.large_string()
+
+#: Text that is the same in every row, or a column of text.
+Part = str | pa.Array
+
+_SHORT_ESCAPES = {8: "\\b", 9: "\\t", 10: "\\n", 12: "\\f", 13: "\\r", 34: '\\"', 92: "\\\\"}
+_SPECIAL = np.zeros(256, bool)
+_SPECIAL[[*range(32), 34, 92]] = True
+
+
+@lru_cache(maxsize=1024)
+def scalar(text: str) -> pa.Scalar:
+    return pa.scalar(text, TEXT)
+
+
+def concat(parts: Iterable[Part], rows: int) -> pa.Array:
+    """Joins the parts row by row. A row is null where any column is."""
+    merged: list[Part] = []
+    for part in parts:
+        if isinstance(part, str) and merged and isinstance(last := merged[-1], str):
+            merged[-1] = last + part
+        else:
+            merged.append(part)
+    if len(merged) == 1:
+        return pa.repeat(scalar(merged[0]), rows) if isinstance(merged[0], str) else merged[0]
+    arguments = [scalar(part) if isinstance(part, str) else part for part in merged]
+    return pc.call_function("binary_join_element_wise", [*arguments, scalar("")])
+
+
+def escape(strings: pa.Array) -> pa.Array:
+    """Makes strings safe between double quotes, with JSON's shortest escapes. Keys depend on this spelling."""
+    strings = strings if strings.type == TEXT else pc.cast(strings, TEXT)
+    _, offsets, data = strings.buffers()
+    if data is None or not len(strings):
+        return strings
+    bounds = np.frombuffer(offsets, np.int64, len(strings) + 1, strings.offset * 8)
+    used = np.frombuffer(data, np.uint8, bounds[-1] - bounds[0], bounds[0])
+    special = _SPECIAL[used] if len(used) < 4096 else (used < 32) | (used == 34) | (used == 92)
+    if special.any():
+        # The backslash is the greatest of them, so it is doubled before others bring in their own.
+        for byte in np.unique(used[special])[::-1].tolist():
+            strings = pc.replace_substring(strings, chr(byte), _SHORT_ESCAPES.get(byte, f"\\u{byte:04x}"))
+    return strings

@@ -1,0 +1,101 @@
+"""Runs the update paths on keys alone, to find the view's rows that a commit may have touched.
+
+The paths' outputs, with their signs, add up to the view's change. So every row that changed is in
+one of them; so are some rows that never existed, which reading both snapshots then drops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..emit import CHANGE_OPS, Reading
+from ..interval import diff_tables
+from .arranged import Arranged
+from .plan import HalfJoin, UpdatePath, position_name
+
+# A partial row has the ids of the edges joined so far, and the node ids at its two open ends.
+_LEFT, _RIGHT = "left", "right"
+_BATCH_ROWS = 65_536
+
+
+def touched(path: UpdatePath, before: Arranged, after: Arranged, reading: Reading) -> Iterator[pa.Table]:
+    """Batches with a column of ids for each edge of the view. A row may come more than once."""
+    partial = _gathered(_input_changes(path.input, before, after, reading))
+    for join in path.joins:
+        partial = _gathered(
+            _half_join(partial, join, before if join.strict else after, join.input > path.input)
+        )
+    edges = [position_name(position) for position in range(1, len(after.view.inputs), 2)]
+    return (rows.select(edges) for rows in partial)
+
+
+def _input_changes(position: int, before: Arranged, after: Arranged, reading: Reading) -> Iterator[pa.Table]:
+    if before.state(position) == after.state(position):
+        return
+    old, new = before.table(position), after.table(position)
+    # With the other columns hidden, a change to one of them is no change, and costs no lookup.
+    # Where one side is empty every row is a change, and keys will do.
+    hidden = [_not_shown(side, position, keys_only=not (old and new)) for side in (before, after)]
+    terms = replace(reading, ops=CHANGE_OPS, hidden_before=hidden[0], hidden_after=hidden[1], after_key=None)
+    input = after.view.inputs[position]
+    for emit in diff_tables(old, new, terms, after.cost).emits:
+        sides = [(emit.before, emit.has_before), (emit.after, emit.has_after)]
+        if not position % 2:
+            yield pa.table({_LEFT: emit.keys["id"], _RIGHT: emit.keys["id"]})
+        for rows in (rows.filter(has) for rows, has in sides if rows is not None and position % 2):
+            yield pa.table(
+                {position_name(position): rows["id"], _LEFT: rows[input.near], _RIGHT: rows[input.far]}
+            )
+
+
+def _not_shown(side: Arranged, position: int, *, keys_only: bool) -> frozenset[str]:
+    table = side.table(position)
+    shown = [] if keys_only else [name for name, _ in side.view.inputs[position].columns]
+    return (
+        frozenset(column.name for column in table.columns).difference(side.keys(position), shown)
+        if table
+        else frozenset()
+    )
+
+
+def _half_join(
+    batches: Iterator[pa.Table], join: HalfJoin, side: Arranged, rightwards: bool
+) -> Iterator[pa.Table]:
+    input = side.view.inputs[join.input]
+    end, by, onward = (_RIGHT, input.near, input.far) if rightwards else (_LEFT, input.far, input.near)
+    for partial in batches:
+        ends = partial[end].combine_chunks().dictionary_encode()
+        codes = ends.indices.to_numpy()
+        grouped = np.argsort(codes, kind="stable")
+        counts = np.bincount(codes, minlength=len(ends.dictionary))
+        starts = np.cumsum(counts) - counts
+        for _, found in side.matching(join.input, by, ends.dictionary):
+            code = pc.index_in(found[by], value_set=ends.dictionary).to_numpy()
+            stops = np.cumsum(counts[code])
+            # Many partial rows can meet many edges at one node, so the product comes in pieces.
+            for first in range(0, int(stops[-1]), _BATCH_ROWS):
+                pair = np.arange(first, min(first + _BATCH_ROWS, stops[-1]))
+                match = np.searchsorted(stops, pair, "right")
+                rows = partial.take(grouped[starts[code[match]] + stops[match] - 1 - pair])
+                if join.input % 2:
+                    edges = found.take(match)
+                    rows = rows.set_column(rows.column_names.index(end), end, edges[onward])
+                    rows = rows.append_column(position_name(join.input), edges["id"])
+                yield rows
+
+
+def _gathered(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """Fewer, larger batches, since each costs a lookup."""
+    held: list[pa.Table] = []
+    for rows in batches:
+        held.append(rows)
+        if sum(map(len, held)) >= _BATCH_ROWS:
+            yield pa.concat_tables(held)
+            held = []
+    if any(map(len, held)):
+        yield pa.concat_tables(held)
