@@ -93,7 +93,7 @@ def test_the_omnigraph_format_carries_seq_in_a_header(recorded, kafka, name):
     connector = Connector(basics.graph, kafka.brokers, name, {"start": "beginning", "format": "omnigraph"})
     connector.once()
     records = [record for records in Published(connector).data.values() for record in records if record.value]
-    assert [r.json for r in sorted(records, key=lambda r: int(r.headers["omnifeed.seq"]))] == basics.changes()
+    assert [r.json() for r in sorted(records, key=lambda r: int(r.headers["omnifeed.seq"]))] == basics.changes()
 
 
 def test_a_commit_with_nothing_to_publish_moves_the_checkpoint_and_an_idle_run_writes_nothing(
@@ -194,7 +194,7 @@ def test_tombstones_can_be_turned_off(tmp_path, kafka, name):
     graph.commit(delete={"Person": ["p0000"]})
     connector = Connector(graph.path, kafka.brokers, name, {"start": "beginning", "kafka.tombstones": False})
     connector.once()
-    assert sorted(record.json["op"] for record in Published(connector).data["node.Person"]) == ["c", "c", "d"]
+    assert sorted(record.json()["op"] for record in Published(connector).data["node.Person"]) == ["c", "c", "d"]
 
 
 def test_a_record_too_large_stops_after_everything_before_it_and_loses_nothing(tmp_path, kafka, name):

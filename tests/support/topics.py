@@ -16,7 +16,7 @@ class Published:
         self.data = {topic: records for topic, records in self.topics.items() if topic not in OWN}
 
     def values(self, topic):
-        return [record.json for record in self.topics.get(topic, ()) if record.value is not None]
+        return [record.json() for record in self.topics.get(topic, ()) if record.value is not None]
 
     @property
     def checkpoint(self):
@@ -31,9 +31,9 @@ class Published:
         """{key's id, or its tuple of values: last after image}, by a plain replay."""
         rows = {}
         for record in self.topics.get(topic, ()):
-            values = tuple(record.key_json.values())
+            values = tuple(record.key_json().values())
             key = values[0] if len(values) == 1 else values
-            after = record.value and record.json["after"]
+            after = record.value and record.json()["after"]
             if after is None:
                 rows.pop(key, None)
             else:
@@ -56,7 +56,7 @@ class Published:
         for records in self.data.values():
             last = {}
             for record in records:
-                previous, event = last.get(record.key), record.value and record.json
+                previous, event = last.get(record.key), record.value and record.json()
                 assert (event is None) == (previous is not None and previous["op"] == "d")
                 assert not (event and previous) or event["source"]["seq"] > previous["source"]["seq"]
                 last[record.key] = event
