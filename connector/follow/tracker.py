@@ -130,11 +130,12 @@ class Tracker:
     def _from_pin(self, place: Place, old: Stream | None, pin: Pin, cause: Cause, reopen: bool) -> Stream:
         """The stream as this pin and the settings would have it; `old` itself if nothing is new."""
         rules, type = self._rules, pin.type
+        public_id = type.public_id or (old and old.public_id)  # A server tells it only with a change.
         if (
             cause is Cause.COMMIT
             and old
             and not old.gone
-            and (old.name, old.public_id) == (type.name, type.public_id)
+            and (old.name, old.public_id) == (type.name, public_id)
         ):
             if old.columns is None or old.phase is Phase.STALE:
                 return old
@@ -151,7 +152,7 @@ class Tracker:
         bound = rules.bind_type(stream.rules, head.type.name if head else type.name, former=type.name)
         selected = rules.selects(bound)
         stream = replace(
-            stream, name=type.name, public_id=type.public_id, rules=bound, selected=selected, ops=rules.ops
+            stream, name=type.name, public_id=public_id, rules=bound, selected=selected, ops=rules.ops
         )
         in_view = any(type.id in rebound(*view, place.snapshot).types for view in self._paths.items())
         if not (
