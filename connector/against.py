@@ -51,7 +51,7 @@ def report(files: Source, server: Source, commits: int) -> tuple[bool, str]:
         said = [f"The files and the server differ ({scope} compared).", *_some(found.differences)]
         said.append(
             "Restart the server and check again, since release 0.10 can misread a table that was overwritten "
-            "while it ran. If they still differ, follow the server, and report this."
+            "while it ran. If they still differ, report this."
         )
     elif found.changes:
         said = [f"The files and the server agree on {scope}."]

@@ -20,7 +20,7 @@ from .kafka.topics import Topics
 def unpack(folder: Path) -> tuple[Path, dict[int, str]]:
     """The graph's path, and what was done at each manifest version."""
     with (
-        files(__package__).joinpath("basics.tar.xz").open("rb") as file,
+        files("omnifeed.connector").joinpath("basics.tar.xz").open("rb") as file,
         tarfile.open(fileobj=file) as archive,
     ):
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.

@@ -180,8 +180,10 @@ class Replay:
             ):
                 old, new = self._labels(before), self._labels(schema)
                 names = names or {label: label for label in old.values()}
-                moved: dict[str, str | None] = {old.get(name, name): None for name in schema["dropped"]}
-                moved |= {old.get(r["from"], r["from"]): new.get(r["to"], r["to"]) for r in schema["renamed"]}
+                moved: dict[str, str | None] = {str(old.get(name, name)): None for name in schema["dropped"]}
+                moved |= {
+                    str(old.get(r["from"], r["from"])): new.get(r["to"], r["to"]) for r in schema["renamed"]
+                }
                 names = {name: now and moved.get(now, now) for name, now in names.items()}
             self._names[first] = names
         return self._names[first]

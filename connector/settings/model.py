@@ -165,7 +165,7 @@ class Settings(Section):
             branch=source.branch,
             key=source.key,
             storage_options=source.storage_options,
-            token=source.token and source.token.get_secret_value(),
+            token=source.token.get_secret_value() if source.token else None,
             ca_file=source.ca_file,
             timeout=source.timeout,
         )

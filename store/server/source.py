@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -29,6 +29,8 @@ from .values import Misfit, batch_rows, to_table
 BASELINE_SECONDS = 900.0
 _BASELINE_ATTEMPTS = 3
 _KEPT_SCENES = 256
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,10 @@ class Server(Source):
             anchor.baseline.used_at = time.monotonic()
             return self._history.commit(anchor.served.at)
 
+    def try_baseline(self) -> None:
+        """Raises if the server would refuse a baseline. Hangs up as soon as one begins."""
+        self._baseline(lambda _: None)
+
     def snapshot(self, commit: Commit) -> Snapshot:
         """Also writes the types into the commit's bookmark: the server will not tell them later."""
         with self._lock:
@@ -150,15 +156,19 @@ class Server(Source):
             self._block = commit, self._feed.block(commit, alone=backwards)
         return self._block[1]
 
+    def _baseline(self, read: Callable[[Iterator[bytes]], T]) -> T:
+        body = {} if self.identity.branch == MAIN else {"branch": self.identity.branch}
+        try:
+            return self._client.download("changes/baseline", body, read)
+        except Refused as error:
+            raise self._history.explain(error) from None
+
     def _download(self) -> _Anchor:
         """A baseline, and the schema at its commit: the one served both before and after it."""
-        body = {} if self.identity.branch == MAIN else {"branch": self.identity.branch}
         for _ in range(_BASELINE_ATTEMPTS):
             shapes = self._eras.observe().shapes
             try:
-                baseline = self._client.download("changes/baseline", body, partial(Baseline, shapes.values()))
-            except Refused as error:
-                raise self._history.explain(error) from None
+                baseline = self._baseline(partial(Baseline, shapes.values()))
             except Misfit:
                 if self._eras.observe().shapes == shapes:
                     raise
@@ -173,10 +183,8 @@ class Server(Source):
     def _pin(self, commit: Commit, scene: Scene, shape: Shape, baseline: Baseline | None) -> Pin:
         state = scene.states[shape.id]
         rows = (baseline.rows[shape.id] or None) if baseline else None
-        if baseline:
-            scan = partial(baseline.scan, shape.id)
-        else:
-            scan = partial(_no_rows, shape, commit, known_empty=state is None)
+        unserved = partial(_no_rows, shape, commit, known_empty=state is None)
+        scan = partial(baseline.scan, shape.id) if baseline else unserved
         changes = partial(self._read_changes, commit, shape)
         type = shape.type
         if type.public_id is None and (found := self._type_ids.known.get(shape.id)):

@@ -7,7 +7,10 @@ and just the fragments that are wanted, at a cost that does not follow the size 
 import os
 
 import lance
+import numpy as np
 import pyarrow as pa
+from lance.fragment import RowIdMeta, RowIdSequence
+from numpy.typing import NDArray
 
 from ..model import Cost
 from ..storage import Storage
@@ -32,6 +35,12 @@ def open_handle(
 def take_addresses(handle: lance.LanceDataset, addresses: list[int], columns: list[str]) -> pa.Table:
     """Rows by address. The handle must be without stable row ids, or Lance takes these for ids."""
     return handle._take_rows(addresses, columns=columns)
+
+
+def decode_row_ids(inline: bytes) -> NDArray[np.uint64]:
+    """A fragment's stable row ids, by offset."""
+    meta = RowIdMeta.from_dict({"Inline": list(inline)})  # pyright: ignore[reportAttributeAccessIssue]
+    return RowIdSequence.from_inline_metadata(meta).to_pyarrow().to_numpy()
 
 
 def charge(handle: lance.LanceDataset, cost: Cost) -> None:

@@ -12,7 +12,6 @@ import lance
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from lance.fragment import RowIdMeta, RowIdSequence
 from numpy.typing import NDArray
 from pyroaring import FrozenBitMap
 
@@ -22,7 +21,7 @@ from ..storage import Missing
 from . import blobs
 from .dataset import Version
 from .fragment import Fragment
-from .handles import charge, take_addresses
+from .handles import charge, decode_row_ids, take_addresses
 from .schema import Field
 
 #: A row's address is its fragment's id in the high half and its offset in the low half.
@@ -45,7 +44,7 @@ _CLEANUP_WAITS = (0.0, 0.5, 1.5)
 class LanceTable(Table):
     """`fields` maps each column's name to its stored field. A column without one is the stable row id."""
 
-    rows: int  # pyright: ignore[reportIncompatibleVariableOverride]
+    rows: int  # Always known here.
 
     def __init__(
         self,
@@ -56,7 +55,7 @@ class LanceTable(Table):
         fields: Mapping[str, Field],
     ) -> None:
         self.type, self.version, self.columns, self.key = type, version, columns, key
-        self.rows = version.rows
+        self.rows = version.rows  # pyright: ignore[reportIncompatibleVariableOverride]
         self.label = f"{type.name} at version {version.number}"
         self.remote = version.dataset.storage.remote
         self._fields = fields
@@ -236,8 +235,7 @@ class LanceTable(Table):
                     Reason.UNKNOWN_FORMAT,
                     f"{self.label} keeps its row ids outside the manifest. Name key columns in source.key.",
                 )
-            meta = RowIdMeta.from_dict({"Inline": list(inline)})
-            sequence = RowIdSequence.from_inline_metadata(meta).to_pyarrow().to_numpy()
+            sequence = decode_row_ids(inline)
             here = fragment_ids == id
             ids[here] = sequence[addresses[here] & np.uint64(0xFFFFFFFF)]
         return pa.array(ids)

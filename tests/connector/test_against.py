@@ -8,6 +8,7 @@ from omnifeed.connector.against import compare, compare_with_server, report
 from omnifeed.store import UsageError, open_source
 from omnifeed.store.server import http
 from tests.support import standin_graphs
+from tests.support.cli import omnifeed
 from tests.support.graphs import Recording
 from tests.support.later import Rewritten
 from tests.support.standin import StandIn
@@ -43,12 +44,25 @@ def test_a_graph_agrees_with_its_server_on_the_last_commits(types, later):
 def test_a_graph_of_a_later_format_agrees_with_its_server(recorded, tmp_path):
     recording = recorded("blobs")
     steps = standin_graphs.recorded(recording)
-    Rewritten(recording, tmp_path / "later.omni", 18).play()
+    rewritten = Rewritten(recording, tmp_path / "later.omni", 18).play()
+    files = open_source(rewritten.path)
+    for step, commit in zip(steps, files.commits(), strict=True):  # The rewriting gives new ids.
+        step.commit = step.commit | {
+            "graph_commit_id": commit.id,
+            "parent_commit_id": commit.parent_id,
+            "merged_parent_commit_id": commit.merged_parent_id,
+            "manifest_version": commit.version,
+        }
     with StandIn(steps, later=True) as server:
-        found = compare(open_source(tmp_path / "later.omni"), open_source(server.url), 100)
-    assert not found.passed_over and found.changes == sum(len(step.changes) for step in steps)
-    # The rewriting numbers the manifest's versions anew.
-    assert all(sentence.endswith("differs in its version.") for sentence in found.differences)
+        said = omnifeed("check", rewritten.path, "--against", server.url).stdout
+        assert (
+            f"agree on {sum(len(step.changes) for step in steps)} changes in {len(steps) - 1} commits" in said
+        )
+        steps[-1].changes.pop()
+        assert (
+            "in the files only"
+            in omnifeed("check", rewritten.path, "--against", server.url, status=3).messages
+        )
 
 
 def with_value(steps, name, wanted):

@@ -1,6 +1,7 @@
 """The spine, end to end: a graph's files to real Kafka."""
 
 import subprocess
+from itertools import pairwise
 
 import pyarrow as pa
 import pytest
@@ -93,7 +94,9 @@ def test_the_omnigraph_format_carries_seq_in_a_header(recorded, kafka, name):
     connector = Connector(basics.graph, kafka.brokers, name, {"start": "beginning", "format": "omnigraph"})
     connector.once()
     records = [record for records in Published(connector).data.values() for record in records if record.value]
-    assert [r.json() for r in sorted(records, key=lambda r: int(r.headers["omnifeed.seq"]))] == basics.changes()
+    assert [
+        r.json() for r in sorted(records, key=lambda r: int(r.headers["omnifeed.seq"]))
+    ] == basics.changes()
 
 
 def test_a_commit_with_nothing_to_publish_moves_the_checkpoint_and_an_idle_run_writes_nothing(
@@ -111,7 +114,10 @@ def test_a_commit_with_nothing_to_publish_moves_the_checkpoint_and_an_idle_run_w
     assert len(Published(connector).topics["checkpoint"]) == len(before.topics["checkpoint"])
 
 
-def test_small_commits_share_a_transaction_and_one_that_fits_is_never_split(tmp_path, kafka, name):
+def test_small_commits_share_a_transaction_and_one_that_fits_is_never_split(
+    tmp_path, kafka, name, monkeypatch
+):
+    monkeypatch.setattr("omnifeed.connector.kafka.publisher._SHARED_SECONDS", 60)
     graph = people(tmp_path, 4)
     for age, count in enumerate([4, 3, 4, 25], 100):
         graph.commit(upsert={"Person": [{"id": f"p{n:04}", "age": age} for n in range(count)]})
@@ -121,9 +127,10 @@ def test_small_commits_share_a_transaction_and_one_that_fits_is_never_split(tmp_
     connector.once()
     checkpoints = Published(connector).check().values("checkpoint")
     seqs = sorted({checkpoint["seq"] for checkpoint in checkpoints})
-    assert {seq for seq in seqs if seq <= 15} <= {0, 4, 8, 11, 15}
-    assert [seq for seq in seqs if seq >= 15] == [15, 25, 35, 40]
-    assert [c["seq"] for c in checkpoints if c["open"]] == [25, 35]
+    assert [seq for seq in seqs if seq <= 15] == [0, 8, 15]
+    assert all(later - earlier <= 10 for earlier, later in pairwise(seqs))
+    assert seqs[-1] == 40
+    assert [c["seq"] for c in checkpoints if c["open"]] == [seq for seq in seqs if 15 < seq < 40]
 
 
 def test_a_producer_queue_of_ten_delivers_a_commit_of_a_thousand_rows(tmp_path, kafka, name):
@@ -194,7 +201,11 @@ def test_tombstones_can_be_turned_off(tmp_path, kafka, name):
     graph.commit(delete={"Person": ["p0000"]})
     connector = Connector(graph.path, kafka.brokers, name, {"start": "beginning", "kafka.tombstones": False})
     connector.once()
-    assert sorted(record.json()["op"] for record in Published(connector).data["node.Person"]) == ["c", "c", "d"]
+    assert sorted(record.json()["op"] for record in Published(connector).data["node.Person"]) == [
+        "c",
+        "c",
+        "d",
+    ]
 
 
 def test_a_record_too_large_stops_after_everything_before_it_and_loses_nothing(tmp_path, kafka, name):

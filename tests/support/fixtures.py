@@ -1,5 +1,9 @@
-"""Fixtures that every test may use: `kafka`, `s3` and `name`. Servers start on first use."""
+"""Fixtures that every test may use: `kafka`, `s3` and `name`. Servers start on first use.
 
+TEST_KAFKA_BROKERS names a broker that is running already, which spares each short run its start.
+"""
+
+import os
 import tempfile
 import threading
 import uuid
@@ -57,7 +61,9 @@ def pytest_configure_node(node) -> None:
 
 @pytest.fixture(scope="session")
 def kafka(request) -> Iterator[SharedKafka]:
-    if address := getattr(request.config, "workerinput", {}).get("kafka_host"):
+    if brokers := os.environ.get("TEST_KAFKA_BROKERS"):
+        yield SharedKafka(brokers)
+    elif address := getattr(request.config, "workerinput", {}).get("kafka_host"):
         with Client(address) as host:
             answer = host.recv()
         if isinstance(answer, Exception):

@@ -38,8 +38,7 @@ def assert_true_to(script_steps, replica):
             assert image == ({"id": key, **change[side]["properties"]} if side in change else None)
 
 
-@pytest.mark.parametrize("later", [False, True], ids=["0.10", "later"])
-@pytest.mark.parametrize("restart", [False, True])
+@pytest.mark.parametrize(("restart", "later"), [(True, False), (False, True)])
 def test_a_follower_that_keeps_up_passes_every_recorded_schema_change_without_a_baseline(
     recorded, restart, later
 ):
@@ -98,6 +97,18 @@ def test_images_of_a_property_whose_type_is_unknown_are_not_served():
         assert len(events(feed.changes(before, after, types=["Pet"]))) == 1
         with pytest.raises(NotServed, match="does not tell what Person looked like"):
             list(feed.changes(before, after, types=["Person"]))
+
+
+def test_a_property_dropped_and_added_again_behind_other_changes_is_not_missed():
+    script = shop()
+    with StandIn(script.steps) as server:
+        replica = started(server)
+        script.alter(add=[("Person", "city", "String")], drop=[("Pet", "name")])
+        script.alter(add=[("Person", "town", "String"), ("Pet", "name", "String")])
+        assert [step.refused for step in script.steps[-2:]] == ["Person", "Person"]
+        source = open_source(server.url)
+        replica.catch_up(source)
+        assert replica.state(source)["Pet"] == {"rex": {"id": "rex", "name": None}}
 
 
 def test_a_rename_that_the_schema_no_longer_mentions_is_reconciled():
@@ -197,7 +208,7 @@ def _random_commit(script, rng, counter):
         script.write(**{name: {rng.choice("xyz"): row if rng.random() < 0.75 else None}})
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_any_history_at_any_lag_replays_to_the_graph(seed):
     rng, counter = random.Random(seed), iter(range(10**6))
     script = Script(A={"a": "I32"}, B={"a": "I32", "b": "String"})

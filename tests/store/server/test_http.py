@@ -45,6 +45,10 @@ def test_a_refusal_names_the_missing_permission(server):
     with pytest.raises(Halt, match=r"`export` permission.*Grant `export`") as error:
         source.anchor()
     assert error.value.reason is Reason.DENIED
+    with pytest.raises(Halt, match="`export` permission"):
+        source.try_baseline()
+    server.tokens[TOKEN].add("export")
+    source.try_baseline()
 
 
 def test_tls_trusts_the_given_authority_and_no_other(steps, tmp_path):

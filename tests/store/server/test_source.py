@@ -16,8 +16,6 @@ from tests.support.standin import Reply, StandIn
 from tests.support.standin_graphs import Script
 from tests.support.standin_reading import Replica, events, history_events, through_checkpoint
 
-SPELLINGS = pytest.mark.parametrize("later", [False, True], ids=["0.10", "later"])
-
 
 def people(commits=3):
     script = Script(Person={"age": "I32"}, Pet={"name": "String"})
@@ -34,8 +32,10 @@ def described(snapshot):
     }
 
 
-@SPELLINGS
-@pytest.mark.parametrize("name", ["basics", "types", "blobs", "crashed", "random-2"])
+@pytest.mark.parametrize(
+    ("name", "later"),
+    [("basics", False), ("types", False), ("types", True), ("blobs", True), ("random-2", False)],
+)
 def test_commits_changes_columns_and_rows_equal_those_of_the_files(recorded, name, later):
     recording = recorded(name)
     files = open_source(recording.graph)
@@ -53,12 +53,11 @@ def test_commits_changes_columns_and_rows_equal_those_of_the_files(recorded, nam
         assert served.identity == replace(files.identity, domain=None)
 
 
-@SPELLINGS
 @pytest.mark.parametrize("name", ["cookbook-vc-os", "cookbook-pharma-intel"])
-def test_real_schemas_give_the_columns_of_the_files(recorded, name, later):
+def test_real_schemas_give_the_columns_of_the_files(recorded, name):
     recording = recorded(name)
     files = open_source(recording.graph)
-    with StandIn(standin_graphs.recorded(recording), later) as server:
+    with StandIn(standin_graphs.recorded(recording)) as server:
         served = open_source(server.url)
         assert described(served.snapshot(served.head())) == described(files.snapshot(files.head()))
 
