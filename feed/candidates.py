@@ -17,7 +17,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyroaring import AbstractBitMap, BitMap
 
-from ..store.model import BLOB, Column, Cost
+from ..store.model import Column, Cost, holds_blobs
 from ..store.tables.fragment import Fragment
 from ..store.tables.table import LanceTable
 from .equality import Pair, rows_differ
@@ -51,7 +51,7 @@ def find_candidates(
         if was.deletion_file == now.deletion_file and not patched:
             continue
         gone, goes = before.deleted(was, cost), after.deleted(now, cost)
-        if any(pair.after.type == BLOB for pair in patched):
+        if any(holds_blobs(pair.after.type) for pair in patched):
             # Only their bytes can tell, and those are compared later, within the byte budget.
             changed = BitMap(range(now.physical_rows)) - gone - goes
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -59,6 +60,20 @@ def windows(streams: Sequence[Iterable[pa.Table]]) -> Iterator[list[pa.Table | N
         unfinished = [h.rows[ORDER][-1].as_py() for h in holding if h.more and h.rows is not None]
         bound = min(unfinished) if unfinished and len(holding) > 1 else None
         yield [head.up_to(bound) for head in heads]
+
+
+def gathered(batches: Iterable[pa.Table], rows: int, size: float = math.inf) -> Iterator[pa.Table]:
+    """Joins small batches until they have that many rows or bytes, since each batch has a cost of its own."""
+    held: list[pa.Table] = []
+    count = total = 0
+    for batch in batches:
+        held.append(batch)
+        count, total = count + batch.num_rows, total + batch.nbytes
+        if count >= rows or total >= size:
+            yield pa.concat_tables(held).combine_chunks()
+            held, count, total = [], 0, 0
+    if count:
+        yield pa.concat_tables(held).combine_chunks()
 
 
 @dataclass(frozen=True)

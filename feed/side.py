@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyroaring import AbstractBitMap, BitMap
 
-from ..store.model import BLOB, Column, Cost
+from ..store.model import Column, Cost, holds_blobs
 from ..store.tables.fragment import Fragment
 from ..store.tables.table import Addresses, LanceTable
 from .candidates import Candidates, bitmap, offsets_of
@@ -84,8 +84,8 @@ class Side:
     def _gate(self) -> list[Column]:
         """Chooses the late columns: those that would be costly to sort, or might be read in vain."""
         table, reading = self._table, self._reading
-        blobs = [column for column in self._columns if column.type == BLOB]
-        widths = {c: table.width(c) for c in self._columns if c not in table.key and c.type != BLOB}
+        blobs = [column for column in self._columns if holds_blobs(column.type)]
+        widths = {c: table.width(c) for c in self._columns if c not in table.key and c not in blobs}
         wide = [column for column, width in widths.items() if width >= _WIDE_BYTES]
         if not wide or reading.fetch == "scan":
             return blobs

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..store.errors import Halt, Reason
-from .merge import ORDER, windows
+from .merge import ORDER, gathered, windows
 
 _FAN_IN = 64
 _OUT_ROWS = 32_768
@@ -41,7 +41,8 @@ def sort_batches(
         runs = [run for level in reversed(levels) for run in level]
         if runs and held:
             runs.append(_spill([_sort(held, on_repeat)], memory, files))
-        whole = _merge(runs, on_repeat) if runs else [_sort(held, on_repeat)] if held else []
+        merged = gathered(_merge(runs, on_repeat), _OUT_ROWS, memory // 4)
+        whole = merged if runs else [_sort(held, on_repeat)] if held else []
         del held
         for rows in whole:
             for start in range(0, rows.num_rows, _OUT_ROWS):

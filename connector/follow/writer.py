@@ -21,7 +21,7 @@ from .rule_check import check_rules
 from .rules import Rules
 from .start import blank_checkpoint
 from .tracker import Tracker
-from .views import bind_paths
+from .views import bind_paths, require_graph_files
 
 
 class Writer:
@@ -38,6 +38,7 @@ class Writer:
         """Raises `UsageError` for rules and views that do not fit the source. Publishes and creates nothing."""
         checkpoint = checkpoint or blank_checkpoint(settings, source)
         self.rules = Rules(settings, checkpoint.rules, views_only=views_only)
+        require_graph_files(settings, source)
         check_rules(self.rules, source, settings.views)
         paths = bind_paths(settings, source, checkpoint.streams, self.rules)
         self.journal = Journal(settings.connector, source.name, checkpoint)

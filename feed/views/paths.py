@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from ..emit import CHANGE_OPS, Reading
 from ..interval import diff_tables
+from ..merge import gathered
 from .arranged import Arranged
 from .plan import HalfJoin, UpdatePath, position_name
 
@@ -25,10 +26,10 @@ _BATCH_ROWS = 65_536
 
 def touched(path: UpdatePath, before: Arranged, after: Arranged, reading: Reading) -> Iterator[pa.Table]:
     """Batches with a column of ids for each edge of the view. A row may come more than once."""
-    partial = _gathered(_input_changes(path.input, before, after, reading))
+    partial = gathered(_input_changes(path.input, before, after, reading), _BATCH_ROWS)
     for join in path.joins:
-        partial = _gathered(
-            _half_join(partial, join, before if join.strict else after, join.input > path.input)
+        partial = gathered(
+            _half_join(partial, join, before if join.strict else after, join.input > path.input), _BATCH_ROWS
         )
     edges = [position_name(position) for position in range(1, len(after.view.inputs), 2)]
     return (rows.select(edges) for rows in partial)
@@ -87,15 +88,3 @@ def _half_join(
                     rows = rows.set_column(rows.column_names.index(end), end, edges[onward])
                     rows = rows.append_column(position_name(join.input), edges["id"])
                 yield rows
-
-
-def _gathered(batches: Iterator[pa.Table]) -> Iterator[pa.Table]:
-    """Fewer, larger batches, since each costs a lookup."""
-    held: list[pa.Table] = []
-    for rows in batches:
-        held.append(rows)
-        if sum(map(len, held)) >= _BATCH_ROWS:
-            yield pa.concat_tables(held)
-            held = []
-    if any(map(len, held)):
-        yield pa.concat_tables(held)

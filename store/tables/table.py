@@ -16,13 +16,14 @@ from numpy.typing import NDArray
 from pyroaring import FrozenBitMap
 
 from ..errors import Gap, Halt, Reason, corrupt
-from ..model import BLOB, Column, Cost, Table, Type
+from ..model import BLOB, Column, Cost, Table, Type, holds_blobs
 from ..storage import Missing
 from . import blobs
 from .dataset import Version
 from .fragment import Fragment
 from .handles import charge, decode_row_ids, take_addresses
 from .schema import Field
+from .values import handed_over
 
 #: A row's address is its fragment's id in the high half and its offset in the low half.
 Addresses = NDArray[np.uint64]
@@ -97,11 +98,11 @@ class LanceTable(Table):
     def weigh(self, addresses: Addresses, columns: Sequence[Column], cost: Cost) -> NDArray[np.int64]:
         """The bytes that `take` would return for each row: exact for blobs, a guess for the rest."""
         sizes = np.full(len(addresses), sum(map(self.width, columns)), np.int64)
-        if (wanted := [c for c in columns if c.type == BLOB]) and len(addresses):
+        if (wanted := [c for c in columns if holds_blobs(c.type)]) and len(addresses):
             with self._reading():
                 _, descriptors = self._take_stored(addresses, wanted, cost)
-            for column in descriptors.columns:
-                sizes += blobs.sizes(column.combine_chunks())
+            for column, stored in zip(wanted, descriptors.columns, strict=True):
+                sizes += blobs.sizes(stored.combine_chunks(), column.type)
         return sizes
 
     def take(self, addresses: Addresses, columns: Sequence[Column], cost: Cost) -> pa.Table:
@@ -218,8 +219,7 @@ class LanceTable(Table):
                 descriptors = stored[field.alias].combine_chunks()
                 arrays.append(blobs.fetch(handle, field.alias, descriptors, addresses, self.label))
             else:
-                values = stored[field.alias]
-                values = values if values.type == column.type else values.cast(column.type)
+                values = handed_over(handle, field, stored[field.alias], column.type, addresses, self.label)
                 values.validate(full=True)  # Lance files have no checksums; this catches what can be caught.
                 arrays.append(values)
         charge(handle, cost)
