@@ -16,7 +16,7 @@ from .follow.journal import Step
 from .follow.start import blank_checkpoint
 from .kafka.checkpoints import read_checkpoint
 from .kafka.clients import Clients, Fenced, KafkaUnreachable
-from .kafka.control import Control, Owner, new_instance
+from .kafka.control import Control, new_instance
 from .kafka.producer import Renew
 from .kafka.topics import Topics
 from .lag import measure_lag
@@ -62,7 +62,10 @@ class Service:
         self._claimed = 0.0  # When we last wrote our name on the control topic.
         self._watching: tuple[object, float] | None = None  # On standby: what we saw, and since when.
         self._halt: tuple[Reason, str] | None = None
+        self._fenced = False  # Twice with no good poll between is a failure like any other.
         self._busy_since: float | None = None
+        self._progress: tuple[int, int] | None = None  # What had been published when this poll began.
+        self._progress_lock = threading.Lock()
         self._failing_since: float | None = None
         self._not_before, self._delay = 0.0, _FIRST_RETRY_SECONDS
         self._logged: tuple[str, float] = ("", 0.0)
@@ -71,19 +74,18 @@ class Service:
         if self.stop.is_set() or time.monotonic() < self._not_before:
             return
         self._busy_since = started = time.monotonic()
-        before = self._metrics.commits, self._metrics.events
+        self._progress, progressed = self._published(), False
         try:
-            self._advance()
+            try:
+                self._advance()
+            finally:
+                with self._progress_lock:  # From here on, `watch` leaves the outcome to us.
+                    progressed, self._progress = self._progress != self._published(), None
             self._recovered()
         except Renew as renew:
             log.info("Renewing the producer. %s", renew)
             self._end_session()
-        except Fenced as fenced:
-            self._metrics.transaction("fenced")
-            self._end_session()  # The next poll finds out whether someone else owns the connector.
-            log.info("%s", fenced)
         except Unreachable as error:
-            progressed = (self._metrics.commits, self._metrics.events) != before
             self._failing_since = time.monotonic() if progressed else self._failing_since or started
             self._retry(error)
         except OmnifeedError as error:
@@ -100,6 +102,9 @@ class Service:
         with suppress(OmnifeedError):  # The poll reports it.
             if busy or self._failing_since or self._halt:
                 self._measure_lag()
+        with suppress(OmnifeedError), self._progress_lock:
+            if self._progress not in (None, self._published()):  # A backlog can take hours to drain.
+                self._recovered()
         with suppress(OmnifeedError):
             if (control := self._control) and self._claimed and not self.stop.is_set():
                 control.listen()
@@ -206,12 +211,12 @@ class Service:
         if self.stop.is_set():
             return False
         checkpoint, owner = read_checkpoint(topics, settled=False), control.owner
-        if owner is None or owner.state == "stopped":
+        if self._is_owner() or (owner and owner.state == "stopped"):  # A claim of ours can land late.
             return True
         self._known = checkpoint or self._known
         self._measure_lag()
         behind = checkpoint is None or checkpoint.unfinished or self._metrics.lag_commits or control.requests
-        seen: tuple[Checkpoint | None, Owner] = checkpoint, owner
+        seen = checkpoint, owner
         if not behind or self._watching is None or self._watching[0] != seen:
             self._watching = (seen, now) if behind else None
             return False
@@ -225,6 +230,9 @@ class Service:
         assert self._control
         self._control.claim(self._instance, "halted" if self._halt else "running", *(self._halt or ()))
         self._claimed = time.monotonic()
+
+    def _published(self) -> tuple[int, int]:
+        return self._metrics.commits, self._metrics.events
 
     def _checkpoint(self) -> Checkpoint | None:
         session = self._session
@@ -241,12 +249,12 @@ class Service:
             )
 
     def _recovered(self) -> None:
-        was_halted, self._halt = self._halt, None
+        was_halted, self._halt, self._fenced = self._halt, None, False
         if was_halted:
             self._metrics.halted(None)
         if was_halted and self._session:
             self._claim()
-        if was_halted or self._failing_since:
+        if was_halted or self._logged[0]:
             log.info("Going on.")
         self.unready, self._failing_since, self._delay, self._logged = (
             None,
@@ -256,6 +264,13 @@ class Service:
         )
 
     def _retry(self, error: Unreachable) -> None:
+        if isinstance(error, Fenced):
+            self._metrics.transaction("fenced")
+            if not self._fenced:  # The next poll finds out whether someone else owns the connector.
+                self._fenced = True
+                self._end_session()
+                log.info("%s", error)
+                return
         in_kafka = isinstance(error, KafkaUnreachable)
         self._metrics.error("kafka" if in_kafka else "source")
         if in_kafka:

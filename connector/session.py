@@ -13,7 +13,7 @@ from .follow.follower import Follower, Request
 from .follow.journal import Step
 from .follow.start import check_source, start_commit
 from .follow.writer import Writer
-from .kafka.checkpoints import read_checkpoint, require_no_history
+from .kafka.checkpoints import checkpoint_before, checkpoint_end, read_checkpoint, require_no_history
 from .kafka.publisher import Publisher
 from .kafka.topics import Topics
 from .metrics import Metrics
@@ -59,7 +59,8 @@ class Session:
 
     def load(self) -> None:
         """Reads the checkpoint again, now that the last transaction of whoever came before is settled."""
-        checkpoint = self._publisher.committed = read_checkpoint(self._topics)
+        end = self._publisher.read_up_to = checkpoint_end(self._topics)
+        checkpoint = self._publisher.committed = checkpoint_before(self._topics, end)
         if checkpoint is None:
             require_no_history(self._topics)
         else:

@@ -14,15 +14,26 @@ _FIRST_WINDOW = 8
 _LARGEST_WINDOW = 2048
 
 
+def checkpoint_end(topics: Topics, *, settled: bool = True) -> int:
+    """Where the topic ends or, unless `settled`, where its first open transaction begins."""
+    name = topics.own("checkpoint")
+    topic = topics.describe([name])().get(name)
+    return topics.ends(topic, stable=not settled)[0] if topic else 0
+
+
 def read_checkpoint(topics: Topics, *, settled: bool = True) -> Checkpoint | None:
     """The last committed checkpoint. Unless `settled`, an open transaction is not waited for."""
-    value = next(_newest_first(topics, settled), None)
+    return checkpoint_before(topics, checkpoint_end(topics, settled=settled))
+
+
+def checkpoint_before(topics: Topics, end: int) -> Checkpoint | None:
+    value = next(_newest_first(topics, end), None)
     return None if value is None else parse_checkpoint(value)
 
 
 def salvage_checkpoint(topics: Topics, *, settled: bool = True) -> tuple[Checkpoint | None, bool]:
     """The last checkpoint that can be read, and whether it is the topic's last record."""
-    for at, value in enumerate(_newest_first(topics, settled)):
+    for at, value in enumerate(_newest_first(topics, checkpoint_end(topics, settled=settled))):
         try:
             return parse_checkpoint(value or b""), at == 0
         except NewerCheckpoint:
@@ -45,12 +56,9 @@ def require_no_history(topics: Topics) -> None:
                 )
 
 
-def _newest_first(topics: Topics, settled: bool) -> Iterator[bytes | None]:
+def _newest_first(topics: Topics, end: int) -> Iterator[bytes | None]:
     """Reads backwards in windows, since the topic can be long before it is compacted."""
-    name = topics.own("checkpoint")
-    topic = topics.describe([name])().get(name)
-    end = topics.ends(topic, stable=not settled)[0] if topic else 0
-    window = _FIRST_WINDOW
+    name, window = topics.own("checkpoint"), _FIRST_WINDOW
     while end > 0:
         start = max(end - window, 0)
         values = [

@@ -65,7 +65,7 @@ class Clients:
                 return admin
             except KafkaException as error:
                 admin.poll(0)
-                if time.monotonic() > deadline or self._is_refusal():
+                if time.monotonic() > deadline or _is_refusal(self._trouble):
                     raise self.translate(error, "connect") from error
 
     def producer(self, defaults: dict[str, Any], fixed: dict[str, Any]) -> Producer:
@@ -107,14 +107,15 @@ class Clients:
             )
         if error.code() in _REFUSED_SETTINGS:
             return UsageError(f"Kafka refused to {action}: {error.str()}. Check the settings under `kafka`.")
-        trouble = error if error.code() in _LOGIN else self._trouble
-        if trouble and trouble.code() in _LOGIN:
+        # What was noted explains one failure, and says nothing of a later one.
+        trouble, self._trouble = error if _is_refusal(error) else self._trouble, None
+        if trouble and _is_refusal(trouble) and trouble.code() in _LOGIN:
             return Halt(
                 Reason.DENIED,
                 f"Kafka refused the login, so authentication failed: {trouble.str()}. "
                 "Check sasl.username, sasl.password and sasl.mechanism in kafka.client.",
             )
-        if trouble and self._is_refusal():
+        if trouble and _is_refusal(trouble):
             return Halt(
                 Reason.DENIED,
                 f"The TLS handshake with Kafka failed: {trouble.str()}. Check ssl.* in kafka.client.",
@@ -124,18 +125,8 @@ class Clients:
             f"Cannot {action} with Kafka at {self._brokers}: {detail}. Check the brokers, then try again."
         )
 
-    def _is_refusal(self) -> bool:
-        trouble = self._trouble
-        return bool(
-            trouble
-            and (
-                trouble.code() in _LOGIN
-                or (trouble.code() == KafkaError._SSL and "certificate" in trouble.str())
-            )
-        )
-
-    def _note(self, error: KafkaError) -> None:
-        if error.code() != KafkaError._ALL_BROKERS_DOWN and not self._is_refusal():
+    def note(self, error: KafkaError) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN and not _is_refusal(self._trouble):
             self._trouble = error
 
     def _make(
@@ -150,7 +141,7 @@ class Clients:
             "socket.keepalive.enable": True,
             "enable.metrics.push": False,
         }
-        own = {"bootstrap.servers": self._brokers, "logger": _library_log, "error_cb": self._note}
+        own = {"bootstrap.servers": self._brokers, "logger": _library_log, "error_cb": self.note}
         try:
             return kind({**common, **defaults, **self.settings.kafka.client, **own, **fixed})
         except (KafkaException, ValueError, TypeError) as error:
@@ -158,3 +149,11 @@ class Clients:
             raise UsageError(
                 f"The setting kafka.client is wrong: {text}. See librdkafka's configuration."
             ) from None
+
+
+def _is_refusal(error: KafkaError | None) -> bool:
+    if error is None:
+        return False
+    if error.code() in _LOGIN:  # A broker that dies during a login gives this code too.
+        return not any(broken in error.str() for broken in ("transport failure", "Timed out", "destroyed"))
+    return error.code() == KafkaError._SSL and "certificate" in error.str()

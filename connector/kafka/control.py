@@ -85,6 +85,8 @@ class Control:
         """Reads the topic to its end."""
         topic = self._topics.describe([self._topic])().get(self._topic)
         end = self._topics.ends(topic)[0] if topic else 0
+        if end < self._next:
+            self.restart()
         for messages in self._topics.read(self._topic, {0: self._next}, {0: end}):
             for message in messages:
                 self._apply(message)
@@ -95,7 +97,7 @@ class Control:
             if self._consumer is None:
                 self._consumer = self._clients.consumer({"fetch.wait.max.ms": 2000})
                 self._consumer.assign([TopicPartition(self._topic, 0, self._next)])
-            for message in self._consumer.consume(100, 0):
+            for message in self._consumer.consume(1000, 0):
                 if not message.error():
                     self._apply(message)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import repeat
 
 import orjson
@@ -20,7 +20,9 @@ from .clients import TIMEOUT, KafkaUnreachable
 from .topics import Topics
 
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
+_FOLLOW_ON = (KafkaError._STATE, KafkaError._FATAL)
 _LARGEST_BATCH = 1_000_000
+_SLOW_END_SECONDS = 5.0
 _DEFAULTS = {
     "linger.ms": 20,  # A commit flushes, so this only fills batches.
     "compression.type": "lz4",
@@ -44,6 +46,7 @@ class Transactions:
         settings = self._clients.settings
         self._tombstones, self._headers = settings.kafka.tombstones, FORMATS[settings.format].seq_in_header
         self._too_large: tuple[str, int] | None = None
+        self._disturbed = self._spent = False
         # A topic's limit is on whole batches, which must not grow past it however small their records.
         self._batch_bytes = min(
             int(settings.kafka.client.get("batch.size", _LARGEST_BATCH)), topics.smallest_limit()
@@ -53,24 +56,33 @@ class Transactions:
             "batch.size": max(self._batch_bytes - OVERHEAD, 1),
             "delivery.report.only.error": True,
             "on_delivery": self._undelivered,
+            "error_cb": self._note,
         }
         self._producer = self._clients.producer(_DEFAULTS, fixed)
         self.timeout = (
             int(settings.kafka.client.get("transaction.timeout.ms", _DEFAULTS["transaction.timeout.ms"]))
             / 1000
         )
-        with self._clients.trying("start transactions"):
-            self._producer.init_transactions(3 * TIMEOUT)
+        try:
+            with self._trying("start transactions"):
+                self._producer.init_transactions(3 * TIMEOUT)
+                self._producer.poll(0)
+        except BaseException:
+            self.discard()  # It would go on trying, and fence whoever is at work when it gets through.
+            raise
+        self._disturbed = False
 
     def begin(self) -> None:
-        with self._clients.trying("begin a transaction"):
+        if self._spent:
+            raise Renew("The last transaction was slow to end, or a connection broke.")
+        with self._trying("begin a transaction"):
             self._producer.begin_transaction()
 
     def send(self, record: Events | Message) -> None:
         limit = self._topics.limit(record.topic)
         if limit.bytes < self._batch_bytes:
             raise Renew(f"{record.topic} takes smaller batches than this producer makes.")
-        try:
+        with self._trying(f"write to {record.topic}"):
             if isinstance(record, Events):
                 self._send_events(record)
                 return
@@ -81,32 +93,43 @@ class Transactions:
                     f"{limit.bytes:,}. Raise that limit, or select fewer types.",
                 )
             self._put(record.topic, record.value, record.key, None, partition=0)
-        except KafkaException as error:
-            raise self._failure(error, f"write to {record.topic}") from error
 
-    def commit(self, before_commit: Callable[[], None]) -> None:
-        """`before_commit` runs when every record has been delivered, and may still raise."""
-        deadline = time.monotonic() + self.timeout
-        try:
-            self._producer.flush(self.timeout)
-            before_commit()
-            while True:
-                try:
-                    return self._producer.commit_transaction()  # A timeout of our own could only add doubt.
-                except KafkaException as error:
-                    if not error.args[0].retriable() or time.monotonic() > deadline:
-                        raise
-        except KafkaException as error:
-            raise self._failure(error, "commit a transaction") from error
+    def flush(self, seconds: float) -> bool:
+        """Waits at most so long. False if some records are neither delivered nor given up on."""
+        with self._trying("deliver a transaction's records"):
+            return self._producer.flush(seconds) == 0
+
+    def commit(self) -> None:
+        self._end(self._producer.commit_transaction, "commit a transaction")
 
     def abort(self) -> None:
-        with self._clients.trying("abort a transaction"):
-            self._producer.abort_transaction()
+        self._end(self._producer.abort_transaction, "abort a transaction")
 
     def discard(self) -> None:
         """Drops what is queued. The next producer aborts an open transaction, or the broker does."""
-        with suppress(KafkaException):
+        with suppress(KafkaException, SystemError):
             self._producer.purge(blocking=False)
+            self._producer.poll(0)
+        del self._producer  # Its callbacks refer to us, so its threads would run until a collection.
+
+    def _end(self, end: Callable[[float], None], action: str) -> None:
+        """With no timeout librdkafka retries for ever. One leaves the outcome open, as every failure does."""
+        started = time.monotonic()
+        with self._trying(action):
+            while True:
+                try:
+                    end(max(started + self.timeout - time.monotonic(), 0.1))
+                    break
+                except KafkaException as error:
+                    if not error.args[0].retriable() or time.monotonic() > started + self.timeout:
+                        raise
+        try:
+            self._producer.poll(0)
+        except (KafkaException, SystemError):
+            self._disturbed = True
+        # librdkafka lacks KIP-890. If it sent the request twice, the first may still be on its way, and
+        # would end the next transaction half done. A new producer's epoch shuts that out.
+        self._spent = self._disturbed or time.monotonic() - started > _SLOW_END_SECONDS
 
     def _send_events(self, events: Events) -> None:
         topic, produce = events.topic, self._producer.produce
@@ -154,9 +177,28 @@ class Transactions:
                 self._too_large or ("", 0), (message.topic() or "", size), key=lambda found: found[1]
             )
 
+    def _note(self, error: KafkaError) -> None:
+        self._disturbed = True
+        self._clients.note(error)
+
+    @contextmanager
+    def _trying(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except KafkaException as error:
+            raise self._failure(error, action) from error
+        except SystemError:
+            # The client runs the remaining callbacks with a fatal error pending, which breaks them.
+            raise self._failure(KafkaException(KafkaError(KafkaError._FATAL)), action) from None
+
     def _failure(self, error: KafkaException, action: str) -> Exception:
-        with suppress(KafkaException):
+        with suppress(KafkaException, SystemError):
             self._producer.poll(0)
+        if error.args[0].code() in _FOLLOW_ON:
+            try:
+                self._producer.begin_transaction()  # Unlike `produce`, it tells what went wrong before.
+            except KafkaException as cause:
+                error = cause
         if self._too_large:
             # The topic's limit has been lowered, or cannot be read. With it known, the record is named.
             topic, size = self._too_large

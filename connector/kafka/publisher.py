@@ -23,9 +23,7 @@ from .topics import Topics
 _HELD_EVENTS = 2000
 _HELD_BYTES = 4 << 20
 _SHARED_SECONDS = 1.0
-# librdkafka lacks KIP-890, so an end-of-transaction request that was this slow could have a twin
-# still on its way, which would end the next transaction. A new producer's epoch shuts that out.
-_SLOW_COMMIT_SECONDS = 5.0
+_FLUSH_SECONDS = 0.5  # Records for a deleted topic wait until the transaction expires. We need not.
 
 
 class Publisher:
@@ -36,6 +34,8 @@ class Publisher:
         self._transactions = Transactions(topics)
         self._max_events = topics.clients.settings.kafka.max_transaction_events
         self.committed: Checkpoint | None = None
+        self.read_up_to: int | None = None  # The checkpoint topic's end, from when that was read.
+        self._placed = set[str]()  # Topics whose partitions the producer knows.
         self._last: Step | None = None  # The last step sent in the open transaction.
         self._tally, self._written, self._began = Tally(), set[str](), 0.0
         self._broken = False  # A step is half sent, so the transaction must not be committed.
@@ -115,28 +115,41 @@ class Publisher:
         checkpoints = self._topics.own("checkpoint")
         # 1. The checkpoint joins the transaction.
         self._transactions.send(Message(checkpoints, KEY, checkpoint.to_json()))
-        # 2. The topics must be those that the checkpoint names. Asking after the last record was
-        #    placed sees any partition count that placing it could have used.
-        expected = [s.topic for s in checkpoint.streams.values() if s.topic and s.topic.name in self._written]
-        own = [topic for topic in self._own if topic.name in (*self._written, checkpoints)]
-        answer = self._topics.describe([topic.name for topic in (*expected, *own)])
-
-        def check_topics() -> None:
-            found = answer()
-            self._topics.require_same(expected, found)
-            if any(found.get(topic.name) != topic for topic in own):
-                raise Renew("One of the connector's own topics was deleted or changed.")
-            self._in_doubt = True
-
+        # 2. The topics must be those that the checkpoint names.
+        self._check_topics(checkpoint)
         # 3. Commit. Only then does the position move.
-        self._transactions.commit(check_topics)
+        self._in_doubt = True
+        self._transactions.commit()
         self.committed, self._last, self._broken, self._in_doubt = checkpoint, None, False, False
         self._metrics.transaction("committed")
         self._metrics.delivered(self._tally)
         self._tally = Tally()
-        self._metrics.spent("commit", seconds := time.perf_counter() - started)
-        if seconds > _SLOW_COMMIT_SECONDS:
-            raise Renew(f"A commit took {seconds:.0f} s.")
+        self._metrics.spent("commit", time.perf_counter() - started)
+
+    def _check_topics(self, checkpoint: Checkpoint) -> None:
+        """Asking after the last record was placed sees any partition count that placing it could have used."""
+        written = {*self._written, self._topics.own("checkpoint")}
+        expected = [s.topic for s in checkpoint.streams.values() if s.topic and s.topic.name in written]
+        own = {topic.name: topic for topic in self._own if topic.name in written}
+        if not written <= self._placed:
+            self._transactions.flush(_FLUSH_SECONDS)
+        answer = self._topics.describe([topic.name for topic in (*expected, *own.values())])
+        delivered = self._transactions.flush(_FLUSH_SECONDS)
+        found = answer()
+        self._topics.require_same(expected, found)
+        if any(found.get(name) != topic for name, topic in own.items()):
+            raise Renew("One of the connector's own topics was deleted or changed.")
+        self._placed |= written
+        if self.read_up_to is not None:
+            # A broker that has lost its leadership unawares can serve an old checkpoint. It cannot take a
+            # write, so our first checkpoint must land right behind what was read.
+            if not (delivered or self._transactions.flush(self._transactions.timeout)):
+                raise KafkaUnreachable(
+                    "Kafka did not take a transaction's records in time. Check the brokers."
+                )
+            if self._topics.ends(own[self._topics.own("checkpoint")])[0] != self.read_up_to + 1:
+                raise Renew("The checkpoint topic does not end where it did when it was read.")
+            self.read_up_to = None
 
     def _inside_commit(self) -> bool:
         return self._last is not None and not self._last.whole
