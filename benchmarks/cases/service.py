@@ -1,0 +1,192 @@
+"""The service with its default settings, on real Kafka."""
+
+import multiprocessing
+import os
+import random
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import orjson
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
+
+from benchmarks import graphs
+from benchmarks.cases.memory import LIMIT_MB
+from benchmarks.peers import BareLoop
+from benchmarks.product import OURS, Following, command, serving, settings_of
+from benchmarks.results import BARE, Row
+from benchmarks.timing import expect, race, rates, timed
+from tests.support.cli import Connector
+
+_COMMITS_PER_SECOND = 10
+_WARM_UP_COMMITS = 20
+
+
+def kafka(bench):
+    """A snapshot and bulk commits, against the bare producer loop."""
+    sizes = bench.sizes
+    table = bench.play(graphs.churned(sizes.snapshot_rows), 0).path
+    bulk = graphs.bulk(sizes.bulk_rows)
+    for work, path, start in (("Snapshot", table, "snapshot"), ("Bulk commits", bulk.path, "beginning")):
+        records = _records(path, start)
+        sides = {OURS: partial(_publish, bench, path, start), BARE: partial(_bare, bench, path, records)}
+        with bench.connector() as chosen:  # This also warms the broker up.
+            BareLoop(path, chosen).send(records)
+            expect(BARE, _count(chosen), len(records))
+        rate, work = rates(race(sides, len(records), sizes), len(records)), f"{work} into Kafka"
+        yield Row(work, "events/s", rate[OURS], BARE, rate[BARE], at_least=0.5, plot=(work, None))
+    with bench.connector() as chosen:
+        finished = command("run", table, "--once", settings=chosen | {"metrics.listen": None})
+        expect("omnifeed run", _count(chosen), sizes.snapshot_rows)
+    work = f"Snapshot of {sizes.snapshot_rows:,} rows into Kafka, peak memory"
+    yield Row(work, "MB", finished.peak_mb, under=LIMIT_MB)
+
+
+def _records(path, start):
+    batches = Following(path, start=start).events()
+    return [pair for b in batches for pair in zip(b.keys.to_pylist(), b.values.to_pylist(), strict=True)]
+
+
+def _publish(bench, path, start):
+    with bench.connector() as chosen, serving(path, chosen | {"start": start}) as (_, poll):
+        return timed(poll)
+
+
+def _bare(bench, path, records):
+    """Connecting and making the topic are timed, as they are in the service's first poll."""
+    with bench.connector() as chosen:
+        return timed(lambda: BareLoop(path, chosen).send(records))
+
+
+def _consumer(chosen):
+    """Of the topic of people, from its start."""
+    consumer = Consumer(
+        {
+            "bootstrap.servers": chosen["kafka.brokers"],
+            "group.id": "never-joined",
+            "enable.auto.commit": False,
+            "enable.partition.eof": True,
+            "isolation.level": "read_committed",
+            "fetch.queue.backoff.ms": 10,
+            "socket.nagle.disable": True,
+        }
+    )
+    topic = f"{chosen['name']}.node.Person"
+    partitions = consumer.list_topics(topic, timeout=30).topics[topic].partitions
+    consumer.assign([TopicPartition(topic, partition, OFFSET_BEGINNING) for partition in partitions])
+    return closing(consumer)
+
+
+def _is_event(message):
+    if message.error() and message.error().code() != KafkaError._PARTITION_EOF:
+        raise KafkaException(message.error())
+    return not message.error()
+
+
+def _count(chosen):
+    count, ended = 0, set()
+    with _consumer(chosen) as consumer:
+        while len(ended) < len(consumer.assignment()):
+            for message in consumer.consume(10_000, 0.1):
+                if _is_event(message):
+                    count += 1
+                else:
+                    ended.add(message.partition())
+    return count
+
+
+@contextmanager
+def _run(bench, path):
+    """`omnifeed run` as a child, once it has started at the head."""
+    with bench.connector() as chosen:
+        defaults = {"kafka.partitions": settings_of(path, {}).kafka.partitions, "start": "now"}
+        with Connector(path, bench.brokers, chosen["name"], defaults).start(bench.folder()) as child:
+            child.wait_ready()
+            child.wait_until(lambda: child.metric("transactions_total", outcome="committed"), "it started")
+            yield chosen, child
+
+
+def latency(bench):
+    """From a commit's manifest appearing to its event reaching a `read_committed` consumer."""
+    graph = graphs.aged(bench.sizes, bench.sizes.history_commits[-1])
+    playback, count = bench.play(graph, graph.index("loaded")), _WARM_UP_COMMITS + bench.sizes.latency_commits
+    record = _records(playback.path, "snapshot")[:1]
+    with (
+        _run(bench, playback.path) as (chosen, _),
+        _consumer(chosen) as consumer,
+        ThreadPoolExecutor() as pool,
+    ):
+        arrivals, shown = pool.submit(_arrivals, consumer, count), []
+        for _ in _paced(count):
+            while playback.upcoming != "history":
+                playback.advance()
+            shown.append(time.perf_counter())
+            playback.advance()
+        delays = 1000 * np.subtract(arrivals.result(), shown)[_WARM_UP_COMMITS:]
+    with bench.connector() as chosen:
+        loop = BareLoop(playback.path, chosen)
+        transaction = 1000 * median(timed(loop.send, record).seconds for _ in _paced(2 * _WARM_UP_COMMITS))
+    poll = 1000 * settings_of(playback.path, {}).poll_seconds
+    work = f"Storage to `read_committed` at {_COMMITS_PER_SECOND} commits a second"
+    peer = f"{poll:.0f} ms poll + 2 bare transactions"
+    yield Row(f"{work}, p99", "ms", np.percentile(delays, 99), peer, poll + 2 * transaction, at_most=1)
+    yield Row(f"{work}, median", "ms", np.median(delays))
+
+
+def _paced(count):
+    """One moment at random in each slot, since a steady beat would keep one phase with the polls."""
+    chance, started = random.Random(0), time.perf_counter()
+    for slot in range(count):
+        time.sleep(max(started + (slot + chance.random()) / _COMMITS_PER_SECOND - time.perf_counter(), 0))
+        yield slot
+
+
+def _arrivals(consumer, count):
+    """When each event arrived, in the order of their commits."""
+    arrived, deadline = [], time.monotonic() + count / _COMMITS_PER_SECOND + 60
+    while len(arrived) < count and time.monotonic() < deadline:
+        if (message := consumer.poll(0.5)) is not None and _is_event(message):
+            arrived.append((time.perf_counter(), message.value()))
+    expect("The consumer", len(arrived), count)
+    return [
+        moment for moment, _ in sorted(arrived, key=lambda event: orjson.loads(event[1])["source"]["seq"])
+    ]
+
+
+def idle(bench):
+    """A connector with nothing to do, on the longest history."""
+    sizes = bench.sizes
+    path = graphs.aged(sizes, sizes.history_commits[-1]).path
+    with _run(bench, path) as (_, child):
+        time.sleep(1)
+        started, used = time.perf_counter(), _cpu_seconds(child.process.pid)
+        time.sleep(sizes.idle_seconds)
+        share = (_cpu_seconds(child.process.pid) - used) / (time.perf_counter() - started)
+    yield Row("Idle, processor", "% of a core", 100 * share, under=2)
+    # In a new process, because the memory that this one has freed could hide a leak.
+    with bench.connector() as chosen, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        growth = pool.submit(_growth, path, chosen, sizes.idle_polls).result()
+    yield Row(f"Idle, growth in memory over {sizes.idle_polls:,} polls", "MB", growth, under=1)
+
+
+def _cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def _growth(path, chosen, polls):
+    with serving(path, chosen | {"start": "now"}) as (service, poll):
+
+        def resident_after(count):
+            for number in range(count):
+                expect("An idle poll", poll(), 0)
+                if number % 5 == 0:  # As often as the scheduler does.
+                    service.watch()
+            return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+        settled = resident_after(polls // 2)
+        return resident_after(polls) - settled

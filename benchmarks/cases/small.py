@@ -1,0 +1,126 @@
+"""The cost of one small commit to a connector that is running."""
+
+from collections import defaultdict
+from functools import partial
+from statistics import median
+
+from benchmarks import graphs
+from benchmarks.authors import best_author, has_engine
+from benchmarks.graphs import ONE_ROW
+from benchmarks.peers import Delta, engine_feed
+from benchmarks.product import OURS, Following, running
+from benchmarks.results import DELTA, ENGINE, FULL, Row
+from benchmarks.timing import expect, rotated, timed
+from omnifeed.connector.follow.checkpoint import parse_checkpoint
+
+_WORK = {**{kind: f"One-row {kind}" for kind in ONE_ROW}, "optimize": "Optimize"}
+_OVER_ENGINE = {"insert": 4, "update": 4, "delete": 150, "optimize": 150}
+
+
+class _Times(defaultdict):
+    def __init__(self):
+        super().__init__(list)
+
+    def add(self, side, label, sample):
+        expect(f"{side}, after the step `{label}`,", sample.changes, int(label != "optimize"))
+        self[side, label].append(sample.seconds * 1000)
+
+    def ms(self, side, label):
+        return median(self[side, label]) if self[side, label] else None
+
+
+def one_row(bench):
+    """Commits as they are written, against every peer."""
+    for rows in bench.sizes.live_rows:
+        times, largest = _live(bench, rows), rows == bench.sizes.live_rows[-1]
+        for kind, work in _WORK.items():
+            row = partial(Row, f"{work}, {rows:,} rows", "ms", times.ms(OURS, kind), listed=largest)
+            yield row(ENGINE, times.ms(ENGINE, kind), at_least=_OVER_ENGINE[kind], plot=(work, rows))
+            for peer in (DELTA, FULL):
+                yield row(peer, times.ms(peer, kind))
+
+
+def _live(bench, rows):
+    times = _Times()
+    with best_author()(bench.folder()) as author:
+        author.load(rows)
+        author.optimize()
+        auto, full, delta = running(author.path), running(author.path, strategy="full"), Delta(author.path)
+        sides = {OURS: partial(timed, auto.poll), FULL: partial(timed, full.poll)}
+        if has_engine():
+            sides[ENGINE] = author.enter_context(engine_feed(author.url())).drain
+        writes = graphs.probes(rows, bench.sizes.rounds, bench.sizes.optimizes)
+        for label, method, *arguments in writes:
+            auto.poll()  # The idle polls between commits also do the periodic look at the whole history.
+            getattr(author, method)(*arguments)
+            sides[DELTA] = partial(timed, delta.between, *delta.pins()[-2:])
+            for name, side in rotated(sides.items(), len(times[OURS, label])):
+                times.add(name, label, side())
+    return times
+
+
+def scale(bench):
+    """The same commits as the table grows."""
+    sizes = bench.sizes
+    tables = {rows: graphs.sized(rows, sizes.rounds, sizes.optimizes) for rows in sizes.table_rows}
+    times = _played(bench, tables, lambda graph: graph.index("loaded"))
+    smallest, *_, second, largest = sizes.table_rows
+    for rows, graph in tables.items():
+        peers = _peers(bench, graph, with_full=rows != largest)
+        for kind, work in _WORK.items():
+            row = partial(Row, f"{work}, {rows:,} rows", "ms", times.ms(rows, kind))
+            both_strategies = kind in ("update", "delete") and rows in (smallest, second)
+            if rows == largest or (rows == second and both_strategies):
+                yield row(f"itself at {smallest:,} rows", times.ms(smallest, kind), at_most=1.5)
+            if kind in ONE_ROW:
+                place, target = (work, rows), 100 if rows == second else None
+                yield row(DELTA, peers.ms(DELTA, kind), plot=place, listed=rows == largest)
+                yield row(FULL, peers.ms(FULL, kind), at_least=target, plot=place, listed=both_strategies)
+
+
+def _played(bench, cached, through):
+    """Plays the graphs' last steps in lockstep, each to a connector of its own."""
+    times = _Times()
+    for _ in range(bench.sizes.repeats):
+        playbacks = {name: bench.play(graph, through(graph)) for name, graph in cached.items()}
+        connectors = {name: running(playback.path) for name, playback in playbacks.items()}
+        for turn in range(min(playback.remaining for playback in playbacks.values())):
+            # Rounds have three steps, so with three graphs each kind would keep its place in the order.
+            for name, playback in rotated(playbacks.items(), turn // len(ONE_ROW)):
+                connectors[name].poll()
+                label = playback.advance()
+                times.add(name, label, timed(connectors[name].poll))
+    return times
+
+
+def _peers(bench, graph, with_full):
+    """These read whole tables, so they get fewer rounds."""
+    times, playback = _Times(), bench.play(graph, graph.index("insert") - 1)
+    delta, full = Delta(playback.path), running(playback.path, strategy="full")
+    for _ in range(len(ONE_ROW) * min(bench.sizes.repeats, bench.sizes.rounds)):
+        label = playback.advance()
+        times.add(DELTA, label, timed(delta.between, *delta.pins()[-2:]))
+        if with_full:
+            times.add(FULL, label, timed(full.poll))
+    return times
+
+
+def history(bench):
+    """The same commits, and a restart, as the history grows."""
+    sizes = bench.sizes
+    few, many = sizes.history_commits
+    aged = {commits: graphs.aged(sizes, commits) for commits in (few, many)}
+    times = _played(bench, aged, lambda graph: graph.index("warm-up") - 1)
+    for turn in range(3 * sizes.repeats):
+        for commits, graph in rotated(aged.items(), turn):
+            playback = bench.play(graph, graph.index("warm-up") - 1)
+            stored = running(playback.path).follower.checkpoint.to_json()
+            playback.advance()
+            times.add(commits, "start", timed(_restart, playback.path, stored))
+    for kind, work in (_WORK | {"start": "Start from a checkpoint"}).items():
+        ours, theirs = times.ms(many, kind), times.ms(few, kind)
+        yield Row(f"{work}, after {many:,} commits", "ms", ours, f"itself after {few:,}", theirs, at_most=1.5)
+
+
+def _restart(path, stored):
+    return Following(path, parse_checkpoint(stored)).poll()

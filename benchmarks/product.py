@@ -1,0 +1,95 @@
+"""omnifeed as it is measured: up to encoded records, as the service, and as a command."""
+
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from omnifeed.connector.follow.destination import Destination
+from omnifeed.connector.follow.follower import Follower
+from omnifeed.connector.metrics import Metrics
+from omnifeed.connector.records.events import Events
+from omnifeed.connector.service import Service
+from omnifeed.connector.session import vet
+from omnifeed.connector.settings.load import load_settings
+from tests.support.cli import OMNIFEED, flags
+
+OURS = "omnifeed"
+
+# A child's peak memory starts at its parent's, so the command must not be a child of this large process.
+_LAUNCHER = """
+import json, resource, subprocess, sys, time
+started = time.perf_counter()
+command = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE)
+lines = int(subprocess.check_output(["wc", "-l"], stdin=command.stdout))
+if command.wait():
+    sys.exit(command.returncode)
+seconds = time.perf_counter() - started
+print(json.dumps([seconds, lines, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6]))
+"""
+
+
+def settings_of(path, chosen):
+    return load_settings(flags={"source.uri": str(path), **chosen}, variables=False)
+
+
+class Following:
+    """The connector's own loop, which stops short of the producer."""
+
+    def __init__(self, path, checkpoint=None, **chosen):
+        settings = settings_of(path, chosen)
+        source = settings.open_source()
+        if checkpoint:
+            vet(settings, source, checkpoint)
+        self.follower = Follower(settings, source, checkpoint, Destination(), Metrics(settings.connector))
+
+    def events(self):
+        steps = self.follower.poll() or ()
+        return (record for step in steps for record in step.records if isinstance(record, Events))
+
+    def poll(self):
+        """How many events it encoded."""
+        return sum(map(len, self.events()))
+
+
+def running(path, **chosen):
+    """One that has started at the head."""
+    following = Following(path, start="now", **chosen)
+    following.poll()
+    return following
+
+
+@contextmanager
+def serving(path, chosen):
+    """The service that `omnifeed run` schedules. Yields it, and a poll that counts what Kafka committed."""
+    settings = settings_of(path, chosen)
+    metrics = Metrics(settings.connector)
+    service = Service(settings, metrics)
+
+    def poll():
+        before = metrics.events
+        service.poll()
+        if service.failure or service.unready:
+            raise service.failure or RuntimeError(f"The service is not ready: {service.unready}.")
+        return metrics.events - before
+
+    try:
+        yield service, poll
+    finally:
+        service.close()
+
+
+class Finished(NamedTuple):
+    seconds: float
+    changes: int
+    peak_mb: float
+
+
+def command(*arguments, settings=None, env=None):
+    """Runs `omnifeed`, with its output piped to `wc -l`."""
+    line = [sys.executable, "-I", "-S", "-c", _LAUNCHER, OMNIFEED, *arguments, *flags(settings or {})]
+    done = subprocess.run(line, capture_output=True, text=True, env=env)
+    if done.returncode:
+        raise RuntimeError(f"omnifeed {arguments[0]} ended with {done.returncode}:\n{done.stderr[-4000:]}")
+    return Finished(*json.loads(done.stdout))

@@ -1,0 +1,72 @@
+"""Keeps the benchmark running: its cases that need no child process, at tiny sizes, and its tables."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks import report
+from benchmarks.__main__ import DOCS, run
+from benchmarks.bench import Bench
+from benchmarks.graphs import churned
+from benchmarks.peers import BareLoop
+from benchmarks.product import serving
+from benchmarks.results import ENGINE, Results, Row
+from benchmarks.sizes import QUICK
+from benchmarks.timing import Mismatch, Sample, race
+from tests.support.kafka import read_topic
+
+TINY = replace(
+    QUICK, rounds=1, live_rows=(20,), history_commits=(2, 4), vector_rows=5, dense=(3, 2, 9), sparse=(9, 2, 3)
+)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("BENCH_DIR", str(tmp_path))
+    monkeypatch.delenv("OMNIGRAPH_BIN", raising=False)
+
+
+def test_cases_run_and_their_merged_results_replace_the_table(tmp_path):
+    results, page = Results(tmp_path / "results.json"), tmp_path / "performance.md"
+    run(["one-row", "history"], TINY, results)
+    run(["vectors", "views"], TINY, results)
+    page.write_text((DOCS / page.name).read_text())
+    report.write_tables(page, results.load().values())
+
+    text = page.read_text()
+    for work in (
+        "One-row delete, 20 rows",
+        "Start from a checkpoint, after 4 commits",
+        "5 nodes and 9 edges",
+    ):
+        assert work in text
+    assert f"{ENGINE}: not run" in text and "200,000 rows |" not in text and "## Method" in text
+
+
+def test_the_bare_loop_and_the_service_deliver(kafka, monkeypatch):
+    monkeypatch.setenv("TEST_KAFKA_BROKERS", kafka.brokers)
+    with Bench(TINY) as bench, bench.connector() as chosen:
+        path = bench.play(churned(3), 0).path
+        with serving(path, chosen) as (_, poll):
+            assert poll() == 3
+        BareLoop(path, chosen).send([(b"key", b"value")])
+        assert len(read_topic(kafka.brokers, f"{chosen['name']}.node.Person")) == 4
+
+
+@pytest.mark.parametrize(
+    ("row", "ratio", "result"),
+    [
+        (Row("", "ms", 5, "peer", 20, at_least=4), "4.00× as fast", "met"),
+        (Row("", "rows/s", 5, "peer", 20, at_least=0.5), "0.250× as fast", "**missed**"),
+        (Row("", "ms", 20, "peer", 10, at_most=1.5), "2.00× the time", "**missed**"),
+        (Row("", "ms", 5, "peer", None, at_least=4), "", "not run"),
+        (Row("", "MB", 600, under=600), "", "**missed**"),
+    ],
+)
+def test_a_verdict_follows_the_direction_of_its_unit(row, ratio, result):
+    assert report.cells(row)[3::2] == (ratio, result)
+
+
+def test_sides_that_disagree_are_not_compared():
+    with pytest.raises(Mismatch, match="peer gave 2 changes"):
+        race({"ours": lambda: Sample(1, 3), "peer": lambda: Sample(1, 2)}, 3, TINY)
