@@ -208,7 +208,9 @@ class Follower:
                 if stream.line == name and stream.selected:
                     self._tracker.lose(id, gap, line.commit)
             return
-        self._tracker.track(place, self._type_ids(place), cause, reopen=line.recheck)
+        # A plain table's key comes from the settings, which may have changed.
+        reopen = line.recheck or part.identity.kind != "graph"
+        self._tracker.track(place, self._type_ids(place), cause, reopen=reopen)
         self._journal.move(name, replace(line, recheck=False))
         for id, stream in self._journal.streams.items():
             if stream.selected:
