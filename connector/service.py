@@ -254,7 +254,7 @@ class Service:
             self._metrics.halted(None)
         if was_halted and self._session:
             self._claim()
-        if was_halted or self._logged[0]:
+        if self._logged[0] and not self._metrics.standby:
             log.info("Going on.")
         self.unready, self._failing_since, self._delay, self._logged = (
             None,

@@ -37,7 +37,7 @@ _REFUSED_SETTINGS = (
 )
 
 # librdkafka's own lines repeat what the errors say, for every broker and every attempt.
-_library_log = logging.getLogger("omnifeed.librdkafka")
+library_log = logging.getLogger("omnifeed.librdkafka")
 
 
 class KafkaUnreachable(Unreachable):
@@ -125,7 +125,7 @@ class Clients:
             f"Cannot {action} with Kafka at {self._brokers}: {detail}. Check the brokers, then try again."
         )
 
-    def note(self, error: KafkaError) -> None:
+    def _note(self, error: KafkaError) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN and not _is_refusal(self._trouble):
             self._trouble = error
 
@@ -141,7 +141,7 @@ class Clients:
             "socket.keepalive.enable": True,
             "enable.metrics.push": False,
         }
-        own = {"bootstrap.servers": self._brokers, "logger": _library_log, "error_cb": self.note}
+        own = {"bootstrap.servers": self._brokers, "logger": library_log, "error_cb": self._note}
         try:
             return kind({**common, **defaults, **self.settings.kafka.client, **own, **fixed})
         except (KafkaException, ValueError, TypeError) as error:

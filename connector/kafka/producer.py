@@ -16,7 +16,7 @@ from ...store.errors import Halt, Reason
 from ..follow.destination import OMITTED_HEADER, SEQ_HEADER
 from ..records.events import OVERHEAD, Events, Message
 from ..records.formats import FORMATS
-from .clients import TIMEOUT, KafkaUnreachable
+from .clients import TIMEOUT, KafkaUnreachable, library_log
 from .topics import Topics
 
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
@@ -38,6 +38,16 @@ class Renew(KafkaUnreachable):
     """Nothing is wrong, but going on takes a new producer."""
 
 
+class _CoordinatorWatch:
+    """Stands in for the logger: only its log tells that librdkafka lost the coordinator and asked again."""
+
+    lost = False
+
+    def log(self, level: int, format: str, facility: str, client: str, text: str) -> None:
+        self.lost |= facility == "FAIL" and "TxnCoordinator" in text
+        library_log.log(level, format, facility, client, text)
+
+
 class Transactions:
     """Making one fences every earlier producer of this connector, and settles its last transaction."""
 
@@ -46,7 +56,7 @@ class Transactions:
         settings = self._clients.settings
         self._tombstones, self._headers = settings.kafka.tombstones, FORMATS[settings.format].seq_in_header
         self._too_large: tuple[str, int] | None = None
-        self._disturbed = self._spent = False
+        self._spent, self._coordinator = False, _CoordinatorWatch()
         # A topic's limit is on whole batches, which must not grow past it however small their records.
         self._batch_bytes = min(
             int(settings.kafka.client.get("batch.size", _LARGEST_BATCH)), topics.smallest_limit()
@@ -56,7 +66,9 @@ class Transactions:
             "batch.size": max(self._batch_bytes - OVERHEAD, 1),
             "delivery.report.only.error": True,
             "on_delivery": self._undelivered,
-            "error_cb": self._note,
+            "logger": self._coordinator,
+            "log_level": 7,
+            "log.connection.close": True,
         }
         self._producer = self._clients.producer(_DEFAULTS, fixed)
         self.timeout = (
@@ -66,15 +78,13 @@ class Transactions:
         try:
             with self._trying("start transactions"):
                 self._producer.init_transactions(3 * TIMEOUT)
-                self._producer.poll(0)
         except BaseException:
             self.discard()  # It would go on trying, and fence whoever is at work when it gets through.
             raise
-        self._disturbed = False
 
     def begin(self) -> None:
         if self._spent:
-            raise Renew("The last transaction was slow to end, or a connection broke.")
+            raise Renew("The last transaction was slow to end, or the connection to its coordinator broke.")
         with self._trying("begin a transaction"):
             self._producer.begin_transaction()
 
@@ -126,10 +136,10 @@ class Transactions:
         try:
             self._producer.poll(0)
         except (KafkaException, SystemError):
-            self._disturbed = True
+            self._spent = True
         # librdkafka lacks KIP-890. If it sent the request twice, the first may still be on its way, and
         # would end the next transaction half done. A new producer's epoch shuts that out.
-        self._spent = self._disturbed or time.monotonic() - started > _SLOW_END_SECONDS
+        self._spent |= self._coordinator.lost or time.monotonic() - started > _SLOW_END_SECONDS
 
     def _send_events(self, events: Events) -> None:
         topic, produce = events.topic, self._producer.produce
@@ -176,10 +186,6 @@ class Transactions:
             self._too_large = max(
                 self._too_large or ("", 0), (message.topic() or "", size), key=lambda found: found[1]
             )
-
-    def _note(self, error: KafkaError) -> None:
-        self._disturbed = True
-        self._clients.note(error)
 
     @contextmanager
     def _trying(self, action: str) -> Iterator[None]:

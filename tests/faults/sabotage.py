@@ -1,0 +1,60 @@
+"""Changes made to a connector's process before it starts."""
+
+import tempfile
+
+from confluent_kafka import Producer
+
+from omnifeed.connector import service
+from omnifeed.connector.follow import replay
+from omnifeed.connector.kafka import clients
+from omnifeed.connector.kafka.producer import Transactions
+from omnifeed.connector.kafka.publisher import Publisher
+
+
+def checkpoint_after_the_commit():
+    """At least once: a crash in between repeats events."""
+    _move_checkpoint(before=False)
+
+
+def checkpoint_before_the_commit():
+    """At most once: a crash in between loses events."""
+    _move_checkpoint(before=True)
+
+
+def _move_checkpoint(before):
+    send, commit, held = Transactions.send, Transactions.commit, []
+
+    def hold(self, record):
+        return held.append(record) if record.topic.endswith(".checkpoint") else send(self, record)
+
+    def write(self):
+        record = held.pop()
+        producer = Producer({"bootstrap.servers": self._clients.settings.kafka.brokers})
+        producer.produce(record.topic, record.value, record.key)
+        producer.flush()
+
+    def commit_apart(self):
+        if before:
+            write(self)
+        commit(self)
+        if not before:
+            write(self)
+
+    Transactions.send, Transactions.commit = hold, commit_apart
+    Publisher._check_topics = lambda *_: None
+
+
+def full_scratch():
+    """Every scratch file is /dev/full, and a sort spills at once."""
+    tempfile.TemporaryFile = lambda **_: open("/dev/full", "r+b")  # noqa: SIM115
+    replay._MEMORY = 1
+
+
+def producer_never_renewed():
+    """It ignores the signs that a request to commit was sent twice."""
+    Transactions._spent = property(lambda _: False, lambda *_: None)
+
+
+def impatient():
+    """The minute of `--once` is three seconds, and the wait for a broker and the longest backoff one."""
+    service._ONCE_PATIENCE_SECONDS, service._LONGEST_RETRY_SECONDS, clients.TIMEOUT = 3.0, 1.0, 1.0

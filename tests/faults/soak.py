@@ -1,0 +1,171 @@
+"""`python -m tests.faults.soak --faults 1000 [--seed N] [--round N]`. docs/faults.md has the method."""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from contextlib import ExitStack, suppress
+from functools import cache
+from itertools import count
+from pathlib import Path
+from random import Random
+
+from tests.faults import kafka_faults as kafka
+from tests.faults import process_faults as process
+from tests.faults import storage_faults as storage
+from tests.faults.nursery import Nursery
+from tests.faults.rig import Rig
+from tests.support.kafka import Cluster
+from tests.support.s3 import S3
+
+#: Drawn by weight in every round. The quicker a fault, the more often.
+USUAL = {
+    process.kill_at_a_random_time: 12,
+    process.kill_at_a_request: 12,
+    process.kill_in_a_split_commit: 6,
+    process.kill_in_a_resnapshot: 2,
+    process.kill_in_a_views_install: 2,
+    process.kill_with_the_commit_under_way: 4,
+    process.sigterm: 6,
+    process.pause_past_the_timeout: 2,
+    process.second_instance: 2,
+    process.zombie: 2,
+    kafka.connections_cut: 12,
+    kafka.commit_reply_dropped: 10,
+    kafka.commit_reply_delayed: 2,
+    kafka.commit_never_confirmed: 2,
+    kafka.commit_request_twice: 4,
+    kafka.checkpoint_ends_in_an_abort: 3,
+    kafka.checkpoint_behind_an_open_transaction: 2,
+}
+#: Taken in turn, two of each list in a round on the disk and one broker.
+HALTING = [
+    storage.damaged_data_file,
+    storage.damaged_deletion_file,
+    storage.damaged_manifest,
+    storage.scratch_disk_full,
+    kafka.broker_killed,
+    kafka.broker_paused,
+    kafka.checkpoint_compacted,
+]
+NEEDING_A_RESYNC = [
+    kafka.topic_deleted,
+    kafka.topic_made_again,
+    kafka.partitions_added,
+    kafka.checkpoint_deleted,
+    kafka.checkpoint_garbage,
+    storage.cleanup_during_a_read,
+    storage.restored_from_a_backup,
+]
+ON_S3 = [storage.s3_errors, storage.s3_timeouts, storage.s3_cut_responses]
+ON_THREE_BROKERS = [kafka.leader_lost, kafka.coordinator_lost]
+EAGER_CLEANER = {"log.cleaner.backoff.ms": 500}
+
+
+def plan(seed, number):
+    """Where a round runs, and its faults. The first six rounds have every kind that is taken in turn."""
+    random = Random(f"plan {seed} {number}")
+    faults = random.choices(list(USUAL), list(USUAL.values()), k=22)
+    if number % 15 == 5:
+        place, extra = "three brokers", ON_THREE_BROKERS * 2
+    elif number % 6 == 4:
+        place, extra = "s3", ON_S3 * 3
+    else:
+        turns = (2 * number, 2 * number + 1)
+        place, extra = (
+            "disk",
+            [kinds[turn % len(kinds)] for kinds in (HALTING, NEEDING_A_RESYNC) for turn in turns],
+        )
+    faults += extra
+    random.shuffle(faults)
+    return place, [process.kill_in_the_first_snapshot, *faults]
+
+
+def play(rig, faults):
+    """Returns the number of events that the checker has judged."""
+    for fault in faults:
+        rig.inflict(fault)
+        if rig.random.random() < 0.03:
+            rig.source.optimize()
+    return rig.judge()
+
+
+def _round(nursery, servers, seed, number, folder):
+    place, faults = plan(seed, number)
+    with ExitStack() as stack:
+        cluster = stack.enter_context(Cluster(3)) if place == "three brokers" else servers("broker")
+        s3 = servers("s3") if place == "s3" else None
+        rig = stack.enter_context(Rig(nursery, cluster, f"soak{number}", folder, f"{seed} {number}", s3=s3))
+        try:
+            events = play(rig, faults)
+        except Exception:
+            with suppress(Exception):
+                (folder / "topics.json").write_text(json.dumps(rig.read(timeout=10), default=repr, indent=1))
+            raise
+        rig.kill()
+        own = [topic for topic in rig.admin.list_topics().topics if topic.startswith(rig.topic(""))]
+        for deleted in rig.admin.delete_topics(own).values():
+            deleted.result()
+        return place, rig.struck, events, len(rig.source.history)
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Inflicts faults on a connector, and judges its topics.")
+    parser.add_argument("--faults", type=int, default=1000, help="go on until at least so many have struck")
+    parser.add_argument("--seed", type=int, default=Random().randrange(1 << 32))
+    parser.add_argument("--round", type=int, help="play only this round of the seed")
+    options = parser.parse_args()
+    struck, events, commits, rounds, failed, started = Counter(), 0, 0, 0, [], time.monotonic()
+    print(f"Seed {options.seed}", flush=True)
+    with Nursery() as nursery, ExitStack() as running:
+        servers = cache(
+            lambda kind: running.enter_context(S3() if kind == "s3" else Cluster(1, EAGER_CLEANER))
+        )
+        for number in count() if options.round is None else [options.round]:
+            folder = Path(tempfile.mkdtemp(prefix=f"soak-{options.seed}-{number}-"))
+            try:
+                place, faults, judged, written = _round(nursery, servers, options.seed, number, folder)
+            except Exception:
+                traceback.print_exc()
+                print(f"Round {number} FAILED. Its graph, logs and topics are in {folder}", flush=True)
+                failed.append(number)
+                running.close()  # It may have left the broker harmed.
+                servers.cache_clear()
+            else:
+                shutil.rmtree(folder)
+                struck, events, commits, rounds = (
+                    struck + faults,
+                    events + judged,
+                    commits + written,
+                    rounds + 1,
+                )
+                done = f"{struck.total()} in all after {time.monotonic() - started:.0f} s"
+                print(
+                    f"Round {number} ({place}): {faults.total()} faults, {judged} events; {done}", flush=True
+                )
+            if struck.total() >= options.faults or len(failed) == 5:
+                break
+    for kind in (
+        process.kill_in_the_first_snapshot,
+        *USUAL,
+        *HALTING,
+        *NEEDING_A_RESYNC,
+        *ON_S3,
+        *ON_THREE_BROKERS,
+    ):
+        print(f"{struck[kind.__name__]:6}  {kind.__name__}")
+    print(
+        f"Seed {options.seed}: {rounds} rounds passed, with {struck.total()} faults of {len(struck)} kinds, "
+        f"{commits} commits and {events} events, in {time.monotonic() - started:.0f} s. {len(failed)} rounds failed."
+    )
+    for number in failed:
+        print(f"To play it again: python -m tests.faults.soak --seed {options.seed} --round {number}")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
