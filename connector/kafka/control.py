@@ -98,8 +98,10 @@ class Control:
                 self._consumer = self._clients.consumer({"fetch.wait.max.ms": 2000})
                 self._consumer.assign([TopicPartition(self._topic, 0, self._next)])
             for message in self._consumer.consume(1000, 0):
-                if not message.error():
+                if (error := message.error()) is None:
                     self._apply(message)
+                elif error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED:
+                    raise self._clients.translate(KafkaException(error), f"read {self._topic}")
 
     def claim(
         self,

@@ -230,6 +230,8 @@ class Topics(Destination):
                         message.partition() or 0,
                         message.offset() or 0,
                     )
+                    if error and error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED:
+                        continue  # The group is never joined, so it needs no ACL.
                     if error and error.code() != KafkaError._PARTITION_EOF:
                         raise KafkaException(error)
                     # The last offset is usually a marker that is never delivered, so the end shows
