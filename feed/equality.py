@@ -86,6 +86,8 @@ def _values_differ(old: pa.Array, new: pa.Array) -> Mask:
         return np.zeros(0, bool)
     if pa.types.is_floating(type):
         old, new = old.view(_BITS[type.bit_width]), new.view(_BITS[type.bit_width])
+    elif pa.types.is_decimal(type):  # Arrow will not compare those with a negative scale.
+        old, new = old.view(pa.binary(type.byte_width)), new.view(pa.binary(type.byte_width))
     elif pa.types.is_fixed_size_list(type):
         return differs(old.flatten(), new.flatten()).reshape(len(old), -1).any(axis=1)
     elif pa.types.is_map(type):

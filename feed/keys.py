@@ -11,6 +11,10 @@ from ..store.errors import Halt, Reason
 MAX_KEY_BYTES = 32 << 10
 _NOTHING = pa.scalar(b"")
 _END = pa.scalar(b"\x00\x00")
+_WAY_ON = (
+    "Mend the row, then pass that version with `omnifeed reset --to after:COMMIT --bridge`, "
+    "or for a folder with `omnifeed reset --to snapshot`."
+)
 
 
 def order_keys(columns: Sequence[pa.Array | pa.ChunkedArray], label: str) -> pa.Array:
@@ -38,9 +42,6 @@ def order_keys(columns: Sequence[pa.Array | pa.ChunkedArray], label: str) -> pa.
             Reason.LIMIT, f"{label} has a key of {longest:,} bytes; the limit is {MAX_KEY_BYTES:,}. {_WAY_ON}"
         )
     return order
-
-
-_WAY_ON = "Mend the row, then pass that version with `omnifeed reset --to after:COMMIT --bridge`."
 
 
 def repeated_key(columns: Sequence[pa.Array | pa.ChunkedArray], label: str) -> Halt:

@@ -23,6 +23,11 @@ BLOB = pa.struct(
 TIME = pa.timestamp("ms", "UTC")
 
 
+def holds_blobs(type: pa.DataType) -> bool:
+    """A blob, or a struct or list with one inside."""
+    return type == BLOB or any(holds_blobs(type.field(at).type) for at in range(type.num_fields))
+
+
 class Kind(StrEnum):
     """What a type is. Within a commit, changes come in this order."""
 

@@ -9,9 +9,22 @@ from functools import partial
 import pyarrow as pa
 
 from .errors import Gap, NoBranch, NoSource, Replaced, UsageError
-from .model import BLOB, MAIN, Column, Commit, Identity, Kind, Pin, Role, Snapshot, Source, Type
+from .model import (
+    BLOB,
+    MAIN,
+    Column,
+    Commit,
+    Identity,
+    Kind,
+    Pin,
+    Role,
+    Snapshot,
+    Source,
+    Type,
+    choose_commit,
+)
 from .storage import Storage
-from .tables.dataset import Dataset, Version
+from .tables.dataset import DETACHED, Dataset, Version
 from .tables.refs import read_ref, ref_names
 from .tables.table import LanceTable
 from .tables.tip import Tip
@@ -47,6 +60,7 @@ class PlainTable(Source):
         self._tip = Tip(self._dataset(branch))
         self._head: Commit | None = None
         self._verified: tuple[int, object] | None = None
+        self._later_key: tuple[range, list[str]] = range(0), []
 
     def head(self) -> Commit:
         with self._lock:
@@ -54,7 +68,7 @@ class PlainTable(Source):
                 version, continues = self._tip.advance()
                 if not continues:  # What is cached may belong to an earlier life of the table.
                     self._tip.dataset.forget()
-                    self._verified = None
+                    self._verified, self._later_key = None, (range(0), [])
                 self._head = version and self._commit(version)
             if self._head is None:
                 raise Replaced(f"The table {self.name} was dropped, or its branch {self._branch} deleted.")
@@ -96,6 +110,12 @@ class PlainTable(Source):
         }
         heads = {name: self._read(dataset, dataset.latest() or 0) for name, dataset in datasets.items()}
         return {name: head for name, head in heads.items() if head}
+
+    def find(self, name: str) -> Commit:
+        """A version is read directly, since a table can have very many."""
+        number = int(name) if name.isascii() and name.isdigit() else 0
+        found = self._read(self._tip.dataset, number) if 0 < number < DETACHED else None
+        return found or choose_commit(name, [], self.branches)
 
     def _verify(self, position: Commit, head: Commit) -> None:
         """Numbers alone cannot tell a table from one made again under its name."""
@@ -171,13 +191,31 @@ class PlainTable(Source):
                     f"Version {version.number} of {self.name} has no column {wanted!r}. {advice}"
                 )
             chosen += alike
-        declared = [field for field in version.fields if field.key_position is not None]
-        declared.sort(key=lambda field: field.key_position or len(names) + 1)
-        if key := list(dict.fromkeys(chosen)) or [field.name for field in declared]:
+        if key := list(dict.fromkeys(chosen)) or _declared_key(version):
             return key
         if version.stable_row_ids:
             return [ROW_ID]
+        if (key := self._declared_later(version)) and set(key) <= set(names):
+            return key
         raise UsageError(f"The table {self.name} declares no primary key and has no stable row ids. {advice}")
+
+    def _declared_later(self, version: Version) -> list[str]:
+        """LanceDB declares a key in a version of its own, and it serves the versions before that too."""
+        known, key = self._later_key
+        if version.number not in known:
+            dataset, key = self._dataset(version.dataset.branch or MAIN), []
+            later = [number for number in dataset.numbers() if number > version.number]
+            for number in later if later and _declared_key(dataset.read(later[-1])) else ():
+                if key := _declared_key(dataset.read(number)):
+                    self._later_key = range(version.number, number), key
+                    break
+        return key
+
+
+def _declared_key(version: Version | None) -> list[str]:
+    """Position 0 is none given: those columns come last, in the schema's order."""
+    fields = [field for field in (version.fields if version else ()) if field.key_position is not None]
+    return [field.name for field in sorted(fields, key=lambda f: (not f.key_position, f.key_position))]
 
 
 class Folder(Source):

@@ -1,9 +1,8 @@
-"""Spells Arrow columns as JSON, a column at a time. docs/records.md has the table of spellings."""
+"""Spells Arrow columns as JSON, a column at a time. docs/lance.md has the table of spellings."""
 
 from __future__ import annotations
 
 import base64
-import re
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -17,6 +16,8 @@ from ...store.errors import Halt, Reason
 from ...store.model import BLOB
 
 _DAYS_OF_YEARS_0_TO_9999 = (-719_528, 2_932_896)
+_DAYS_OF_400_YEARS = 146_097
+_PADDING = pa.array([b"", b"\0", b"\0\0"], pa.large_binary())
 _PER_DAY = {"s": 86_400, "ms": 86_400_000, "us": 86_400_000_000, "ns": 86_400_000_000_000}
 _types = pa.types
 
@@ -113,7 +114,7 @@ class Spelling:
         return [pc.cast(values, TEXT)]
 
     def date(self, values: pa.Array) -> list[Part]:
-        return ['"', _calendar(values, values.view(pa.int32()), 1, "D"), '"']
+        return ['"', _calendar(values, values.view(pa.int32()), 1), '"']
 
     def timestamp(self, values: pa.Array) -> list[Part]:
         return ['"', clock_time(values), 'Z"' if values.type.tz else '"']
@@ -125,10 +126,15 @@ class Spelling:
         return [pc.cast(values.view(pa.int64()), TEXT)]
 
     def decimal(self, values: pa.Array) -> list[Part]:
-        text = pc.cast(values, TEXT)
-        if pc.any(pc.match_substring(text, "E")).as_py():  # Arrow writes very small numbers with an exponent.
-            text = pa.array([None if v is None else format(v, "f") for v in values.to_pylist()], TEXT)
-        return ['"', text, '"']
+        """From the unscaled digits, since Arrow writes some numbers with an exponent."""
+        type, scale = values.type, values.type.scale
+        whole = pa.decimal256 if _types.is_decimal256(type) else pa.decimal128
+        text = pc.cast(values.view(whole(type.precision, 0)), TEXT)
+        if scale <= 0:
+            return ['"', text, pc.if_else(pc.equal(text, scalar("0")), scalar(""), scalar("0" * -scale)), '"']
+        sign = pc.if_else(pc.starts_with(text, "-"), scalar("-"), scalar(""))
+        digits = pc.ascii_lpad(pc.ascii_ltrim(text, "-"), scale + 1, "0")
+        return ['"', sign, pc.utf8_replace_slice(digits, -scale, -scale, "."), '"']
 
     def blob(self, values: pa.Array) -> list[Part]:
         data, uri = pc.struct_field(values, "data"), pc.struct_field(values, "uri")
@@ -168,8 +174,36 @@ def join_items(items: pa.Array, lists: pa.Array) -> pa.Array:
 
 
 def encode_base64(values: pa.Array) -> pa.Array:
-    encoded = [None if value is None else base64.b64encode(value) for value in values.to_pylist()]
-    return pa.array(encoded, pa.large_binary()).view(TEXT)
+    """Pads each value to whole groups of three bytes, so that one call encodes them all."""
+    values = values.cast(pa.large_binary())
+    lengths = pc.binary_length(values).fill_null(0).to_numpy()
+    short = -lengths % 3
+    padded = pc.binary_join_element_wise(values, _PADDING.take(short), _PADDING[0], null_handling="replace")
+    offsets = np.zeros(len(values) + 1, np.int64)
+    np.cumsum((lengths + short) // 3 * 4, out=offsets[1:])
+    data = memoryview(padded.buffers()[2] or b"")[: offsets[-1] // 4 * 3]
+    text = np.frombuffer(bytearray(base64.b64encode(data)), np.uint8)
+    for count in (1, 2):
+        text[offsets[1:][short >= count] - count] = ord("=")
+    valid = values.is_valid().to_numpy(zero_copy_only=False) if values.null_count else None
+    validity = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
+    return pa.Array.from_buffers(TEXT, len(values), [validity, pa.py_buffer(offsets), pa.py_buffer(text)])
+
+
+def twos_complement(values: pa.Array) -> pa.Array:
+    """Unscaled decimals, or integers, in the fewest bytes with the greatest first. A null gives any."""
+    values = values.cast(pa.decimal128(20, 0)) if _types.is_integer(values.type) else values
+    width = values.type.byte_width
+    stored = np.frombuffer(values.buffers()[1], np.uint8, len(values) * width, values.offset * width)
+    digits = stored.reshape(-1, width)[:, ::-1]
+    # A leading byte can go if it only repeats the sign of the next.
+    needed = np.ones(digits.shape, bool)
+    needed[:, :-1] = digits[:, :-1] != (digits[:, 1:] >> 7) * np.uint8(255)
+    kept = np.logical_or.accumulate(needed, axis=1)
+    offsets = np.zeros(len(values) + 1, np.int64)
+    np.cumsum(kept.sum(axis=1), out=offsets[1:])
+    buffers = [None, pa.py_buffer(offsets), pa.py_buffer(digits[kept])]
+    return pa.Array.from_buffers(pa.large_binary(), len(values), buffers)
 
 
 def external_place(blobs: pa.Array) -> pa.Array:
@@ -182,23 +216,22 @@ def external_place(blobs: pa.Array) -> pa.Array:
 def clock_time(values: pa.Array) -> pa.Array:
     """ISO 8601 without the zone, in UTC if there is one, to the millisecond or finer."""
     unit = values.type.unit
-    text = _calendar(values.view(pa.timestamp(unit)), values.view(pa.int64()), _PER_DAY[unit], unit)
+    text = _calendar(values.view(pa.timestamp(unit)), values.view(pa.int64()), _PER_DAY[unit])
     text = pc.replace_substring(text, " ", "T")
     return concat([text, ".000"], len(values)) if unit == "s" else text
 
 
-def _calendar(values: pa.Array, counts: pa.Array, per_day: int, unit: str) -> pa.Array:
+def _calendar(values: pa.Array, counts: pa.Array, per_day: int) -> pa.Array:
     least, greatest = (bound.as_py() // per_day for bound in pc.min_max(counts).values())
     if _DAYS_OF_YEARS_0_TO_9999[0] <= least and greatest <= _DAYS_OF_YEARS_0_TO_9999[1]:
         return pc.cast(values, TEXT)
-    # Arrow gives up on far years. ISO 8601 writes them with a sign.
-    far = np.datetime_as_string(counts.fill_null(0).to_numpy().astype(f"datetime64[{unit}]")).tolist()
-    return pa.array([re.sub(r"^-?\d+", _year, text) for text in far], TEXT)
-
-
-def _year(found: re.Match[str]) -> str:
-    year = int(found[0])
-    return f"{year:04}" if 0 <= year <= 9999 else f"{year:+05}"
+    # Arrow gives up on far years, but the calendar repeats every 400. ISO 8601 writes them with a sign.
+    cycles, rest = np.divmod(counts.fill_null(0).to_numpy().astype(np.int64), _DAYS_OF_400_YEARS * per_day)
+    near = pc.cast(pa.array(rest, counts.type).view(values.type), TEXT)
+    years = pc.utf8_slice_codeunits(near, 0, 4).cast(pa.int64()).to_numpy() + 400 * cycles
+    signs = pa.array(["", "-", "+"], TEXT).take((years < 0) + 2 * (years > 9999))
+    digits = pc.ascii_lpad(pa.array(np.abs(years)).cast(TEXT), 4, "0")
+    return concat([signs, digits, pc.utf8_replace_slice(near, 0, 4, "")], len(values))
 
 
 def _dump_floats(values: pa.Array, width: int | None = None) -> bytes:

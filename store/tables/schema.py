@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 
@@ -43,31 +44,38 @@ def describe(raw_fields: Sequence[bytes], schema: pa.Schema) -> tuple[Field, ...
     for field in parsed:  # Parents come before their children.
         top[field.id] = field.id if field.parent_id < 0 else top[field.parent_id]
         ids.setdefault(top[field.id], []).append(field.id)
+    positions = {field.id: _key_position(field) for field in parsed}
     fields: list[Field] = []
     for field in (field for field in parsed if field.parent_id < 0):
         arrow = schema.field(f"c{field.id}")
         metadata = {entry.key: entry.value.decode(errors="replace") for entry in field.metadata}
-        is_key = field.primary_key or metadata.get(_PRIMARY_KEY, "").lower() in ("true", "1", "yes")
-        position = field.primary_key_position if is_key else None
-        type = BLOB if _is_blob(arrow) else plain_type(arrow.type)
-        fields.append(
-            Field(field.name, arrow.name, tuple(ids[field.id]), type, arrow.nullable, metadata, position)
-        )
+        own = tuple(ids[field.id])
+        # A key inside a struct counts as the struct's, so that no part of a declared key is passed over.
+        position = next((positions[id] for id in own if positions[id] is not None), None)
+        fields.append(Field(field.name, arrow.name, own, _plain(arrow), arrow.nullable, metadata, position))
     return tuple(fields)
 
 
-def _is_blob(field: pa.Field) -> bool:
+def _key_position(field: Any) -> int | None:
+    marks = [entry.value.lower() for entry in field.metadata if entry.key == _PRIMARY_KEY]
+    is_key = field.primary_key or any(mark in (b"true", b"1", b"yes") for mark in marks)
+    return field.primary_key_position if is_key else None
+
+
+def _plain(field: pa.Field) -> pa.DataType:
     metadata = field.metadata or {}
-    extension = getattr(field.type, "extension_name", None) or metadata.get(b"ARROW:extension:name", b"")
-    return extension in ("lance.blob.v2", b"lance.blob.v2") or metadata.get(b"lance-encoding:blob") == b"true"
+    name = getattr(field.type, "extension_name", None) or metadata.get(b"ARROW:extension:name", b"").decode()
+    if name == "lance.blob.v2" or metadata.get(b"lance-encoding:blob") == b"true":
+        return BLOB
+    return pa.float32() if name == "lance.bfloat16" else _plain_type(field.type)
 
 
-def plain_type(type: pa.DataType) -> pa.DataType:
+def _plain_type(type: pa.DataType) -> pa.DataType:
     """The type without what only concerns storage: dictionaries, extensions and field metadata."""
     if pa.types.is_dictionary(type):
-        return plain_type(type.value_type)
+        return _plain_type(type.value_type)
     if isinstance(type, pa.BaseExtensionType):
-        return plain_type(type.storage_type)
+        return _plain_type(type.storage_type)
     if pa.types.is_date64(type):
         return TIME  # OmniGraph keeps a time of day in it, which pyarrow would drop.
     if pa.types.is_string_view(type):
@@ -75,13 +83,13 @@ def plain_type(type: pa.DataType) -> pa.DataType:
     if pa.types.is_binary_view(type):
         return pa.binary()
     if pa.types.is_map(type):
-        return pa.map_(plain_type(type.key_type), plain_type(type.item_type))
+        return pa.map_(_plain(type.key_field), _plain(type.item_field))
     if pa.types.is_fixed_size_list(type):
-        return pa.list_(plain_type(type.value_type), type.list_size)
+        return pa.list_(_plain(type.value_field), type.list_size)
     if pa.types.is_large_list(type):
-        return pa.large_list(plain_type(type.value_type))
+        return pa.large_list(_plain(type.value_field))
     if pa.types.is_list(type):
-        return pa.list_(plain_type(type.value_type))
+        return pa.list_(_plain(type.value_field))
     if pa.types.is_struct(type):
-        return pa.struct([(field.name, plain_type(field.type)) for field in type])
+        return pa.struct([(field.name, _plain(field)) for field in type])
     return type
