@@ -64,7 +64,7 @@ groups:
           summary: "{{ $labels.connector }} was fenced more than four times in half an hour."
           runbook_url: docs/monitoring.md#repeatedly-fenced
 
-      # A type's series appears with its first omission, which increase() alone cannot see.
+      # increase() alone cannot see a value that was omitted before the first scrape.
       - alert: OmnifeedValuesOmitted
         expr: |
           sum by (namespace, connector, type) (

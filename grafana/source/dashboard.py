@@ -20,7 +20,10 @@ def rate(name: str, *matchers: str, by: str = "connector") -> str:
 
 
 def in_range(name: str) -> str:
-    return f"round(sum(increase({series(name)}[$__range]))) or 0 * sum({series('omnifeed_build_info')})"
+    """A series that began in the range counts whole, since increase() misses what preceded its first scrape."""
+    each = series(name)
+    rise = f"(max_over_time({each}[$__range]) unless {each} offset $__range) or increase({each}[$__range])"
+    return f"round(sum({rise})) or 0 * sum({series('omnifeed_build_info')})"
 
 
 def of_owner(name: str) -> str:
@@ -179,7 +182,7 @@ def scan() -> list[Json]:
         ),
         graph(
             "Data reads per change",
-            "Read requests to data files for each insert, update or delete. "
+            "Read requests to data, deletion and index files for each insert, update or delete. "
             "On the pruned path this does not grow with the table.",
             "short",
             {"{{connector}}": per_change("omnifeed_data_reads_total")},
@@ -188,7 +191,7 @@ def scan() -> list[Json]:
         ),
         graph(
             "Bytes read per change",
-            "Bytes read from data files for each insert, update or delete. Vectors and blobs raise it.",
+            "Bytes of those reads for each insert, update or delete. Vectors and blobs raise it.",
             "bytes",
             {"{{connector}}": per_change("omnifeed_data_read_bytes_total")},
             [(None, "green"), (10 << 20, "orange")],

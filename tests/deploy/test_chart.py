@@ -102,9 +102,7 @@ def test_nothing_about_a_sidecar_can_hold_up_the_server():
     assert sidecar["restartPolicy"] == "Always"
     assert not [key for key in sidecar if key.endswith("Probe")]
     assert release.settings("crm")["on_halt"] == "hold"
-    assert {"name": "cluster", "mountPath": "/var/lib/omnigraph/cluster", "readOnly": True} in sidecar[
-        "volumeMounts"
-    ]
+    assert {"name": "cluster", "mountPath": "/srv/omnigraph", "readOnly": True} in sidecar["volumeMounts"]
     volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
     assert volumes["omnifeed-scratch"]["emptyDir"] == {}
     assert volumes["omnifeed-secret-c"]["secret"]["optional"]
@@ -113,7 +111,14 @@ def test_nothing_about_a_sidecar_can_hold_up_the_server():
     assert release.one("Service", "feed-omnifeed")["spec"]["publishNotReadyAddresses"]
 
 
-FILES, SERVER = "/var/lib/omnigraph/cluster/graphs/crm.omni", "http://127.0.0.1:8080/graphs/crm"
+def test_the_server_needs_nothing_in_the_home_of_its_images_user():
+    (server,) = rendered("sidecar-files").pods[0]["spec"]["containers"]
+    mounts = [mount["mountPath"] for mount in server["volumeMounts"]]
+    assert server["workingDir"] in mounts
+    assert not [path for path in mounts if path.startswith("/var/lib/omnigraph/")]
+
+
+FILES, SERVER = "/srv/omnigraph/graphs/crm.omni", "http://127.0.0.1:8080/graphs/crm"
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ class Prometheus:
     def history(self, query: str, connector: str = ".+") -> list[float]:
         """Every value of a panel's query since the start, with Grafana's variables filled in."""
         query = (
-            query.replace("$connector", connector).replace("$__rate_interval", "5s").replace("$__range", "5m")
+            query.replace("$connector", connector).replace("$__rate_interval", "5s").replace("$__range", "1h")
         )
         found = self._ask("query_range", query=query, start=self._since, end=time.time() + 0.25, step=0.25)
         return [float(value) for series in found for _, value in series["values"]]
@@ -160,6 +160,7 @@ def test_every_panel_shows_what_real_connectors_do_and_lag_grows_while_kafka_is_
         assert (shown("Read figures", "crm")[-1], shown("Read figures", "served")[-1]) == (0, 1)
         assert shown("Data reads per change", "served") == []
         assert (shown("Errors", "served")[-1], shown("Values omitted", "crm")[-1]) == (0, 0)
+        assert shown("Values omitted", "docs")[-1] == metrics.now("sum(omnifeed_values_omitted_total)")
         assert shown("Snapshot progress", "crm")[-1] == 1
 
         scraped = [

@@ -57,8 +57,9 @@ server:
     tag: v0.10.0
     pullPolicy: IfNotPresent
   port: 8080
-  # OMNIGRAPH_CLUSTER: an object storage URI, or the path at which the volume is mounted.
-  cluster: /var/lib/omnigraph/cluster
+  # OMNIGRAPH_CLUSTER: an object storage URI, or the path at which the volume is mounted. Keep it out of
+  # /var/lib/omnigraph, the home of the image's own user, which Debian 13 closes to every other user.
+  cluster: /srv/omnigraph
   # Required when `cluster` is a path: the PersistentVolumeClaim that holds the applied cluster.
   existingClaim: ""
   volumeName: cluster

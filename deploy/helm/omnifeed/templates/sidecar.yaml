@@ -24,6 +24,8 @@ spec:
         - name: omnigraph
           image: {{ printf "%s:%s" $server.image.repository $server.image.tag | quote }}
           imagePullPolicy: {{ $server.image.pullPolicy }}
+          {{- /* The image's own is its user's home, which the pod's user may not be allowed to enter. */}}
+          workingDir: /tmp
           {{- $fixed := dict "OMNIGRAPH_CLUSTER" $server.cluster "OMNIGRAPH_BIND" (printf "0.0.0.0:%d" (int $server.port)) }}
           {{- include "omnifeed.environment" (list $server $fixed false) | nindent 10 }}
           ports:
