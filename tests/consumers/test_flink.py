@@ -1,0 +1,142 @@
+"""Real Flink SQL jobs on the topics, declared by nothing but what `omnifeed ddl` prints."""
+
+import json
+import re
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+
+from tests.consumers import java
+from tests.consumers.tables import expected_rows, write_every_type
+from tests.support.cli import Connector, omnifeed
+from tests.support.graphs import Player
+from tests.support.topics import Published
+
+pytestmark = [pytest.mark.flink, pytest.mark.timeout(900)]
+
+# The jobs are streaming ones. This only lets them end.
+TO_THE_END = "/*+ OPTIONS('scan.bounded.mode' = 'latest-offset') */"
+TOTALS = f"SELECT COUNT(*) AS people, SUM(age) AS years FROM Person {TO_THE_END}"
+
+
+@pytest.fixture(scope="module")
+def flink(tmp_path_factory):
+    """Runs statements in one session, and gives each query's final table."""
+    job = java.compiled("Job", java.flink_jars(), tmp_path_factory.mktemp("flink"))
+    return lambda *statements: [final(log) for log in job("".join(f"{each};\n" for each in statements))]
+
+
+def final(changelog):
+    """Applies a changelog as a sink would. To retract a row that is not there is an error."""
+    rows = []
+    for kind, row in changelog:
+        (rows.append if kind.startswith("+") else rows.remove)(row)
+    return rows
+
+
+def declare(connector):
+    """The connector's tables, in a database of their own."""
+    ddl = connector("ddl", "--for", "flink").stdout
+    return f"CREATE DATABASE `{connector.name}`;\nUSE `{connector.name}`;\n{ddl}"
+
+
+def select(table):
+    return f"SELECT * FROM `{table}` {TO_THE_END}"
+
+
+def by_id(rows):
+    assert len({row["id"] for row in rows}) == len(rows)
+    return {row["id"]: row for row in rows}
+
+
+def exported(recording):
+    """By type. Java leaves out a fraction of a second that is zero."""
+    state = {type: rows for (_, type), rows in recording.state().items()}
+    return json.loads(json.dumps(state).replace('.000Z"', 'Z"'))
+
+
+def totals(recording):
+    people = recording.state()["node", "Person"].values()
+    return [{"people": len(people), "years": sum(person["age"] or 0 for person in people)}]
+
+
+@pytest.mark.parametrize(("graph", "busiest"), [("basics", "Person"), ("types", "Every")])
+def test_the_final_tables_equal_the_engines_export(graph, busiest, flink, recorded, kafka, name):
+    recording = recorded(graph)
+    types, expected = sorted({c["type"]["name"] for c in recording.changes()}), exported(recording)
+    changes = Connector(recording.graph, kafka.brokers, name)
+    upserts = Connector(recording.graph, kafka.brokers, f"{name}-upsert", {"format": "upsert"})
+    for connector in (changes, upserts):
+        connector.once("--start", "beginning")
+    tables = flink(declare(changes), *map(select, types), declare(upserts), select(busiest))
+    assert expected.keys() <= set(types)
+    assert list(map(by_id, tables)) == [expected.get(type, {}) for type in (*types, busiest)]
+
+
+def test_the_extremes_of_every_property_type_and_every_arrow_type_arrive_whole(
+    flink, recorded, kafka, name, tmp_path
+):
+    types = recorded("types")
+    Player(types.graph).play(until=2)
+    graph = Connector(types.graph, kafka.brokers, name)
+    write_every_type(tmp_path / "every.lance")
+    table = Connector(tmp_path / "every.lance", kafka.brokers, f"{name}-table", {"source.key": ["n"]})
+    for connector in (graph, table):
+        connector.once()
+    nodes, rows = flink(declare(graph), select("Every"), declare(table), select("every"))
+
+    (full,) = (c["after"] for c in types.changes() if (c["id"], c["op"]) == ("full", "insert"))
+    times = {"dt": "2024-02-29T12:34:56.789Z", "ldt": ["1969-12-31T23:59:59.999Z", "2030-01-01T00:00:00Z"]}
+    read, vector = by_id(nodes)["full"], full["properties"].pop("v")
+    assert (np.float32(read.pop("v")) == np.float32(vector)).all()  # Java prints the least float otherwise.
+    assert read == {"id": "full"} | full["properties"] | times
+    assert sorted(rows, key=lambda row: row["n"]) == expected_rows("in_flink")
+
+
+def test_a_count_and_a_sum_stay_right_after_a_resnapshot_and_a_gap(flink, recorded, kafka, name, tmp_path):
+    basics = recorded("basics")
+    player, again = Player(basics.graph), Connector(basics.graph, kafka.brokers, name)
+    player.play(until=8)
+    again.once()
+    player.play(until=12)
+    again.once()
+    again("resnapshot")
+    player.play()
+    again.once()
+
+    cleanup, live = recorded("cleanup"), tmp_path / "crm.omni"
+    gap = Connector(live, kafka.brokers, f"{name}-gap", {"on_gap": "resnapshot"})
+    for stage in ("early.omni", "graph.omni"):
+        shutil.rmtree(live, ignore_errors=True)
+        shutil.copytree(cleanup.folder / stage, live)
+        gap.once()
+    recovery = [e for e in Published(gap).events("node.Person") if e["source"].get("reason") == "gap"]
+    assert {event["op"] for event in recovery} == {"r", "d"}
+
+    careless = "SET 'table.exec.source.cdc-events-duplicate' = 'false'"
+    after_gap, after_resnapshot, doubled = flink(
+        declare(gap), TOTALS, declare(again), TOTALS, careless, TOTALS
+    )
+    assert after_gap == totals(cleanup)
+    assert after_resnapshot == totals(basics)
+    assert doubled[0]["people"] > after_resnapshot[0]["people"]
+
+
+def test_tables_declared_at_the_head_read_a_history_of_schema_changes(flink, recorded, kafka, name):
+    schema = recorded("schema")
+    connector = Connector(schema.graph, kafka.brokers, name, {"start": "beginning"})
+    connector.once()
+    expected = exported(schema)
+    assert list(map(by_id, flink(declare(connector), *map(select, expected)))) == list(expected.values())
+
+
+@pytest.mark.parametrize("mechanism", ["PLAIN", "SCRAM-SHA-512"])
+def test_the_login_module_is_one_that_flinks_kafka_connector_has(mechanism, recorded):
+    client = {"kafka.client": {"security.protocol": "SASL_SSL", "sasl.mechanism": mechanism}}
+    ddl = omnifeed("ddl", "--for", "flink", recorded("basics").graph, settings=client).stdout
+    (module,) = set(re.findall(r"'(\S+) required ", ddl))
+    (jar,) = (jar for jar in java.flink_jars() if jar.name.startswith("flink-sql-connector-kafka"))
+    with zipfile.ZipFile(jar) as classes:
+        assert module.replace(".", "/") + ".class" in classes.namelist()
