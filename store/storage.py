@@ -30,6 +30,7 @@ _PASSING = re.compile(
     r"Generic (S3|GCS|MicrosoftAzure|HTTP)|error sending request|timed out|Failed to get AWS credentials"
     r"|Input/output error|Stale file handle|Too many open files|attempts"
 )
+_NO_SCRATCH = re.compile(r"No space left|Disk quota exceeded|File too large|temporary directory")
 _DAMAGED = re.compile(r"416 Range Not Satisfiable|InvalidRange")
 _SOURCE_LINE = re.compile(r",? (location: )?/\S+\.rs:\d+:\d+")
 
@@ -151,7 +152,7 @@ def _with_defaults(options: Mapping[str, str]) -> dict[str, str]:
 def _translate(error: BaseException, what: str) -> OmnifeedError:
     text = _SOURCE_LINE.sub("", str(error)).strip().rstrip(".")[:600]
     number = getattr(error, "errno", None)
-    if number in (errno.ENOSPC, errno.EROFS) or "No space left" in text or "temporary directory" in text:
+    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS) or _NO_SCRATCH.search(text):
         return Halt(Reason.SCRATCH, f"Cannot write to the scratch folder: {text}. Give TMPDIR room.")
     if number == errno.EACCES or _DENIED.search(text):
         return Halt(
@@ -161,6 +162,10 @@ def _translate(error: BaseException, what: str) -> OmnifeedError:
         )
     if number in (errno.ENOENT, errno.ENOTDIR) or _MISSING.search(text):
         return Missing(f"A file of {what} is missing: {text}")
+    if "cannot be read by this version of Lance" in text:
+        return Halt(
+            Reason.UNKNOWN_FORMAT, f"A newer Lance wrote {what}: {text}. Upgrade omnifeed and pylance."
+        )
     if not _DAMAGED.search(text) and (number or _PASSING.search(text)):
         return Unreachable(f"Cannot read {what}: {text}. Check the storage, then try again.")
     return corrupt(f"Cannot decode {what}: {text}")

@@ -6,7 +6,7 @@ from confluent_kafka import Producer
 
 from omnifeed.connector import service
 from omnifeed.connector.follow import replay
-from omnifeed.connector.kafka import clients
+from omnifeed.connector.kafka import clients, producer, topics
 from omnifeed.connector.kafka.producer import Transactions
 from omnifeed.connector.kafka.publisher import Publisher
 
@@ -29,9 +29,9 @@ def _move_checkpoint(before):
 
     def write(self):
         record = held.pop()
-        producer = Producer({"bootstrap.servers": self._clients.settings.kafka.brokers})
-        producer.produce(record.topic, record.value, record.key)
-        producer.flush()
+        plain = Producer({"bootstrap.servers": self._clients.settings.kafka.brokers})
+        plain.produce(record.topic, record.value, record.key)
+        plain.flush()
 
     def commit_apart(self):
         if before:
@@ -56,5 +56,6 @@ def producer_never_renewed():
 
 
 def impatient():
-    """The minute of `--once` is three seconds, and the wait for a broker and the longest backoff one."""
-    service._ONCE_PATIENCE_SECONDS, service._LONGEST_RETRY_SECONDS, clients.TIMEOUT = 3.0, 1.0, 1.0
+    """The minute of `--once` is three seconds, and the waits for a broker are short."""
+    service._ONCE_PATIENCE_SECONDS, service._LONGEST_RETRY_SECONDS = 3.0, 1.0
+    clients.TIMEOUT, producer.TIMEOUT, topics.TIMEOUT = 1.0, 1.0, 2.0
