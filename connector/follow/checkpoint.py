@@ -181,6 +181,9 @@ def parse_checkpoint(data: bytes) -> Checkpoint:
         raise _unreadable("it has no format version")
     try:
         checkpoint = _adapter().validate_python(stored)
+        checkpoint.to_json()
+    except orjson.JSONEncodeError as error:
+        raise _unreadable("it holds a number that is too large") from error
     except ValidationError as error:
         problem = error.errors()[0]
         raise _unreadable(f"{'.'.join(map(str, problem['loc']))[:100]}: {problem['msg']}") from error

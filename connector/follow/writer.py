@@ -39,7 +39,7 @@ class Writer:
         checkpoint = checkpoint or blank_checkpoint(settings, source)
         self.rules = Rules(settings, checkpoint.rules, views_only=views_only)
         require_graph_files(settings, source)
-        check_rules(self.rules, source, settings.views)
+        check_rules(self.rules, source, settings.views, checkpoint.streams)
         paths = bind_paths(settings, source, checkpoint.streams, self.rules)
         self.journal = Journal(settings.connector, source.name, checkpoint)
         self.tracker = Tracker(settings, self.journal, destination, self.rules, paths)

@@ -40,6 +40,8 @@ def parse_contract(text: bytes | str) -> Contract:
     if unknown := set(ir.get("features", ())) - _FEATURES:
         raise ValueError(f"the schema uses the unknown feature {min(unknown)}")
     ids = {t["type_id"]: (t["type_id"], t["table_incarnation_id"]) for t in ir["nodes"] + ir["edges"]}
+    if not all(type(part) is int and 0 <= part < 1 << 64 for id in ids.values() for part in id):
+        raise ValueError("a type's id is not a number")
     ends = {
         ids[edge["type_id"]]: (ids[edge["from_type"]["type_id"]], ids[edge["to_type"]["type_id"]])
         for edge in ir["edges"]

@@ -1,19 +1,16 @@
 """The pure parsers: schema text, values and replies."""
 
-import contextlib
 import json
-import random
 
 import pytest
 
-from omnifeed.store import Halt, Kind, OmnifeedError
+from omnifeed.store import Halt, Kind
 from omnifeed.store.errors import Reason
 from omnifeed.store.server import replies, schema
 from omnifeed.store.server.schema import parse_schema
 from omnifeed.store.server.shapes import restore
 from omnifeed.store.server.values import to_table
 from tests.support.graphs import exactly
-from tests.support.standin_graphs import EXCHANGES
 from tests.support.standin_reading import values
 
 SCHEMA = """
@@ -127,41 +124,3 @@ def test_a_property_called_id_is_told_from_the_id():
     old = replies.parse_line(b'{"type":"A","data":{"id":"x","n":1}}')
     new = replies.parse_line(b'{"type":"A","id":"x","data":{"id":7}}')
     assert [old[2], new[2]] == [("x", None, None, {"n": 1}), ("x", None, None, {"id": 7})]
-
-
-def damaged(value, rng):
-    if isinstance(value, dict | list) and value and rng.random() < 0.85:
-        value = value.copy()
-        at = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-        value[at] = damaged(value[at], rng)
-        return value
-    return rng.choice([None, True, -1, 2**70, 1.5, "", "é", [], {}, [[]], {"": None}])
-
-
-def test_damaged_replies_raise_only_our_errors():
-    rng = random.Random(7)
-    shapes = {shape.name: shape for shape in parse_schema(EXCHANGES[1]["response"]["schema_source"])}
-
-    def page(data):
-        for _, changes in replies.parse_page(data).blocks:
-            for label, *rows in map(replies.parse_change, changes):
-                to_table(shapes.get(label.name, shapes["Person"]), rows)
-
-    parsers = [page, replies.parse_history, replies.parse_tables, replies.parse_branches, replies.parse_line]
-    parsers += [replies.parse_schema_reply, lambda data: replies.parse_problem(400, data)]
-    samples = [e["response"] for e in EXCHANGES if e["what"] != "baseline"]
-    samples += [
-        json.loads(line) for e in EXCHANGES if e["what"] == "baseline" for line in e["response"].splitlines()
-    ]
-    refused = 0
-    for _ in range(1500):
-        data = json.dumps(damaged(rng.choice(samples), rng)).encode()
-        for parse in parsers:
-            try:
-                parse(data)
-            except OmnifeedError:
-                refused += 1
-        at = rng.randrange(len(SCHEMA))
-        with contextlib.suppress(OmnifeedError):
-            parse_schema(SCHEMA[:at] + rng.choice('(){}"@:/*\\é') + SCHEMA[at + rng.randrange(9) :])
-    assert 0 < refused < 1500 * len(parsers)

@@ -1,0 +1,77 @@
+"""Every release must go on from the checkpoints in `checkpoints/`. Add to them; never rewrite them.
+
+Each was written by a connector named `crm` that followed the recorded graph `basics` with `SETTINGS`.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+from confluent_kafka import Producer
+from confluent_kafka.admin import NewTopic
+
+from omnifeed.connector.follow.checkpoint import FORMAT_VERSION
+from omnifeed.connector.kafka.checkpoints import KEY
+from tests.support.cli import Connector, omnifeed
+from tests.support.kafka import admin
+from tests.support.topics import Published
+
+FOLDER = Path(__file__).with_name("checkpoints")
+SETTINGS = {
+    "select": {"mask": ["Company.name"], "hash": ["WorksAt.role"], "hash_key": "a long key"},
+    "views": {"employment": {"path": ["WorksAt"]}},
+}
+
+
+def plant(connector, stored):
+    """Makes the topics that the checkpoint names, and stores it."""
+    text = json.dumps(stored).replace('"crm.', f'"{connector.name}.')
+    names = [stream["topic"]["name"] for stream in json.loads(text)["streams"].values()]
+    topic, client = f"{connector.name}.checkpoint", admin(connector.brokers)
+    compact = {"cleanup.policy": "compact"}
+    for made in client.create_topics([NewTopic(n, 1, 1, config=compact) for n in (*names, topic)]).values():
+        made.result()
+    producer = Producer({"bootstrap.servers": connector.brokers})
+    producer.produce(topic, text, KEY)
+    assert producer.flush(60) == 0
+
+
+def essence(event):
+    source = event["source"]
+    where = source["seq"], source["commit_id"], source["table"]
+    return where, event["op"], event["before"], event["after"], event["transaction"]
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.json")), ids=lambda path: path.stem)
+def test_a_stored_checkpoint_gives_exactly_the_rest(recorded, kafka, name, path):
+    graph, stored = recorded("basics").graph, json.loads(path.read_text())
+    start = "snapshot" if "snapshot" in path.stem else "beginning"
+    whole = omnifeed("changes", graph, "--start", start, settings=SETTINGS).lines
+    assert 0 < stored["seq"] < len(whole)
+    connector = Connector(graph, kafka.brokers, name, SETTINGS)
+    plant(connector, stored)
+    connector.once()
+    published = Published(connector)
+    assert list(map(essence, published.events())) == list(map(essence, whole[stored["seq"] :]))
+    first = published.values("transaction")[0]
+    assert first["status"] == ("BEGIN" if "finished" in path.stem else "END")
+    if first["status"] == "END":
+        assert first["event_count"] == sum(event["transaction"]["id"] == first["id"] for event in whole)
+    assert published.values("schema") == []
+
+
+def test_each_kind_is_kept_for_every_format_version():
+    kinds = ("finished", "in-commit", "in-snapshot")
+    wanted = {f"v{version}-{kind}" for version in range(1, FORMAT_VERSION + 1) for kind in kinds}
+    assert wanted <= {path.stem for path in FOLDER.glob("*.json")}
+
+
+@pytest.mark.parametrize(
+    "command", [["run", "--once"], ["reset", "--to", "snapshot", "--yes"]], ids=lambda c: c[0]
+)
+def test_a_checkpoint_from_a_newer_release_is_refused_and_kept(recorded, kafka, name, command):
+    stored = json.loads((FOLDER / "v1-finished.json").read_text()) | {"format_version": FORMAT_VERSION + 1}
+    connector = Connector(recorded("basics").graph, kafka.brokers, name, SETTINGS)
+    plant(connector, stored)
+    assert "a newer release of omnifeed wrote" in connector(*command, status=3).messages
+    assert [c["format_version"] for c in Published(connector).values("checkpoint")] == [FORMAT_VERSION + 1]

@@ -1,0 +1,143 @@
+"""Settings as people really write and save them."""
+
+import codecs
+import re
+
+import pytest
+
+from omnifeed.connector.settings.load import _dotted_keys, load_settings
+from omnifeed.connector.settings.model import Settings
+from omnifeed.store import UsageError
+from tests.support.cli import omnifeed
+from tests.support.graphs import CHECKOUT
+
+CLEAN = """name: crm
+source:
+  uri: s3://lake/crm.omni
+  branch: team/zoë
+format: upsert
+poll_interval: 250ms
+select:
+  types: [Person, On]
+  exclude_properties: ["*.body"]
+kafka:
+  brokers: a:9092,b:9092
+  partitions: 3
+  client:
+    sasl.password: "0123"
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *assignments, **flags):
+        path = tmp_path / "omnifeed.yaml"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_settings(str(path), assignments, flags)
+
+    return load
+
+
+def test_a_clean_file_is_read_as_written(load):
+    settings = load(CLEAN)
+    assert (settings.connector, settings.uri, settings.poll_seconds) == ("crm", "s3://lake/crm.omni", 0.25)
+    assert (settings.select.types, settings.select.exclude_properties) == (("Person", "On"), ("*.body",))
+    assert (settings.kafka.partitions, settings.kafka.client) == (3, {"sasl.password": "0123"})
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        codecs.BOM_UTF8 + CLEAN.encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "  \n").rstrip(),
+        f"---\n# A comment\n{CLEAN}...\n",
+        CLEAN.replace("upsert", "Upsert").replace("250ms", "250 MS"),
+        CLEAN.replace("poll_interval", "pollInterval").replace("exclude_properties", "Exclude-Properties"),
+        CLEAN.replace("a:9092,b:9092", "[PLAINTEXT://a:9092/, b:9092]"),
+        CLEAN.replace("[Person, On]", "Person, On").replace("partitions: 3", 'partitions: "3"'),
+        CLEAN.replace('sasl.password: "0123"', "sasl: {password: 0123}"),
+        CLEAN.replace("team/zoë", "team/zoë/") + "on_gap:\n",
+    ],
+    ids=range(11),
+)
+def test_other_ways_of_saving_it_give_the_same_settings(load, saved):
+    assert load(saved) == load(CLEAN)
+
+
+def test_a_source_with_a_trailing_slash_or_another_case_is_the_same_source(load):
+    assert load(CLEAN.replace("s3://lake/crm.omni", "S3://lake/crm.omni/")).uri == "s3://lake/crm.omni"
+
+
+def test_the_default_name_is_the_sources_with_its_branch(load):
+    assert load("source: /data/crm.omni/").connector == "crm"
+    assert load("source: {uri: /data/crm.omni, branch: team/x}").connector == "crm-team_x"
+    assert load("source: https://host/graphs/crm").connector == "crm"
+
+
+def test_flags_beat_variables_which_beat_the_file(load, monkeypatch):
+    monkeypatch.setenv("OMNIFEED_NAME", "variable")
+    monkeypatch.setenv("OMNIFEED_KAFKA_PARTITIONS", "5")
+    monkeypatch.setenv("OMNIFEED_KAFKA_CLIENT_SASL_USERNAME", "feed")
+    monkeypatch.setenv("OMNIFEED_PORT", "tcp://127.0.0.1:9464")
+    settings = load(CLEAN, "select.mask=[*.email, Person.name]", name="flag")
+    assert (settings.name, settings.kafka.partitions, settings.format) == ("flag", 5, "upsert")
+    assert settings.kafka.client == {"sasl.password": "0123", "sasl.username": "feed"}
+    assert settings.select.mask == ("*.email", "Person.name")
+
+
+def test_a_variable_is_text_whatever_it_holds(load, monkeypatch):
+    monkeypatch.setenv("SECRET", "a: [b # ${c}\n")
+    settings = load("kafka: {client: {sasl.password: '${SECRET}', client.id: '$${SECRET}'}}")
+    assert settings.kafka.client == {"sasl.password": "a: [b # ${c}", "client.id": "${SECRET}"}
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("kafka: {partitons: 3}", "Did you mean kafka.partitions?"),
+        ("brokers: a:9092", "Did you mean kafka.brokers?"),
+        ("kafka: {partitions: many}", "kafka.partitions is wrong"),
+        ("format: avro", "'debezium', 'debezium-schema', 'upsert' or 'omnigraph'"),
+        ("start: yesterday", "after:<commit>"),
+        ("poll_interval: soon", "such as 100ms"),
+        ("name: a.b", "letters, digits"),
+        ("name: a\nname: b", "Line 2"),
+        ("name: a\n---\nname: b", "2 YAML documents"),
+        ("kafka:\n\tpartitions: 3", "not tabs"),
+        ("- name", "does not hold settings"),
+        ("source: {token: '${NOT_SET_ANYWHERE}'}", "NOT_SET_ANYWHERE, which is not set"),
+        ("select: {hash: [Person.name]}", "hash_key"),
+        ("kafka: {client: {acks: 1}}", "exactly-once"),
+        ("kafka: {client: {isolation.level: read_uncommitted}}", "exactly-once"),
+        ("kafka: {client: {transactional.id: mine}}", "exactly-once"),
+        ("format: upsert\nkafka: {tombstones: false}", "tombstone"),
+        ("name: zoë".encode("latin-1"), "Save the file as UTF-8"),
+    ],
+)
+def test_wrong_settings_are_refused_with_the_cause(load, text, words):
+    with pytest.raises(UsageError) as error:
+        load(text)
+    assert words in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "source: {token: [hunter2222]}",
+        "kafka:\n  client:\n    sasl.password: hunter2222: x",
+        "kafka:\n  client:\n    sasl.password:hunter2222",
+        "source:\n  token:hunter2222\n  uri: x",
+        "source: {uri: 's3://me:hunter2222@/'}\nviews: 3",
+    ],
+)
+def test_a_mistake_beside_a_secret_does_not_show_it(tmp_path, text):
+    (tmp_path / "s.yaml").write_text(text)
+    result = omnifeed("changes", "-c", tmp_path / "s.yaml", status=2)
+    assert "hunter2222" not in result.stderr + result.stdout
+
+
+def test_the_docs_describe_every_setting_and_no_other():
+    described = re.findall(r"^\| `([a-z_.]+)` \|", (CHECKOUT / "docs/settings.md").read_text(), re.M)
+    assert sorted(described) == sorted(_dotted_keys(Settings, ""))

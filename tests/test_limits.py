@@ -1,0 +1,121 @@
+"""Input beyond a stated limit is refused quickly, in a process whose memory and processor time are capped."""
+
+import json
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import lance
+import pyarrow as pa
+import pytest
+from lance.blob import blob_array, blob_field
+
+from omnifeed.feed.keys import MAX_KEY_BYTES
+from omnifeed.store.graph.pins import MAX_TYPES
+from omnifeed.store.tables import blobs
+from tests.support.cli import OMNIFEED, Samples, omnifeed
+from tests.support.writer import GraphWriter
+
+CAP_MB, CAP_SECONDS = 700, 30
+# Native libraries reserve far more address space than they use, so the cap is on resident memory.
+LAUNCHER = f"""
+import json, resource, subprocess, sys
+resource.setrlimit(resource.RLIMIT_CPU, ({CAP_SECONDS}, {CAP_SECONDS}))
+child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL)
+while True:
+    try:
+        sys.exit(child.wait(0.02))
+    except subprocess.TimeoutExpired:
+        with open(f"/proc/{{child.pid}}/statm") as memory:
+            if int(memory.read().split()[1]) * resource.getpagesize() > {CAP_MB} << 20:
+                child.kill()
+"""
+
+
+def refusal(*arguments, status):
+    done = subprocess.run(
+        [sys.executable, "-I", "-S", "-c", LAUNCHER, OMNIFEED, *arguments], capture_output=True, text=True
+    )
+    assert done.returncode == status, done.stderr
+    return json.loads(done.stderr.splitlines()[-1])["message"]
+
+
+def laughs():
+    levels = [f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
+    return "\n".join(["a0: &a0 [x]", *levels])
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (None, "limit of 1,048,576 bytes"),
+        ("name: " + "[" * 500_000, "nested more than 16 deep"),
+        (laughs(), "over 50,000 values"),
+    ],
+    ids=["endless", "deep", "aliases"],
+)
+def test_a_settings_file_beyond_the_limits(tmp_path, text, words):
+    path = tmp_path / "s.yaml"
+    path.write_text(text) if text else path.symlink_to("/dev/zero")
+    assert words in refusal("changes", "-c", path, status=2)
+
+
+def test_a_key_beyond_the_limit_and_one_at_it(tmp_path):
+    graph = GraphWriter(tmp_path / "g.omni", {"Person": {}})
+    graph.commit(append={"Person": [{"id": "k" * MAX_KEY_BYTES}]})
+    assert len(omnifeed("changes", graph.path).lines) == 1
+    graph.commit(append={"Person": [{"id": "k" * (20 << 20)}]})
+    message = refusal("changes", graph.path, status=3)
+    assert "a key of 20,971,520 bytes; the limit is 32,768" in message
+    assert len(message) < 1000
+
+
+def test_more_types_than_the_limit(tmp_path):
+    graph = GraphWriter(tmp_path / "g.omni", {"Person": {}})
+    pin = {"table_version": 1, "row_count": 0, "metadata": "{}"}
+    rows = []
+    for id in range(2, MAX_TYPES + 2):
+        same = {"stable_table_id": id, "table_incarnation_id": id, "table_key": f"node:T{id}"}
+        rows.append(same | {"object_id": f"t{id}", "object_type": "table", "location": f"nodes/{id}"})
+        rows.append(same | pin | {"object_id": f"v{id}", "object_type": "table_version"})
+    graph.publish([], rows)
+    assert "2,001 types; the limit is 2,000" in refusal("changes", graph.path, "--start", "now", status=3)
+
+
+def test_a_blob_beyond_the_limit_is_refused_before_it_is_read(tmp_path, monkeypatch):
+    """The limit is lowered, since writing a gibibyte would take longer than all the other limits together."""
+    monkeypatch.setattr(blobs, "MAX_BLOB_BYTES", 8_000_000)
+    schema = pa.schema([("id", pa.int64()), blob_field("body")])
+    rows = pa.table([[1], blob_array([bytes(8_000_001)])], schema=schema)
+    path = lance.write_dataset(rows, tmp_path / "t.lance", data_storage_version="2.2").uri
+    result = omnifeed("changes", path, "--stats", tmp_path / "stats", settings={"source.key": "id"}, status=3)
+    assert "a blob of 8,000,001 bytes, and the limit is 8,000,000" in result.messages
+    assert Samples((tmp_path / "stats").read_text())("data_read_bytes_total") < 100_000
+
+
+@contextmanager
+def endless_server():
+    class Endless(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            try:
+                while True:
+                    self.wfile.write(b"[" * (1 << 20))
+            except OSError:
+                pass
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Endless) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/graphs/crm"
+        server.shutdown()
+
+
+def test_a_server_reply_that_never_ends():
+    with endless_server() as url:
+        assert "more than 268,435,456 bytes" in refusal("changes", url, status=3)
