@@ -149,7 +149,7 @@ def partitions_added(rig):
 
 def _harm_topic(rig, harm, *words):
     """Under a running connector or a stopped one. It must halt, and publish nothing more."""
-    rig.catch_up()
+    rig.at_rest()
     if rig.random.random() < 0.3:
         rig.kill()
     harm()
@@ -213,10 +213,15 @@ def checkpoint_ends_in_an_abort(rig):
 
 def checkpoint_behind_an_open_transaction(rig):
     """Consumers cannot see the last checkpoints. A successor must wait rather than take an older one."""
-    rig.catch_up()
-    other, commits = stranger(rig, 1), rig.proxy.seen[END_TRANSACTION]
+    rig.at_rest()
+    before, other = rig.proxy.seen.copy(), stranger(rig, 1)
     rig.source.write(LARGE)
-    rig.wait(lambda: rig.proxy.seen[END_TRANSACTION] > commits + 1, "it committed")
+
+    def has_moved():  # Or it has renewed its producer, and is waiting already.
+        since = rig.proxy.seen - before
+        return since[END_TRANSACTION] > 1 or since[INIT_PRODUCER]
+
+    rig.wait(has_moved, "it committed")
     rig.kill()
     fenced = threading.Event()
 

@@ -108,7 +108,7 @@ def _main():
 
     for module in ("cli.run", "cli.reset"):
         import_module(f"omnifeed.connector.{module}")
-    for module in ("omnifeed.store.graph.graph", "pyarrow.dataset", "pyarrow.acero"):
+    for module in ("omnifeed.store.graph.graph", "pyarrow.dataset", "pyarrow.acero", "numpy.ma"):
         import_module(module)
     _adapter()
     gc.freeze()

@@ -117,6 +117,11 @@ class Rig(ExitStack):
     def catch_up(self):
         self.wait(self.caught_up, "it caught up")
 
+    def at_rest(self):
+        """Caught up, and done with starting."""
+        self.catch_up()
+        self.wait(lambda: self.connector.get("/readyz") == (200, "ok\n"), "it was ready")
+
     def strike(self, when, act, *, cause=None, over=None):
         """Arms a trap, calls `cause` (default: a commit), and waits. False if the work was `over` first."""
         trap = self.proxy.trap(when, act)

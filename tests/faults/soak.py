@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections import Counter
@@ -67,7 +68,7 @@ EAGER_CLEANER = {"log.cleaner.backoff.ms": 500}
 
 
 def plan(seed, number):
-    """Where a round runs, and its faults. The first six rounds have every kind that is taken in turn."""
+    """Where a round runs, and its faults."""
     random = Random(f"plan {seed} {number}")
     faults = random.choices(list(USUAL), list(USUAL.values()), k=22)
     if number % 15 == 5:
@@ -113,58 +114,71 @@ def _round(nursery, servers, seed, number, folder):
         return place, rig.struck, events, len(rig.source.history)
 
 
+class Soak:
+    """Each job takes the next round until enough faults have struck, and has servers of its own to harm."""
+
+    def __init__(self, seed, numbers, faults):
+        self._seed, self._numbers, self._faults = seed, numbers, faults
+        self.struck, self.totals, self.failed = Counter(), Counter(), []
+        self._started, self._lock = time.monotonic(), threading.Lock()
+
+    def work(self):
+        with Nursery() as nursery, ExitStack() as running:
+
+            @cache
+            def servers(kind):
+                return running.enter_context(S3() if kind == "s3" else Cluster(1, EAGER_CLEANER))
+
+            for number in self._numbers:
+                folder = Path(tempfile.mkdtemp(prefix=f"soak-{self._seed}-{number}-"))
+                try:
+                    self._count(number, *_round(nursery, servers, self._seed, number, folder))
+                    shutil.rmtree(folder)
+                except Exception:
+                    print(f"{traceback.format_exc()}Round {number} FAILED. See {folder}", flush=True)
+                    self.failed.append(number)
+                    running.close()  # It may have left the broker harmed.
+                    servers.cache_clear()
+                if self.struck.total() >= self._faults or len(self.failed) >= 5:
+                    break
+
+    def report(self):
+        turns = (*HALTING, *NEEDING_A_RESYNC, *ON_S3, *ON_THREE_BROKERS)
+        for kind in (process.kill_in_the_first_snapshot, *USUAL, *turns):
+            print(f"{self.struck[kind.__name__]:6}  {kind.__name__}")
+        totals = self.totals
+        print(
+            f"Seed {self._seed}: {totals['rounds']} rounds passed and {len(self.failed)} failed. Those that passed "
+            f"had {self.struck.total()} faults of {len(self.struck)} kinds, {totals['commits']} commits and "
+            f"{totals['events']} events. It took {time.monotonic() - self._started:.0f} s."
+        )
+        for number in self.failed:
+            print(f"To play it again: python -m tests.faults.soak --seed {self._seed} --round {number}")
+
+    def _count(self, number, place, struck, events, commits):
+        with self._lock:
+            self.struck += struck
+            self.totals.update(rounds=1, events=events, commits=commits)
+            so_far = f"{self.struck.total()} after {time.monotonic() - self._started:.0f} s"
+            print(f"Round {number} ({place}): {struck.total()} faults, {events} events; {so_far}", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description="Inflicts faults on a connector, and judges its topics.")
     parser.add_argument("--faults", type=int, default=1000, help="go on until at least so many have struck")
     parser.add_argument("--seed", type=int, default=Random().randrange(1 << 32))
     parser.add_argument("--round", type=int, help="play only this round of the seed")
+    parser.add_argument("--jobs", type=int, default=2, help="rounds to play at once")
     options = parser.parse_args()
-    struck, events, commits, rounds, failed, started = Counter(), 0, 0, 0, [], time.monotonic()
     print(f"Seed {options.seed}", flush=True)
-    with Nursery() as nursery, ExitStack() as running:
-        servers = cache(
-            lambda kind: running.enter_context(S3() if kind == "s3" else Cluster(1, EAGER_CLEANER))
-        )
-        for number in count() if options.round is None else [options.round]:
-            folder = Path(tempfile.mkdtemp(prefix=f"soak-{options.seed}-{number}-"))
-            try:
-                place, faults, judged, written = _round(nursery, servers, options.seed, number, folder)
-            except Exception:
-                traceback.print_exc()
-                print(f"Round {number} FAILED. Its graph, logs and topics are in {folder}", flush=True)
-                failed.append(number)
-                running.close()  # It may have left the broker harmed.
-                servers.cache_clear()
-            else:
-                shutil.rmtree(folder)
-                struck, events, commits, rounds = (
-                    struck + faults,
-                    events + judged,
-                    commits + written,
-                    rounds + 1,
-                )
-                done = f"{struck.total()} in all after {time.monotonic() - started:.0f} s"
-                print(
-                    f"Round {number} ({place}): {faults.total()} faults, {judged} events; {done}", flush=True
-                )
-            if struck.total() >= options.faults or len(failed) == 5:
-                break
-    for kind in (
-        process.kill_in_the_first_snapshot,
-        *USUAL,
-        *HALTING,
-        *NEEDING_A_RESYNC,
-        *ON_S3,
-        *ON_THREE_BROKERS,
-    ):
-        print(f"{struck[kind.__name__]:6}  {kind.__name__}")
-    print(
-        f"Seed {options.seed}: {rounds} rounds passed, with {struck.total()} faults of {len(struck)} kinds, "
-        f"{commits} commits and {events} events, in {time.monotonic() - started:.0f} s. {len(failed)} rounds failed."
-    )
-    for number in failed:
-        print(f"To play it again: python -m tests.faults.soak --seed {options.seed} --round {number}")
-    return bool(failed)
+    soak = Soak(options.seed, count() if options.round is None else iter([options.round]), options.faults)
+    jobs = [threading.Thread(target=soak.work, daemon=True) for _ in range(options.jobs)]
+    for job in jobs:
+        job.start()
+    for job in jobs:
+        job.join()
+    soak.report()
+    return bool(soak.failed) or (options.round is None and soak.struck.total() < options.faults)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def cleanup_during_a_read(rig):
 
 def restored_from_a_backup(rig):
     """Published commits are gone. It halts, whether or not others have taken their version numbers."""
-    rig.catch_up()
+    rig.at_rest()
     source, backup = rig.source, rig.folder / "backup"
     shutil.copytree(source.path, backup)
     then = source.head
