@@ -9,6 +9,7 @@ from ..store.errors import Halt, UsageError
 from ..store.model import Source
 from .follow.checkpoint import Checkpoint, Line, Phase, Stream
 from .follow.journal import Step
+from .follow.rules import SHOW
 from .follow.start import check_format, check_identity, rekeyed, start_commit
 from .follow.tracker import Cause, Place
 from .follow.writer import Writer
@@ -31,12 +32,37 @@ def vet_reset(settings: Settings, source: Source, topics: Topics, to: str, bridg
         check_format(old, settings)
         if to != "snapshot":
             check_identity(old, settings, source)
-    Writer(settings, source, old, topics, Metrics(settings.connector))
+        _check_not_forgotten(old, settings)
+    carried = old and _carried_over(old, settings, source, to)
+    Writer(settings, source, carried, topics, Metrics(settings.connector))
     return old
+
+
+def _check_not_forgotten(old: Checkpoint, settings: Settings) -> None:
+    """A reset that was given no settings file must not publish what the rules in it hide."""
+    rules = [key.replace(" ", ": ", 1) for key in old.rules if not key.startswith(SHOW)]
+    if rules and "select" not in settings.model_fields_set:
+        raise UsageError(
+            f"The connector {settings.connector} has selection rules ({'; '.join(rules[:5])}), and these settings "
+            "have none. Pass its settings file with -c. To lift the rules on purpose, add --set 'select.mask=[]'."
+        )
+
+
+def _carried_over(old: Checkpoint, settings: Settings, source: Source, to: str) -> Checkpoint:
+    """The checkpoint in the terms of this source, which may be another graph or another route to it."""
+    same = _is_same(old, settings, source)
+    if source.identity.kind == "folder" or (same and old.route == source.route):
+        return old
+    commit = start_commit(to, source, source)
+    carried, types = rekeyed(old, source, commit, same=same), source.snapshot(commit).pins
+    # A rule whose type has another name here would hide nothing, so it is checked as a new one is.
+    bound = {key for id, stream in carried.streams.items() if id in types for key in stream.rules}
+    return carried if same else replace(carried, rules={k: v for k, v in old.rules.items() if k in bound})
 
 
 def reset_step(settings: Settings, source: Source, topics: Topics, to: str, bridge: bool) -> Step:
     old, intact = salvage_checkpoint(topics)
+    old = old and _carried_over(old, settings, source, to)
     writer = Writer(
         settings.model_copy(update={"start": to}), source, old, topics, Metrics(settings.connector)
     )
@@ -55,9 +81,6 @@ def reset_step(settings: Settings, source: Source, topics: Topics, to: str, brid
         if not name or rules.selects(rules.bind_type({}, name))
     }
     targets = {name: start_commit(to, source, part) for name, part in parts.items()}
-    if old and "" in targets and (old.route != source.route or not _is_same(old, settings, source)):
-        journal.checkpoint = rekeyed(journal.checkpoint, source, targets[""])
-
     for id, stream in journal.streams.items():
         begun = bool(open and (id in open.done or stream.former or stream.gone)) or stream.after is not None
         journal.put(id, _restarted(stream, topics, to, bridge, begun))

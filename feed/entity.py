@@ -26,7 +26,7 @@ def get(snapshot: Snapshot, type: str, key: Key, *, columns: Sequence[str] | Non
     if not isinstance(table, LanceTable):
         raise _needs_files()
     values, cost = _key_values(table, key), Cost()
-    wanted = [column for column in table.columns if columns is None or column.name in columns]
+    wanted = _columns(table, columns)
     order = order_keys(values, table.label)[0]
     for addresses, keys in table.find(table.key[0], values[0], table.key, cost):
         hits = pc.equal(order_keys([keys[column.name] for column in table.key], table.label), order)
@@ -75,6 +75,16 @@ def order_key(table: Table, key: Key) -> bytes:
     return order_keys(_key_values(table, key), table.label)[0].as_py()
 
 
+def _columns(table: Table, names: Sequence[str] | None) -> list[Column]:
+    by_name = {column.name: column for column in table.columns}
+    names = list(by_name) if names is None else [names] if isinstance(names, str) else names
+    if unknown := [name for name in names if name not in by_name]:
+        raise UsageError(
+            f"{table.type.name} has no column {unknown[0]!r}. Choose from: {', '.join(by_name)}."
+        )
+    return [by_name[name] for name in names]
+
+
 def _key_values(table: Table, key: Key) -> list[pa.Array]:
     parts = list(key) if isinstance(key, list | tuple) else [key]
     names = ", ".join(column.name for column in table.key)
@@ -85,7 +95,10 @@ def _key_values(table: Table, key: Key) -> list[pa.Array]:
 
 def _value(column: Column, value: object) -> pa.Array:
     try:
-        return pa.array([value]).cast(column.type)
+        values, type = pa.array([value]), column.type
+        if isinstance(value, str) and pa.types.is_timestamp(type) and type.unit == "s":
+            values = values.cast(pa.timestamp("ms", type.tz))  # Records spell it with a fraction.
+        return values.cast(type)
     except (pa.ArrowException, OverflowError, UnicodeError) as error:
         raise UsageError(
             f"{value!r} is no value of the key {column.name}, a {column.type}. Check it."

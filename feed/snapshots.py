@@ -44,10 +44,10 @@ def changes(
 ) -> Iterator[Emit]:
     """The net changes from `before` to `after`, which may be any two snapshots of one source.
 
-    `types` limits them to the types of those names. `resume` leaves out what comes up to and
+    `types` limits them to the types that have those names in either. `resume` leaves out what comes up to and
     including that continuation.
     """
-    chosen = None if types is None else {_pin(name, after, before).type.id for name in types}
+    chosen = _chosen(types, after, before)
     for type, reading in _resumed(changed_types(before, after), chosen, resume):
         new = after.pins.get(type.id)
         old_table, new_table = open_rows(before.pins.get(type.id)), new and new.open()
@@ -58,16 +58,27 @@ def rows(
     snapshot: Snapshot, *, types: Collection[str] | None = None, resume: Continuation | None = None
 ) -> Iterator[Emit]:
     """Every row of a snapshot, in the order of `changes`, with the op `SNAPSHOT`."""
-    chosen = None if types is None else {snapshot.pin(name).type.id for name in types}
+    chosen = _chosen(types, snapshot)
     for type, reading in _resumed(changed_types(Snapshot(snapshot.commit, {}), snapshot), chosen, resume):
         if table := open_rows(snapshot.pins[type.id]):
             yield from table_rows(table, reading, Cost())
 
 
-def _pin(name: str, after: Snapshot, before: Snapshot) -> Pin:
-    dropped = {id: pin for id, pin in before.pins.items() if pin.type.name == name and id not in after.pins}
-    current = any(pin.type.name == name for pin in after.pins.values())
-    return (before if dropped and not current else after).pin(name)
+def _chosen(types: Collection[str] | None, *snapshots: Snapshot) -> set[str] | None:
+    """The ids of the types that have one of these names in any of the snapshots."""
+    if types is None:
+        return None
+    ids: set[str] = set()
+    for name in [types] if isinstance(types, str) else types:
+        refusals: list[UsageError] = []
+        for snapshot in snapshots:
+            try:
+                ids.add(snapshot.pin(name).type.id)
+            except UsageError as refusal:
+                refusals.append(refusal)
+        if len(refusals) == len(snapshots):
+            raise refusals[0]
+    return ids
 
 
 def _resumed(

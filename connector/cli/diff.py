@@ -2,7 +2,7 @@
 
 import click
 
-from ..follow.survey import Survey
+from ..follow.survey import Survey, explaining_gaps
 from ..settings.model import Settings
 from .options import measured, require_files, stats_option, with_settings
 from .output import print_step
@@ -22,6 +22,6 @@ def command(settings: Settings, old: str, new: str, stats: str | None) -> None:
     """
     require_files(settings, "diff")
     source = settings.open_source()
-    with measured(settings, stats) as metrics:
+    with measured(settings, stats) as metrics, explaining_gaps():
         for step in Survey(settings, source, metrics=metrics).between(source.find(old), source.find(new)):
             print_step(step, metrics)

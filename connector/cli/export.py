@@ -6,7 +6,7 @@ import pyarrow as pa
 from ...feed.text import Part, concat
 from ...store.model import Kind
 from ..follow.checkpoint import Stream
-from ..follow.survey import Survey
+from ..follow.survey import Survey, explaining_gaps
 from ..records.spelling import EngineSpelling, literal
 from ..settings.model import Settings
 from .options import optional_source, require_files, with_settings
@@ -23,21 +23,18 @@ _SPELLING = EngineSpelling()
 )
 @view_option
 @with_settings()
+@explaining_gaps()
 def command(settings: Settings, at: str | None, view: str | None) -> None:
     """Print every entity of SOURCE, as the lines that `omnigraph load` takes."""
     if at:
         require_files(settings, "export --at")
-    chosen = only_view(settings, view)
+    chosen = only_view(settings, view) if view else settings.model_copy(update={"views": {}})
     source = settings.open_source()
-    for name, part in source.parts().items():
-        survey = Survey(
-            chosen if view else settings.model_copy(update={"views": {}}), source, name, views_only=bool(view)
-        )
-        rules = survey.writer.rules
-        if not name or rules.selects(rules.bind_type({}, name)):
-            for stream, emit in survey.rows(part.snapshot(source.find(at) if at else part.anchor())):
-                assert emit.after is not None
-                write_lines(_lines(stream, emit.after))
+    for survey in Survey.of_parts(chosen, source, views_only=bool(view)).values():
+        commit = source.find(at) if at else survey.part.anchor()
+        for stream, emit in survey.rows(survey.part.snapshot(commit)):
+            assert emit.after is not None
+            write_lines(_lines(stream, emit.after))
 
 
 def _lines(stream: Stream, rows: pa.Table) -> pa.Array:

@@ -14,7 +14,7 @@ from ...feed.text import concat
 from ...store.errors import UsageError
 from ...store.model import Commit, Snapshot, Source, Table
 from ..follow.columns import published
-from ..follow.survey import Survey
+from ..follow.survey import Survey, explaining_gaps
 from ..records.redact import Treatment, redact
 from ..records.spelling import Spelling, is_bytes
 from ..settings.model import Settings
@@ -36,6 +36,7 @@ log = logging.getLogger("omnifeed")
 )
 @click.option("--blob", metavar="PROPERTY", help="Write that property's raw bytes.")
 @with_settings()
+@explaining_gaps()
 def command(
     settings: Settings, type: str, id: str, at: str | None, whole_history: bool, blob: str | None
 ) -> None:

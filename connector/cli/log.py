@@ -10,13 +10,13 @@ from itertools import islice
 import click
 import numpy as np
 
-from ...feed.emit import Op, Reading
-from ...feed.interval import diff_tables
+from ...feed.emit import Emit, Op, Reading
+from ...feed.interval import diff_tables, keys_agree
 from ...feed.snapshots import changed_types, open_rows
 from ...store.errors import Gap
-from ...store.model import Commit, Cost, Source
-from ..follow.rules import Rules
+from ...store.model import Commit, Cost, Snapshot, Source, Table
 from ..follow.survey import Survey
+from ..records.redact import Treatment
 from ..settings.model import Settings
 from .options import json_option, optional_source, with_settings
 from .output import moment, print_json, print_table
@@ -35,17 +35,14 @@ Counts = dict[str, Counter[str]]
 def command(settings: Settings, limit: int | None, as_json: bool) -> None:
     """List the commits of SOURCE, newest first, with their inserts (+), updates (~) and deletes (-) per type."""
     source = settings.open_source()
-    rules = Survey(settings, source).writer.rules
-    parts = {
-        name: part
-        for name, part in source.parts().items()
-        if not name or rules.selects(rules.bind_type({}, name))
-    }
+    surveys = Survey.of_parts(settings.model_copy(update={"views": {}}), source)
+    parts = {name: survey.part for name, survey in surveys.items()}
     steps = [(name, part, *pair) for name, part in parts.items() for pair in _steps(part)]
     if len(parts) > 1:
         steps.sort(key=lambda step: step[3].created_at, reverse=True)
     entries = (
-        (name, commit, _counts(part, parent, commit, rules)) for name, part, parent, commit in steps[:limit]
+        (name, commit, _counts(part, parent, commit, surveys[name]))
+        for name, part, parent, commit in steps[:limit]
     )
     if as_json:
         for name, commit, counts in entries:
@@ -67,7 +64,7 @@ def _steps(part: Source) -> Iterator[tuple[Commit | None, Commit]]:
     return reversed(list(zip(parents, commits, strict=False)))
 
 
-def _counts(part: Source, parent: Commit | None, commit: Commit, rules: Rules) -> Counts | None:
+def _counts(part: Source, parent: Commit | None, commit: Commit, survey: Survey) -> Counts | None:
     """None where a cleanup has made the commit unreadable."""
     counts: Counts = {}
     if parent is None:
@@ -77,26 +74,38 @@ def _counts(part: Source, parent: Commit | None, commit: Commit, rules: Rules) -
     try:
         before, after = part.snapshot(parent), part.snapshot(commit)
         for type in changed_types(before, after):
-            if rules.selects(rules.bind_type({}, type.name)):
-                old, new = (
-                    open_rows(before.pins.get(type.id)),
-                    (pin := after.pins.get(type.id)) and pin.open(),
-                )
-                # Where one side is empty every row is a change, and keys are enough to count them.
-                only = (old or new) if not (old and new and new.rows != 0) and part.route == "files" else None
-                hidden = frozenset(
-                    c.name for t in (old, new) if only and t for c in t.columns if c not in t.key
-                )
-                for emit in diff_tables(
-                    old, new, Reading(hidden_before=hidden, hidden_after=hidden), Cost()
-                ).emits:
-                    found = {
-                        op.word: count for op, count in zip(Op, np.bincount(emit.ops).tolist(), strict=False)
-                    }
-                    counts[type.name] = counts.get(type.name, Counter()) + Counter(found)
+            hidden = [_excluded(survey, snapshot, type.id) for snapshot in (before, after)]
+            if None in hidden:
+                continue
+            old, new = open_rows(before.pins.get(type.id)), (pin := after.pins.get(type.id)) and pin.open()
+            for emit in _emits(old, new, *(names or frozenset() for names in hidden), part.route == "files"):
+                found = zip(Op, np.bincount(emit.ops).tolist(), strict=False)
+                counts[type.name] = counts.get(type.name, Counter()) + Counter({o.word: n for o, n in found})
     except Gap:
         return None
     return counts
+
+
+def _excluded(survey: Survey, snapshot: Snapshot, id: str) -> frozenset[str] | None:
+    """The columns that must not be read, or None if the whole type must not be."""
+    pin = snapshot.pins.get(id)
+    if not (survey.writer.rules.all and pin and pin.rows != 0):
+        return frozenset() if pin is None or survey.selects(pin.type) else None
+    stream = survey.streams(snapshot, [id]).get(id)
+    return stream and frozenset(c.name for c in stream.columns or () if c.treatment is Treatment.EXCLUDE)
+
+
+def _emits(
+    old: Table | None, new: Table | None, before: frozenset[str], after: frozenset[str], files: bool
+) -> Iterator[Emit]:
+    if not files or (old and new and new.rows != 0 and keys_agree(old, new)):
+        yield from diff_tables(old, new, Reading(hidden_before=before, hidden_after=after), Cost()).emits
+        return
+    # No row can match one on the other side, so each is a change, and keys are enough to count them.
+    for sides in ((old, None), (None, new)):
+        hidden = frozenset(c.name for t in sides if t for c in t.columns if c not in t.key)
+        if any(table and table.rows != 0 for table in sides):
+            yield from diff_tables(*sides, Reading(hidden_before=hidden, hidden_after=hidden), Cost()).emits
 
 
 def _summary(counts: Counts | None) -> str:

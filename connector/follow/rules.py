@@ -42,6 +42,10 @@ class Rule:
     def names_properties(self) -> bool:
         return self.setting not in (TYPES, EXCLUDE_TYPES)
 
+    @property
+    def hides(self) -> bool:
+        return self.setting in _TREATMENTS
+
     def property_pattern(self, type_names: Iterable[str], fold: bool) -> str | None:
         """None if the rule is not about this type. Tables and columns can have dots in their names."""
         if not self.names_properties:
@@ -95,7 +99,7 @@ class Rules:
         """
         kept = {key: pattern for key, pattern in bound.items() if keep or key in self.all}
         for key, rule in self.all.items():
-            names = [name, former] if former and rule.setting in _TREATMENTS else [name]
+            names = [name, former] if former and rule.hides else [name]
             pattern = None if key in kept else rule.property_pattern(names, self.folds.get(key, False))
             if pattern is not None:
                 kept[key] = pattern

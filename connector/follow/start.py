@@ -87,13 +87,21 @@ def _moved(checkpoint: Checkpoint, source: Source) -> bool:
     return False
 
 
-def rekeyed(checkpoint: Checkpoint, source: Source, commit: Commit) -> Checkpoint:
-    """Matches the streams to the source's types by name, where their ids cannot be compared."""
+def rekeyed(checkpoint: Checkpoint, source: Source, commit: Commit, *, same: bool = True) -> Checkpoint:
+    """Matches the streams to the source's types by name, where their ids cannot be compared.
+
+    That is so on another route to the `same` graph, and in another graph.
+    """
     ids = {(pin.type.kind, pin.type.name): id for id, pin in source.snapshot(commit).pins.items()}
     new_id = {id: id if s.gone else ids.get((s.kind, s.name), id) for id, s in checkpoint.streams.items()}
+    to_server = same and (checkpoint.route, source.route) == ("files", "server")
     streams = {
         new_id[id]: replace(
-            s, columns=s.columns and tuple(replace(c, id=None, stable=False) for c in s.columns)
+            s,
+            # A server tells a type's id only with a change, and until then records show the one from the files.
+            public_id=s.public_id or id if to_server else None,
+            columns=s.columns and tuple(replace(c, id=None, stable=False) for c in s.columns),
+            path=s.path and replace(s.path, types=tuple(new_id.get(type, type) for type in s.path.types)),
         )
         for id, s in sorted(checkpoint.streams.items(), key=lambda item: new_id[item[0]] != item[0])
     }

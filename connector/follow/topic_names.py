@@ -10,18 +10,26 @@ _LONGEST = 249
 _SUFFIX = 9
 
 
-def topic_name(connector: str, kind: Kind, name: str, id: str, taken: Collection[str]) -> str:
-    """The plain name where it is legal and free; else that with a digest of the name, or of the id."""
+def topic_name(
+    connector: str, kind: Kind, name: str, id: str, taken: Collection[str], left: Collection[str] = ()
+) -> str:
+    """The plain name where it is legal and free; else that with a digest of the name, or of the id.
+
+    The topics that dropped types have `left` are free under their exact names only.
+    """
     prefix = f"{connector}.{kind}."
     legal = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
-    used = {_collides_as(topic) for topic in taken}
-    if legal == name and len(prefix + name) <= _LONGEST and _collides_as(prefix + name) not in used:
-        return prefix + name
+    used, lying = ({_collides_as(topic) for topic in topics} for topics in (taken, left))
     stem = (prefix + legal)[: _LONGEST - _SUFFIX]
-    names = (
+    names = [prefix + name] if legal == name and len(prefix + name) <= _LONGEST else []
+    names += [
         f"{stem}-{hashlib.sha256(text.encode()).hexdigest()[: _SUFFIX - 1]}" for text in (name, id + name)
+    ]
+    return next(
+        topic
+        for topic in names
+        if _collides_as(topic) not in used and (topic in left or _collides_as(topic) not in lying)
     )
-    return next(topic for topic in names if _collides_as(topic) not in used)
 
 
 def _collides_as(topic: str) -> str:

@@ -64,8 +64,8 @@ class Tracker:
         found: dict[str, Stream] = {}
         for id in ids:
             old, pin = journal.streams.get(id), place.snapshot.pins.get(id)
-            if pin:
-                found[id] = self._from_pin(place, old, pin, cause, reopen)
+            if pin and (stream := self._from_pin(place, old, pin, cause, reopen)):
+                found[id] = stream
             elif old and not old.gone:
                 found[id] = replace(old, gone=True)
         found = {id: stream for id, stream in found.items() if stream is not journal.streams.get(id)}
@@ -92,6 +92,9 @@ class Tracker:
                     stream, columns=as_inputs_are(stream.columns, stream.path, found), former=former
                 )
         for id, stream in found.items():
+            if stream.gone:  # All that is left to publish of it are deletes.
+                self._journal.put(id, stream)
+                continue
             after = streams[id].after
             self._settle(id, stream, commit, Cause.SETTINGS)
             self._journal.amend(id, after=after)
@@ -127,7 +130,9 @@ class Tracker:
         reason = (stream.reason or "baseline") if served or stream.phase is Phase.STALE else "gap"
         return replace(stream, phase=Phase.STALE, reason=reason, position=position, after=None)
 
-    def _from_pin(self, place: Place, old: Stream | None, pin: Pin, cause: Cause, reopen: bool) -> Stream:
+    def _from_pin(
+        self, place: Place, old: Stream | None, pin: Pin, cause: Cause, reopen: bool
+    ) -> Stream | None:
         """The stream as this pin and the settings would have it; `old` itself if nothing is new."""
         rules, type = self._rules, pin.type
         public_id = type.public_id or (old and old.public_id)  # A server tells it only with a change.
@@ -164,6 +169,8 @@ class Tracker:
         try:
             table = pin.open() if reopen or stream.columns is None else None
         except Gap as gap:
+            if old is None and pin.rows == 0 and not in_view and cause is not Cause.HEAD:
+                return None  # No row was lost, and the commit that replaced this version brings the type.
             return self._lost(stream, gap, place.snapshot.commit)
         return self._with_columns(stream, table, head)
 
@@ -218,7 +225,8 @@ class Tracker:
         elif old.columns is None:
             old = None  # It has been stale from its start, so nothing was announced.
         change = Change.between(old and old.columns, new.columns)
-        if new.columns is not None and (old is None or change or new.gone or old.name != new.name):
+        adopted = cause is Cause.HEAD and new.reason == "reset"  # In a rebuilt graph it has other ids.
+        if new.columns is not None and (old is None or change or new.gone or old.name != new.name or adopted):
             self._check_policy(old, new, change, commit, cause)
             record = schema_record(id, old, new, change, commit, journal.checkpoint.seq + 1)
             journal.announce("schema", {"id": record["type"]["id"]}, record)
@@ -232,6 +240,9 @@ class Tracker:
             return stream
         if cause is Cause.START:
             return replace(stream, partial=stream.partial or self._settings.start != "beginning")
+        line = self._journal.checkpoint.lines.get(stream.line)
+        if cause is Cause.COMMIT and line and line.recheck:  # It may have got rows in a commit that was lost.
+            return replace(stream, phase=Phase.STALE, reason="gap")
         if cause is Cause.COMMIT and not returning:
             return replace(stream, phase=Phase.STALE, reason="schema_change") if unfinished else stream
         if cause is Cause.COMMIT:
@@ -246,7 +257,8 @@ class Tracker:
         if stream.topic:
             return destination.adopt(stream.topic), streams[id].partial or streams[id].selected
         taken = [s.topic.name for s in streams.values() if s.topic and not s.gone]
-        name = topic_name(journal.connector, stream.kind, stream.name, id, taken)
+        left = [s.topic.name for s in streams.values() if s.topic and s.gone]
+        name = topic_name(journal.connector, stream.kind, stream.name, id, taken, left)
         dropped = {i: s for i, s in streams.items() if s.gone and s.kind is stream.kind and destination.keeps}
         for heir_to in (lambda s: s.name == stream.name, lambda s: s.topic.name == name):
             for old_id, old in dropped.items():
@@ -272,10 +284,15 @@ class Tracker:
             or (line and line.bridge)
         ):
             return
-        what = "was dropped" if new.gone else "is new" if old is None else f"changed ({change or 'renamed'})"
+        if new.gone or old is None:
+            what = f"{new.name} {'was dropped' if new.gone else 'is new'}"
+        elif old.name != new.name:
+            what = f"{old.name} was renamed to {new.name}{f' ({change})' if change else ''}"
+        else:
+            what = f"{new.name} changed ({change})"
         raise Halt(
             Reason.SCHEMA_CHANGE,
-            f"The schema changes at commit {commit.id}: {new.name} {what}. Everything before it was delivered. "
+            f"The schema changes at commit {commit.id}: {what}. Everything before it was delivered. "
             "When the consumers are ready, go on with on_schema_change set to auto, announce or resnapshot.",
         )
 

@@ -1,0 +1,80 @@
+"""A connector whose topics are lists, for sweeps that would take minutes on a broker.
+
+It commits every step on its own, so `run(steps=n)` leaves what a crash after that step would.
+"""
+
+from itertools import islice
+
+from omnifeed.connector.follow.checkpoint import Topic, parse_checkpoint
+from omnifeed.connector.follow.destination import Destination, Stored
+from omnifeed.connector.follow.follower import Follower
+from omnifeed.connector.metrics import Metrics
+from omnifeed.connector.records.events import Events
+from omnifeed.connector.session import vet
+from omnifeed.connector.settings.load import load_settings
+from omnifeed.feed import Op
+from tests.support.cli import flags
+from tests.support.kafka import Record
+from tests.support.topics import OWN, Published
+
+
+class InMemory(Destination):
+    """Only for the `debezium` format. `settings` maps dotted keys to values."""
+
+    keeps = True
+
+    def __init__(self, source, settings=None):
+        self.settings = {"source.uri": str(source), "name": "crm", **(settings or {})}
+        self.topics, self._checkpoint = {}, None
+
+    def copy(self):
+        twin = InMemory(None, self.settings)
+        twin.topics = {topic: list(records) for topic, records in self.topics.items()}
+        twin._checkpoint = self._checkpoint
+        return twin
+
+    def steps(self, settings=None, requests=()):
+        """A new process's steps up to the head. Each is committed before it is yielded."""
+        chosen = load_settings(None, flags(self.settings | (settings or {}))[1::2], variables=False)
+        source, checkpoint = chosen.open_source(), self._checkpoint and parse_checkpoint(self._checkpoint)
+        vet(chosen, source, checkpoint)
+        follower = Follower(chosen, source, checkpoint, self, Metrics("crm"))
+        while (steps := follower.poll(requests)) is not None:
+            for step in steps:
+                before = self._checkpoint
+                self._commit(step)
+                if step.records or self._checkpoint != before:
+                    yield step
+
+    def run(self, settings=None, *, steps=None):
+        """Returns how many steps it took."""
+        return sum(1 for _ in islice(self.steps(settings), steps))
+
+    @property
+    def published(self):
+        published = Published.__new__(Published)
+        published.topics = {topic.removeprefix("crm."): records for topic, records in self.topics.items()}
+        published.data = {topic: records for topic, records in published.topics.items() if topic not in OWN}
+        return published
+
+    def is_empty(self, topic: Topic):
+        return not self.topics.get(topic.name)
+
+    def replay(self, topic):
+        yield [Stored(record.key, record.value, None) for record in self.topics.get(topic, ())]
+
+    def _commit(self, step):
+        for record in step.records:
+            if not isinstance(record, Events):
+                self._append(record.topic, record.key, record.value)
+                continue
+            for op, key, value in zip(record.ops, record.keys, record.values, strict=True):
+                self._append(record.topic, key.as_py(), value.as_py())
+                if op == Op.DELETE:
+                    self._append(record.topic, key.as_py(), None)
+        self._checkpoint = step.checkpoint.to_json()
+        self._append("crm.checkpoint", b"checkpoint", self._checkpoint)
+
+    def _append(self, topic, key, value):
+        records = self.topics.setdefault(topic, [])
+        records.append(Record(topic, 0, len(records), key, value, {}, 0))
