@@ -6,6 +6,7 @@ import traceback
 from pathlib import Path
 
 import click
+import pytest
 
 from benchmarks import report
 from benchmarks.authors import has_engine
@@ -47,7 +48,7 @@ def run(names, sizes, results):
             started = time.monotonic()
             try:
                 rows = list(CASES[name](bench))
-            except Exception:
+            except (Exception, pytest.skip.Exception):  # The tests' helpers skip when a tool is missing.
                 traceback.print_exc()
                 results.forget(name)
                 failed.append(name)

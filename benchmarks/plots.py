@@ -51,7 +51,7 @@ def _cost(rows):
             axis.set(
                 major_formatter=FuncFormatter(lambda value, _: f"{value:,.10g}"), minor_locator=NullLocator()
             )
-    panels[0].set_ylabel("milliseconds per commit")
+    panels[0].set(ylabel="milliseconds per commit", ylim=(min(1, panels[0].get_ylim()[0]), None))
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
 
