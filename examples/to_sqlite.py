@@ -13,7 +13,7 @@ import sqlite3
 import sys
 import time
 
-from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -35,6 +35,8 @@ def stage(db: sqlite3.Connection, message: Message) -> None:
         if value["status"] == "END":
             db.execute("INSERT INTO commits VALUES (?, ?, ?, 0)", (offset, value["id"], value["event_count"]))
     elif value:  # A tombstone only repeats the delete before it, and is not counted.
+        if not {"after", "source", "transaction"} <= value.keys():
+            sys.exit(f"{topic} is not in the debezium format. Name a connector that has `format: debezium`.")
         image = value["after"] and json.dumps(value["after"])
         row = (value["transaction"]["id"], value["source"]["seq"], stream, message.key().decode(), image)
         db.execute("INSERT INTO pending VALUES (?, ?, ?, ?, ?)", row)
@@ -105,6 +107,8 @@ def main() -> None:
     }
     try:
         mirror(db, Consumer(settings), arguments.name)
+    except KafkaException as error:
+        sys.exit(f"Cannot read from {arguments.brokers}: {error.args[0].str()}. Start again to go on.")
     except KeyboardInterrupt:
         sys.exit(130)
 

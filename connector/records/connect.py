@@ -14,7 +14,7 @@ from ...feed.text import TEXT, Part, concat, escape
 from ...store.model import BLOB
 from .debezium import Debezium
 from .format import Origin, Record
-from .spelling import Spelling, encode_base64, is_bytes, is_sequence, is_text, is_vector
+from .spelling import Spelling, encode_base64, is_bytes, is_sequence, is_text, is_vector, twos_complement
 
 _types = pa.types
 _DECIMAL = "org.apache.kafka.connect.data.Decimal"
@@ -66,11 +66,10 @@ class ConnectSpelling(Spelling):
     """Values as the schemas above describe them."""
 
     def integer(self, values: pa.Array) -> list[Part]:
-        return _unscaled(values.to_pylist()) if _types.is_uint64(values.type) else super().integer(values)
+        return self.decimal(values) if _types.is_uint64(values.type) else super().integer(values)
 
     def decimal(self, values: pa.Array) -> list[Part]:
-        whole = values.cast(pa.decimal256(76, values.type.scale)).view(pa.decimal256(76, 0))
-        return _unscaled([None if value is None else int(value) for value in whole.to_pylist()])
+        return ['"', encode_base64(twos_complement(values)), '"']
 
     def date(self, values: pa.Array) -> list[Part]:
         return [values.view(pa.int32()).cast(TEXT)]
@@ -85,14 +84,6 @@ class ConnectSpelling(Spelling):
         return ['"', escape(Spelling().text(values)), '"']
 
     map = struct
-
-
-def _unscaled(numbers: Sequence[int | None]) -> list[Part]:
-    """Connect's Decimal: the two's complement of the unscaled value, greatest byte first."""
-    encoded = [
-        None if n is None else n.to_bytes((n + (n < 0)).bit_length() // 8 + 1, signed=True) for n in numbers
-    ]
-    return ['"', encode_base64(pa.array(encoded, pa.binary())), '"']
 
 
 def _struct(name: str, fields: Sequence[Record], *, optional: bool = True) -> Record:

@@ -231,7 +231,7 @@ def stages() -> list[Json]:
         ),
         graph(
             "Memory",
-            "Resident memory of the largest instance. The line is the benchmarks' limit.",
+            "Resident memory of the largest instance. The line is the benchmark's target.",
             "bytes",
             {"{{connector}}": f"max by (connector) ({memory})"},
             [(None, "green"), (600_000_000, "orange")],

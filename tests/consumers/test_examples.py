@@ -12,12 +12,13 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import yaml
 from confluent_kafka import OFFSET_END, TopicPartition
 
 from tests.support.cli import Connector, omnifeed
 from tests.support.graphs import Player
-from tests.support.kafka import admin
+from tests.support.kafka import Record, admin
 from tests.support.processes import Server, free_port
 from tests.support.tools import ROOT, program
 from tests.support.topics import Published
@@ -126,6 +127,12 @@ def test_the_mirror_stops_when_markers_have_expired(recorded, kafka, name, tmp_p
     assert stored(tmp_path / "crm.db") == {}
 
 
+def test_the_mirror_refuses_another_format():
+    row = Record("crm.node.Person", 0, 0, b'{"id":"ada"}', b'{"id":"ada"}', {}, 0)
+    with pytest.raises(SystemExit, match="format: debezium"):
+        runpy.run_path(str(SCRIPT))["stage"](None, *shuffled([row], 0))
+
+
 def mounts(service):
     """Where each file or folder of the checkout appears in the container."""
     pairs = (volume.removesuffix(":ro").rsplit(":", 1) for volume in SERVICES[service]["volumes"])
@@ -165,5 +172,6 @@ def test_the_compose_connector_runs(recorded, kafka, name, monkeypatch):
     assert here.keys() <= set(service["command"])
     for variable, value in service["environment"].items():
         monkeypatch.setenv(variable, value.replace("0.0.0.0:9464", f"127.0.0.1:{free_port()}"))
-    omnifeed(*(here.get(word, word) for word in service["command"]), "--once")
+    result = omnifeed(*(here.get(word, word) for word in service["command"]), "--once")
+    assert "is ignored" not in result.messages
     assert Published(Connector(basics.graph, kafka.brokers, name)).check().state() == basics.state()

@@ -33,7 +33,7 @@ defaults:
   secretFiles: []
   # Mounts of the pod's `volumes`.
   volumeMounts: []
-  # The benchmarks hold peak memory under 600 MB. No CPU limit, since a snapshot uses what it is given.
+  # Sized for the benchmark's memory target, 600 MB. No CPU limit, since a snapshot uses what it is given.
   resources:
     requests: {cpu: 250m, memory: 640Mi}
     limits: {memory: 1Gi}
