@@ -209,6 +209,9 @@ class Source(ABC):
         """The histories in this source, by name: itself, or each table of a folder."""
         return {"": self}
 
+    def prepare(self, commit: Commit) -> None:  # noqa: B027
+        """Fetches what `snapshot(commit)` will need. Calls for several commits can wait on the storage at once."""
+
     def origin(self) -> Commit:
         """The commit before the first change."""
         return self.commits()[0]
