@@ -89,7 +89,7 @@ def _values_differ(old: pa.Array, new: pa.Array) -> Mask:
     elif pa.types.is_decimal(type):  # Arrow will not compare those with a negative scale.
         old, new = old.view(pa.binary(type.byte_width)), new.view(pa.binary(type.byte_width))
     elif pa.types.is_fixed_size_list(type):
-        return differs(old.flatten(), new.flatten()).reshape(len(old), -1).any(axis=1)
+        return np.asarray(differs(old.flatten(), new.flatten()).reshape(len(old), -1).any(axis=1))
     elif pa.types.is_map(type):
         entries = pa.list_(pa.struct([type.key_field, type.item_field]))
         return _lists_differ(old.cast(entries), new.cast(entries))

@@ -59,6 +59,7 @@ class PlainTable(Source):
         self._datasets: dict[str, Dataset] = {}
         self._tip = Tip(self._dataset(branch))
         self._head: Commit | None = None
+        self.dropped = False
         self._verified: tuple[int, object] | None = None
         self._later_key: tuple[range, list[str]] = range(0), []
 
@@ -70,6 +71,7 @@ class PlainTable(Source):
                     self._tip.dataset.forget()
                     self._verified, self._later_key = None, (range(0), [])
                 self._head = version and self._commit(version)
+                self.dropped = version is None  # Its folder can outlast it, or be filling again.
             if self._head is None:
                 raise Replaced(f"The table {self.name} was dropped, or its branch {self._branch} deleted.")
             return self._head
@@ -183,6 +185,8 @@ class PlainTable(Source):
     def _key_names(self, version: Version) -> list[str]:
         names = [field.name for field in version.fields]
         advice = f"Set source.key to the columns that identify a row, from: {', '.join(names)}."
+        if version.stable_row_ids and list(self._key) == [ROW_ID]:
+            return [ROW_ID]
         chosen: list[str] = []
         for wanted in self._key:
             alike = [wanted] if wanted in names else [n for n in names if n.casefold() == wanted.casefold()]
@@ -233,7 +237,8 @@ class Folder(Source):
             self._storage.require_root()
         tables: dict[str, PlainTable] = {}
         for name in (entry.removesuffix(SUFFIX) for entry in listed if entry.endswith(SUFFIX)):
-            if table := self._tables.get(name) or self._table(name):
+            known = self._tables.get(name)
+            if table := known if known and not known.dropped else self._table(name):
                 tables[name] = table
         self._tables = tables
         return tables
