@@ -17,14 +17,14 @@ from .candidates import Candidates, bitmap, offsets_of
 from .emit import CHANGE_OPS, Reading
 from .keys import order_keys, repeated_key
 from .merge import ORDER, Indices, pick
-from .sorter import sort_batches
+from .sorter import has_room, sort_batches
 
 _ADDRESS = "address"
 _WIDE_BYTES = 512
 # The share of a fragment from which one scan beats taking rows. Narrow values are stored in
-# blocks, so a few percent of the rows already touch them all; a wide value is a read of its own.
-_NARROW_DENSITY = 0.04
-_WIDE_DENSITY = 0.5
+# blocks, so a small share of the rows already touches them all; a wide value is a read of its own.
+_NARROW_DENSITY = 0.1
+_WIDE_DENSITY = 0.3
 _FIRST_TAKE = 256
 _LARGEST_TAKE = 65_536
 
@@ -85,16 +85,21 @@ class Side:
         """Chooses the late columns: those that would be costly to sort, or might be read in vain."""
         table, reading = self._table, self._reading
         blobs = [column for column in self._columns if holds_blobs(column.type)]
+        if self.count == 1 and reading.ops == CHANGE_OPS:
+            return blobs
         widths = {c: table.width(c) for c in self._columns if c not in table.key and c not in blobs}
         wide = [column for column, width in widths.items() if width >= _WIDE_BYTES]
         if not wide or reading.fetch == "scan":
             return blobs
         if reading.fetch == "take" or reading.ops != CHANGE_OPS:
             return blobs + wide
-        fits = self.count * sum(widths.values()) <= reading.sort_bytes // 2
-        touched = sum(f.rows for f in (*self._candidates.whole, *self._candidates.some))
-        # In object storage each take is a request, which costs more than sorting on the local disk.
-        return blobs if fits or (table.remote and self.count >= _WIDE_DENSITY * touched) else blobs + wide
+        size = self.count * sum(widths.values())
+        scanned = self.count >= _WIDE_DENSITY * sum(
+            f.rows for f in (*self._candidates.whole, *self._candidates.some)
+        )
+        # One scan and a sort on disk beat a read for each row, given the room. In object storage they always do.
+        early = size <= reading.sort_bytes // 2 or (scanned and (table.remote or has_room(size)))
+        return blobs if early else blobs + wide
 
     def _read(
         self, candidates: Candidates, columns: Sequence[Column]
@@ -103,15 +108,10 @@ class Side:
         yield from table.scan(candidates.whole, columns, cost)
         sparse: dict[Fragment, AbstractBitMap] = {}
         for fragment, offsets in candidates.some.items():
-            if not self._is_dense(fragment, len(offsets), columns):
+            if self._is_dense(fragment, len(offsets), columns):
+                yield from table.scan_some(fragment, _array(offsets), columns, cost)
+            else:
                 sparse[fragment] = offsets
-                continue
-            wanted = np.zeros(fragment.physical_rows, bool)
-            wanted[_array(offsets)] = True
-            for addresses, rows in table.scan([fragment], columns, cost):
-                keep = wanted[offsets_of(addresses)]
-                if keep.any():
-                    yield addresses[keep], rows.filter(keep)
         if sparse:
             every = np.concatenate([_array(o).astype(np.uint64) + (f.id << 32) for f, o in sparse.items()])
             start, step = 0, _FIRST_TAKE
@@ -129,7 +129,7 @@ class Side:
         if count <= _FIRST_TAKE:
             return False
         wide = any(self._table.width(column) >= _WIDE_BYTES for column in columns)
-        return count >= fragment.rows * (_WIDE_DENSITY if wide else _NARROW_DENSITY)
+        return count >= fragment.physical_rows * (_WIDE_DENSITY if wide else _NARROW_DENSITY)
 
     def _still_wanted(self, candidates: Candidates) -> Candidates:
         """Reads keys alone to drop the rows that were handed over already, or were not asked for."""

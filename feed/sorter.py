@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -16,6 +17,7 @@ from .merge import ORDER, gathered, windows
 
 _FAN_IN = 64
 _OUT_ROWS = 32_768
+_OPTIONAL_SPILL_BYTES = 4 << 30
 
 #: Told of a row whose key occurs again. It may raise; otherwise the last row of the key is kept.
 OnRepeat = Callable[[pa.Table], None]
@@ -47,6 +49,14 @@ def sort_batches(
         for rows in whole:
             for start in range(0, rows.num_rows, _OUT_ROWS):
                 yield rows.slice(start, _OUT_ROWS)
+
+
+def has_room(size: int) -> bool:
+    """Whether to spill this much where there is another way. A volume's quota need not show as free space."""
+    try:
+        return size <= min(_OPTIONAL_SPILL_BYTES, shutil.disk_usage(tempfile.gettempdir()).free // 8)
+    except OSError:
+        return False
 
 
 def _cascade(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 import sys
@@ -42,7 +43,13 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return import_module(f".{cmd_name}", __package__).command if cmd_name in _COMMANDS else None
+        if cmd_name not in _COMMANDS:
+            return None
+        module = import_module(f".{cmd_name}", __package__)
+        if not gc.isenabled():
+            gc.freeze()
+            gc.enable()
+        return module.command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -97,12 +104,12 @@ def _report(error: Exception) -> int:
 
 
 def main() -> None:
-    os.environ.setdefault(
-        "LANCE_LOG", "error,off"
-    )  # Its failures reach us as errors, and its lines are not JSON.
+    gc.disable()  # Until the command is imported. What that makes is never garbage, so looking is waste.
+    # Lance's failures reach us as errors, and its log lines are not JSON.
+    os.environ.setdefault("LANCE_LOG", "error,off")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     status = invoke(sys.argv[1:])
-    if any(thread.name == "reader" for thread in threading.enumerate()):
+    if any(thread.name.startswith("reader") for thread in threading.enumerate()):
         sys.stderr.flush()
         os._exit(status)  # A read that was given up on would crash an orderly exit.
     sys.exit(status)

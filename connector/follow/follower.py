@@ -141,7 +141,10 @@ class Follower:
             yield from self._reconcile(name, part)
 
     def _publish(self, name: str, part: Source, commits: Sequence[Commit]) -> Steps:
-        for commit in commits:
+        journal, foresight = self._journal, self._writer.reader.foresight
+        for commit in foresight.along(
+            part, journal.checkpoint.lines[name].commit, commits, lambda: journal.streams
+        ):
             yield from publish_commit(self._writer, name, part, commit)
             yield from self._refresh(name, part)
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ...feed.emit import Emit, Op, Reading
+from ...feed.emit import CHANGE_OPS, Emit, Op, Reading
 from ...feed.interval import diff_tables, table_rows
 from ...feed.snapshots import open_rows
 from ...feed.views.rows import view_changes, view_rows
@@ -15,6 +15,7 @@ from ..metrics import Metrics
 from ..records.redact import Treatment, redact
 from ..settings.model import Settings
 from .checkpoint import Property, Stream
+from .foresight import Foresight
 from .views import view_of
 
 
@@ -24,20 +25,21 @@ class Reader:
         rows = min(Reading.max_rows, settings.kafka.max_transaction_events)
         self._terms = Reading(strategy=settings.strategy, max_rows=rows)
         self.batch_rows = rows
+        self.foresight = Foresight(self._reading)
 
     def narrow_to(self, key: bytes) -> None:
         self._terms = replace(self._terms, only_key=key)
 
     def changes(self, id: str, stream: Stream, before: Snapshot, after: Snapshot) -> Iterator[Emit]:
         """What a commit did to the stream, from its continuation key on."""
-        cost, old_columns = Cost(), stream.former or stream.columns
-        reading = replace(self._reading(stream), hidden_before=_hidden(old_columns))
+        cost, reading = Cost(), self._reading(stream)
         if stream.path:
+            old_columns = stream.former or stream.columns
             views = (view_of(stream, old_columns), before), (view_of(stream, stream.columns), after)
             return self._hand_over(stream, view_changes(*views, reading, cost), cost, "pruned")
-        reading = replace(reading, ops=frozenset(Op[op.upper()] for op in stream.ops))
-        pin = after.pins.get(id)
-        interval = diff_tables(open_rows(before.pins.get(id)), pin and pin.open(), reading, cost)
+        old, new = before.pins.get(id), after.pins.get(id)
+        foreseen = self.foresight.take(id, old, new, reading)
+        interval, cost = foreseen or (diff_tables(open_rows(old), new and new.open(), reading, cost), cost)
         if stream.after is None:
             self._metrics.interval(interval.plan)
         return self._hand_over(stream, interval.emits, cost, interval.plan.path)
@@ -58,8 +60,13 @@ class Reader:
         )
 
     def _reading(self, stream: Stream) -> Reading:
-        after = None if stream.after is None else bytes.fromhex(stream.after)
-        return replace(self._terms, hidden_after=_hidden(stream.columns), after_key=after)
+        return replace(
+            self._terms,
+            ops=frozenset(Op[op.upper()] for op in stream.ops) if not stream.path else CHANGE_OPS,
+            hidden_before=_hidden(stream.former or stream.columns),
+            hidden_after=_hidden(stream.columns),
+            after_key=None if stream.after is None else bytes.fromhex(stream.after),
+        )
 
     def _hand_over(self, stream: Stream, emits: Iterator[Emit], cost: Cost, path: str) -> Iterator[Emit]:
         old, new = _treatments(stream.former or stream.columns), _treatments(stream.columns)

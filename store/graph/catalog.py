@@ -7,6 +7,7 @@ from collections import OrderedDict
 from ..errors import Gap
 from ..model import Commit
 from ..tables.dataset import Dataset, Version
+from . import flat
 from .formats import decoder_for
 from .stamp import format_of
 from .state import State
@@ -14,13 +15,23 @@ from .state import State
 # Beyond this many versions, reading the manifest whole is quicker than stepping through them.
 _NEAR = 64
 # A state that is not read in steps is no start for another, and holds on to its manifest's rows.
-_KEPT_WHOLE = 8
+_KEPT_WHOLE = 24
 
 
 class Catalog:
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
         self._states: OrderedDict[int, tuple[Version, State]] = OrderedDict()
+        self._prepared: dict[int, tuple[Version, State | None]] = {}
+
+    def prepare(self, number: int) -> None:
+        """Does the reading for `state(number)`. Unlike the other methods, it may run beside them."""
+        if number not in self._states:
+            manifest = self.dataset.version(number)
+            decoder = decoder_for(manifest)
+            if decoder.INCREMENTAL:
+                flat.prepare(manifest)
+            self._prepared[number] = manifest, None if decoder.INCREMENTAL else decoder.state(manifest, None)
 
     def state(self, number: int) -> State:
         return self._at(number)[1]
@@ -43,11 +54,12 @@ class Catalog:
 
     def _at(self, number: int) -> tuple[Version, State]:
         states = self._states
+        prepared = self._prepared.pop(number, None)
         if number not in states:
-            manifest = self.dataset.version(number)
+            manifest, state = prepared or (self.dataset.version(number), None)
             decoder = decoder_for(manifest)
             previous = self._step_up_to(manifest) if decoder.INCREMENTAL else None
-            states[number] = manifest, decoder.state(manifest, previous)
+            states[number] = manifest, state or decoder.state(manifest, previous)
             while len(states) > (2 * _NEAR if decoder.INCREMENTAL else _KEPT_WHOLE):
                 states.popitem(last=False)
         return states[number]

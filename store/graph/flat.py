@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +10,11 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..model import MAIN, Commit, Cost, Kind, Type
+from ..model import MAIN, Commit, Kind
 from ..tables.dataset import Version
 from ..tables.fragment import Fragment
-from ..tables.table import LanceTable
 from .contract import TableId
+from .rows import read_rows
 from .stamp import surprise
 from .state import Entry, State, parse_table_key
 
@@ -24,10 +24,9 @@ COLUMNS = {
     "table_branch": pa.string(),
     "row_count": pa.uint64(),
 }
-_MANIFEST = Type(Kind.TABLE, "__manifest", "__manifest")
+_PUBLISHES = ("update", "append")
 _GROUP = ["object_type", "stable_table_id", "table_incarnation_id"]
 _FEW_ROWS = 200
-_BATCH_ROWS = 32_768
 
 Row = dict[str, Any]
 #: Gives each row the number by which it overrules the others of its kind and table.
@@ -80,19 +79,17 @@ class Fold:
 
 
 def fold(manifest: Version, previous: tuple[Version, State] | None, clock: Clock) -> Fold:
-    stored = {field.name: field.type for field in manifest.fields}
-    if wrong := [name for name, type in COLUMNS.items() if stored.get(name) != type]:
-        raise surprise(manifest.label, f"the column {wrong[0]} is missing or of another type")
+    _require_columns(manifest)
     folded, fragments = Fold(), manifest.fragments
     if previous and isinstance(known := previous[1].memo, Fold):
         # A publish only adds rows or replaces them, and a compaction only moves them.
         operation = manifest.transaction and manifest.transaction.operation
         if operation == "rewrite" or fragments == previous[0].fragments:
             return known
-        if operation in ("update", "append"):
+        if operation in _PUBLISHES:
             had = {fragment.files for fragment in previous[0].fragments}
             folded, fragments = known.copy(), [f for f in fragments if f.files not in had]
-    for batch in _read(manifest, fragments):
+    for batch in read_rows(manifest, fragments, COLUMNS):
         for row in _deciding(batch.append_column("clock", clock(batch))):
             folded.add(row)
     return folded
@@ -113,7 +110,7 @@ def history(manifest: Version, head: Commit, since: int) -> list[Commit]:
 def _chain(manifest: Version, fragments: Sequence[Fragment], head: Commit, since: int) -> list[Commit]:
     wanted = (pc.field("object_type") == "graph_commit") & (pc.field("table_version") >= since)
     by_id: dict[str | None, Commit] = {}
-    for batch in _read(manifest, fragments):
+    for batch in read_rows(manifest, fragments, COLUMNS):
         rows = batch.filter(wanted).select(["object_id", "metadata", "table_version", "table_branch"])
         by_id.update((commit.id, commit) for commit in map(_commit, rows.to_pylist()))
     chain = [head]
@@ -122,19 +119,17 @@ def _chain(manifest: Version, fragments: Sequence[Fragment], head: Commit, since
     return chain
 
 
-def _read(manifest: Version, fragments: Sequence[Fragment]) -> Iterator[pa.Table]:
-    """Joins the fragments, which hold a few rows each, into batches that are worth a pass of Arrow's."""
-    table = LanceTable.as_stored(_MANIFEST, manifest)
-    held: list[pa.Table] = []
-    count = 0
-    for _, rows in table.scan(fragments, [c for c in table.columns if c.name in COLUMNS], Cost()):
-        held.append(rows)
-        count += rows.num_rows
-        if count >= _BATCH_ROWS:
-            yield pa.concat_tables(held).combine_chunks()
-            held, count = [], 0
-    if held:
-        yield pa.concat_tables(held).combine_chunks()
+def prepare(manifest: Version) -> None:
+    """Fetches the rows that this version added, if it is an ordinary publish."""
+    if manifest.transaction and manifest.transaction.operation in _PUBLISHES:
+        _require_columns(manifest)
+        list(read_rows(manifest, manifest.fragments[-1:], COLUMNS))
+
+
+def _require_columns(manifest: Version) -> None:
+    stored = {field.name: field.type for field in manifest.fields}
+    if wrong := [name for name, type in COLUMNS.items() if stored.get(name) != type]:
+        raise surprise(manifest.label, f"the column {wrong[0]} is missing or of another type")
 
 
 def _deciding(batch: pa.Table) -> list[Row]:

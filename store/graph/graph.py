@@ -65,6 +65,11 @@ class Graph(Source):
             state = self._published(commit) or self._recover(commit)
             return Snapshot(commit, self._pins.of(state))
 
+    def prepare(self, commit: Commit) -> None:
+        if catalog := self._homes.get(commit.branch):
+            with suppress(Gap):  # `snapshot` has other places to look.
+                catalog.prepare(commit.version)
+
     def branches(self) -> dict[str, Commit]:
         with self._lock:
             return {name: catalog.state(number).commit for name, catalog, number in self._every_branch()}

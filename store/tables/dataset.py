@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import lance
 from google.protobuf.message import DecodeError
@@ -53,13 +54,14 @@ class Dataset:
         self._counts_down: bool | None = None
         self._lock = threading.Lock()
         self._versions: OrderedDict[int, Version] = OrderedDict()
+        self._in_use: WeakValueDictionary[int, Version] = WeakValueDictionary()
         self._shared: tuple[Bases, dict[bytes, Fragment]] = ({}, {})
         self._schemas: dict[tuple[bytes, ...], tuple[list[bytes], tuple[Field, ...]]] = {}
 
     def version(self, number: int) -> Version:
         """Raises `Gap` if the storage, which is otherwise there, says that the version is not."""
         with self._lock:
-            version = self._versions.get(number)
+            version = self._in_use.get(number)
         version = version or self.read(number)
         if version is None:
             self.storage.require_root()
@@ -68,7 +70,7 @@ class Dataset:
 
     def keep(self, version: Version) -> Version:
         with self._lock:
-            self._versions[version.number] = version
+            self._versions[version.number] = self._in_use[version.number] = version
             self._versions.move_to_end(version.number)
             while len(self._versions) > _KEPT_VERSIONS:
                 self._versions.popitem(last=False)
@@ -77,6 +79,7 @@ class Dataset:
     def forget(self) -> None:
         with self._lock:
             self._versions.clear()
+            self._in_use.clear()
             self._counts_down = None
 
     def read(self, number: int) -> Version | None:

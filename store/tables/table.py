@@ -137,7 +137,26 @@ class LanceTable(Table):
                     self._finish(handle, pa.Table.from_batches([batch]), addresses, columns, cost),
                 )
         if live:
-            raise corrupt(f"The files of {self.label} do not hold the rows that its manifest counts")
+            raise self._miscounted()
+
+    def scan_some(
+        self, fragment: Fragment, offsets: NDArray[np.uint32], columns: Sequence[Column], cost: Cost
+    ) -> Iterator[tuple[Addresses, pa.Table]]:
+        """The rows at these offsets, picked out of one pass over the fragment."""
+        wanted = np.zeros(fragment.physical_rows, bool)
+        wanted[offsets] = True
+        start = 0
+        with self._reading():
+            handle = self.version.open_bare([fragment], deletions=False)
+            for batch in handle.scanner(columns=self._aliases(columns), **_SCAN).to_batches():
+                keep, start = wanted[start : start + batch.num_rows], start + batch.num_rows
+                if len(keep) == batch.num_rows and keep.any():
+                    rows = pa.Table.from_batches([batch if keep.all() else batch.filter(keep)])
+                    addresses = rows["_rowaddr"].to_numpy()
+                    yield addresses, self._finish(handle, rows, addresses, columns, cost)
+            charge(handle, cost)
+        if start != fragment.physical_rows:
+            raise self._miscounted()
 
     def find(
         self, by: Column, values: pa.Array, columns: Sequence[Column], cost: Cost
@@ -199,8 +218,11 @@ class LanceTable(Table):
         stored = take_addresses(handle, listed, aliases)
         charge(handle, cost)
         if stored.num_rows != len(listed):
-            raise corrupt(f"The files of {self.label} do not hold the rows that its manifest counts")
+            raise self._miscounted()
         return handle, stored
+
+    def _miscounted(self) -> Halt:
+        return corrupt(f"The files of {self.label} do not hold the rows that its manifest counts")
 
     def _finish(
         self,

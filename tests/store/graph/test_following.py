@@ -77,9 +77,7 @@ def test_a_start_from_a_checkpoint_does_not_read_the_manifest_per_commit(origina
     source = open_source(graph)
     whole = spy.scans[0]
     assert source.commits(commits[-4]) == commits[-3:]
-    assert (
-        len(spy.scans) == 3 and sum(spy.scans) <= whole + 1 + source.head().version - commits[-4].version + 1
-    )
+    assert spy.scans == [whole, 1]  # The head's fragments, once, and the first commit's.
     source.commits(commits[0])
     spy.clear()
     for position in (commits[-2], commits[0], commits[-1], commits[5]):
