@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ...store.errors import Gap, Replaced
+from ...store.errors import Gap, Replaced, Unreachable
 from ...store.model import Commit, Kind, Snapshot, Source
 from ..metrics import Metrics
 from ..settings.model import Settings
@@ -67,17 +67,26 @@ class Follower:
         }
         self._metrics.polled(time.perf_counter() - started)
         requests = [request for request in requests if request.id not in self.checkpoint.requests]
-        known = parts.keys() == {
-            *self.checkpoint.lines,
-            *(s.line for s in self.checkpoint.streams.values() if not s.gone),
-        }
+        known = self.checkpoint.lines.keys() <= parts.keys() and all(
+            name in self.checkpoint.streams and not self._selects_line(name)
+            for name in parts.keys() - self.checkpoint.lines.keys()
+        )
         if (
             self._started
             and known
             and not (requests or self.checkpoint.unfinished or any(b != [] for b in backlogs.values()))
         ):
             return None
-        return self._steps(parts, backlogs, requests, follow)
+        return self._outlasting_drops(self._steps(parts, backlogs, requests, follow))
+
+    def _outlasting_drops(self, steps: Steps) -> Steps:
+        """A table can be dropped in the middle of a poll. The next one applies `on_gap` to it."""
+        try:
+            yield from steps
+        except Replaced as replaced:
+            if self._settings.on_gap == "stop":
+                raise
+            raise Unreachable(f"{replaced} Try again once it is in place.") from replaced
 
     def _backlog(self, name: str, part: Source) -> list[Commit] | Replaced:
         try:
