@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import lance
 from lance.file import LanceFileSession
@@ -31,6 +31,7 @@ _PASSING = re.compile(
     r"|Input/output error|Stale file handle|Too many open files|attempts"
 )
 _NO_SCRATCH = re.compile(r"No space left|Disk quota exceeded|File too large|temporary directory")
+_PLAIN = re.compile(r"[A-Za-z0-9_.=-]*")
 _DAMAGED = re.compile(r"416 Range Not Satisfiable|InvalidRange")
 _SOURCE_LINE = re.compile(r",? (location: )?/\S+\.rs:\d+:\d+")
 
@@ -129,8 +130,12 @@ class Storage:
 
     def _bucket(self, path: str) -> tuple[LanceFileSession, str]:
         scheme, _, rest = path.partition("://")
-        name, _, key = rest.partition("/")
-        bucket = f"{scheme}://{name}"
+        # A session escapes keys once more than the store does, so one is opened where only plain parts are left.
+        parts = rest.split("/")
+        cut = 1 + max((at for at, part in enumerate(parts) if not _PLAIN.fullmatch(part)), default=0)
+        bucket, key = f"{scheme}://{'/'.join(parts[:cut])}", "/".join(parts[cut:])
+        if bucket.startswith(f"{self.root}/"):  # The root is a URL, and the rest are names as stored.
+            bucket = self.root + quote(bucket.removeprefix(self.root))
         if bucket not in self._buckets:
             try:
                 self._buckets[bucket] = LanceFileSession(bucket, storage_options=self.options)
