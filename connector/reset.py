@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 
+import orjson
+
 from ..store.errors import Halt, UsageError
-from ..store.model import Source
-from .follow.checkpoint import Checkpoint, Line, Phase, Stream
+from ..store.model import Kind, Snapshot, Source
+from .follow.checkpoint import Checkpoint, Line, Phase, Stream, Topic
 from .follow.journal import Step
 from .follow.rules import SHOW
 from .follow.start import check_format, check_identity, rekeyed, start_commit
@@ -81,6 +84,8 @@ def reset_step(settings: Settings, source: Source, topics: Topics, to: str, brid
         if not name or rules.selects(rules.bind_type({}, name))
     }
     targets = {name: start_commit(to, source, part) for name, part in parts.items()}
+    if old is None and to == "snapshot" and source.identity.kind == "graph":
+        journal.update(streams=_announced(topics, source.snapshot(targets[""])))
     for id, stream in journal.streams.items():
         begun = bool(open and (id in open.done or stream.former or stream.gone)) or stream.after is not None
         journal.put(id, _restarted(stream, topics, to, bridge, begun))
@@ -95,6 +100,25 @@ def reset_step(settings: Settings, source: Source, topics: Topics, to: str, brid
             snapshot = part.snapshot(targets[name])
             writer.tracker.track(Place(name, part, snapshot), snapshot.pins, Cause.START)
     return journal.step(settle=True)
+
+
+def _announced(topics: Topics, snapshot: Snapshot) -> dict[str, Stream]:
+    """With the checkpoint lost, only the schema records still say which topic a renamed or dropped type has."""
+    last: dict[str, tuple[str, Stream]] = {}
+    for stored in (record for batch in topics.replay(topics.own("schema")) for record in batch):
+        with suppress(ValueError, KeyError, TypeError):  # Not one of ours.
+            record = orjson.loads(stored.value or b"")
+            topic, type = Topic(record["topic"]), record["type"]
+            stream = Stream(Kind(record["kind"]), type["name"], selected=True, topic=topic)
+            if stream.kind is not Kind.VIEW and topic.name.startswith(topics.own(f"{stream.kind}.")):
+                last[topic.name] = type["id"], stream
+    by_name = {(pin.type.kind, pin.type.name): id for id, pin in snapshot.pins.items()}
+    streams = {id: stream for id, stream in last.values() if id in snapshot.pins}
+    for id, stream in last.values():
+        if id not in snapshot.pins:
+            heir = by_name.get((stream.kind, stream.name), id)
+            streams[id if heir in streams else heir] = stream
+    return streams
 
 
 def _restarted(stream: Stream, topics: Topics, to: str, bridge: bool, begun: bool) -> Stream:

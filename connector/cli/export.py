@@ -26,12 +26,12 @@ _SPELLING = EngineSpelling()
 @explaining_gaps()
 def command(settings: Settings, at: str | None, view: str | None) -> None:
     """Print every entity of SOURCE, as the lines that `omnigraph load` takes."""
-    if at:
+    if at is not None:
         require_files(settings, "export --at")
     chosen = only_view(settings, view) if view else settings.model_copy(update={"views": {}})
     source = settings.open_source()
     for survey in Survey.of_parts(chosen, source, views_only=bool(view)).values():
-        commit = source.find(at) if at else survey.part.anchor()
+        commit = survey.part.anchor() if at is None else source.find(at)
         for stream, emit in survey.rows(survey.part.snapshot(commit)):
             assert emit.after is not None
             write_lines(_lines(stream, emit.after))

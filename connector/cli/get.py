@@ -49,7 +49,7 @@ def command(
         raise UsageError("--blob gives the bytes at one commit. Use it with --at, not with --history.")
     source = settings.open_source()
     line, part = _part(source, type)
-    snapshot = part.snapshot(part.find(at) if at else part.head())
+    snapshot = part.snapshot(part.head() if at is None else part.find(at))
     pin = snapshot.pin(type)
     survey = Survey(settings.model_copy(update={"views": {}}), source, line, only=pin.type.id)
     stream = survey.streams(snapshot).get(pin.type.id)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ...store.errors import OmnifeedError, Unreachable
+from ...store.errors import NoBranch, OmnifeedError, Unreachable
 from ...store.model import Commit, Source
 from ..follow.checkpoint import Checkpoint, Phase
 from ..follow.start import check_identity
@@ -18,6 +18,7 @@ from ..kafka.control import Control, Owner
 from ..kafka.topics import Topics
 from ..lag import measure_lag
 from ..secrets import scrub
+from ..session import explain_missing_branch
 from ..settings.model import Settings
 from .options import json_option, optional_source, with_settings
 from .output import moment, print_json, print_table
@@ -39,9 +40,9 @@ def command(settings: Settings, wait: bool, timeout: float | None, as_json: bool
     topics = Topics(Clients(settings))
     with closing(Control(topics)) as control:
         if wait:
-            _wait(settings, settings.open_source(), topics, control, timeout)
+            _wait(settings, _open(settings, topics), topics, control, timeout)
         control.catch_up()
-        status = _status(settings, read_checkpoint(topics, settled=False), control.owner)
+        status = _status(settings, topics, control.owner)
     if as_json:
         print_json(status)
         return
@@ -54,7 +55,15 @@ def command(settings: Settings, wait: bool, timeout: float | None, as_json: bool
     print_table((), [(key.replace("_", " "), value) for key, value in status.items() if value is not None])
 
 
-def _status(settings: Settings, checkpoint: Checkpoint | None, owner: Owner | None) -> dict[str, Any]:
+def _open(settings: Settings, topics: Topics) -> Source:
+    try:
+        return settings.open_source()
+    except NoBranch as error:
+        raise explain_missing_branch(error, settings, lambda: topics) from error
+
+
+def _status(settings: Settings, topics: Topics, owner: Owner | None) -> dict[str, Any]:
+    checkpoint = read_checkpoint(topics, settled=False)
     commits = {name: line.commit.id for name, line in checkpoint.lines.items()} if checkpoint else {}
     pending = (
         [f"{s.name} ({s.phase})" for s in checkpoint.streams.values() if s.phase is not Phase.LIVE]
@@ -74,8 +83,10 @@ def _status(settings: Settings, checkpoint: Checkpoint | None, owner: Owner | No
         "owner": owner and {"host": owner.host, "pid": owner.pid, "time": moment(owner.ts_ms * 1000)},
         "source_error": None,
     }
+    if not settings.source.uri:
+        return status
     try:  # The rest is worth showing even when the source is the trouble.
-        source = settings.open_source()
+        source = _open(settings, topics)
         heads = {name: part.head().id for name, part in source.parts().items()}
         status["head"] = heads.get("", heads)
         if checkpoint:

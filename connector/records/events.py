@@ -19,6 +19,7 @@ from .format import Format, Origin
 BYTES = pa.large_binary()
 # A record's framing, its batch's header and our own headers, all of which count against the limit.
 OVERHEAD = 160
+_SHOWN_KEY = 200
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Oversized(Halt):
         self, type: str, key: str, size: int, limit: Limit, row: int = 0, *, omitting: bool = False
     ) -> None:
         ways = "" if omitting else ", set `on_oversized: omit` or `blobs: reference`, or exclude the property"
+        key = key if len(key) <= _SHOWN_KEY else f"{key[:_SHOWN_KEY]}…"
         super().__init__(
             Reason.OVERSIZED,
             f"The record for {type} {key} is {size:,} bytes, and {limit.setting} allows {limit.bytes:,}. "
