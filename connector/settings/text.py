@@ -5,6 +5,7 @@ Scalars stay text until a setting's own type reads them, so a type named `On` or
 """
 
 import codecs
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,12 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 16
 MAX_VALUES = 50_000
 _NULLS = ("", "~", "null")
+_LAYOUT = re.compile(r"^[ \xa0-]*([\w.-]+:[ \xa0]*)?", re.MULTILINE)
+_HINTS = (
+    ("\\t", "Indent with spaces, not tabs."),
+    ("`", "Remove any Markdown fence, and put quotes round text that starts with a backtick."),
+    ("", "Put quotes round text with * : # or {."),
+)
 
 
 def read_file(path: str) -> Any:
@@ -41,7 +48,8 @@ def _decode(data: bytes, path: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"Line {line} of {path} is not UTF-8 text. Save the file as UTF-8.") from error
-    return text.removesuffix("\x1a")
+    # Text that was copied from a web page is often laid out with no-break spaces.
+    return _LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text.removesuffix("\x1a"))
 
 
 def parse_yaml(text: str, where: str) -> Any:
@@ -52,11 +60,7 @@ def parse_yaml(text: str, where: str) -> Any:
         # The parser's own message quotes the line, which may hold a password.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        hint = (
-            "Indent with spaces, not tabs."
-            if "\\t" in str(problem)
-            else "Put quotes round text with * : # or {."
-        )
+        hint = next(hint for sign, hint in _HINTS if sign in str(problem))
         raise UsageError(
             f"{where} is not valid YAML{place}: {problem or 'it holds a control character'}. {hint}"
         ) from None

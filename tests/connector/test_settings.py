@@ -52,6 +52,7 @@ def test_a_clean_file_is_read_as_written(load):
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "  \n").rstrip(),
+        CLEAN.replace(": ", ":\xa0").replace("  ", "\xa0 "),
         f"---\n# A comment\n{CLEAN}...\n",
         CLEAN.replace("upsert", "Upsert").replace("250ms", "250 MS"),
         CLEAN.replace("poll_interval", "pollInterval").replace("exclude_properties", "Exclude-Properties"),
@@ -60,7 +61,7 @@ def test_a_clean_file_is_read_as_written(load):
         CLEAN.replace('sasl.password: "0123"', "sasl: {password: 0123}"),
         CLEAN.replace("team/zoë", "team/zoë/") + "on_gap:\n",
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_other_ways_of_saving_it_give_the_same_settings(load, saved):
     assert load(saved) == load(CLEAN)
@@ -106,6 +107,7 @@ def test_a_variable_is_text_whatever_it_holds(load, monkeypatch):
         ("name: a\nname: b", "Line 2"),
         ("name: a\n---\nname: b", "2 YAML documents"),
         ("kafka:\n\tpartitions: 3", "not tabs"),
+        ("```yaml\nname: a\n```", "Markdown fence"),
         ("- name", "does not hold settings"),
         ("source: {token: '${NOT_SET_ANYWHERE}'}", "NOT_SET_ANYWHERE, which is not set"),
         ("select: {hash: [Person.name]}", "hash_key"),
