@@ -54,7 +54,7 @@ class Forked(Running):
     def wait(self, timeout=120):
         """Its exit status."""
         try:
-            wait_until(lambda: self.process.poll() is not None, f"{self._name} to end", timeout, 0.005)
+            wait_until(lambda: self.process.poll() is not None, f"{self._name} to end", timeout, 0.015)
         except TimeoutError as error:
             raise TimeoutError(f"{error}\n{self.output()[-4000:]}") from None
         return self.process.returncode

@@ -45,7 +45,7 @@ class Rig(ExitStack):
         self.settings = {
             "name": self.name,
             "source.uri": str(self.source.path),
-            "poll_interval": "20ms",
+            "poll_interval": "50ms",
             "takeover_after": "1s",
             "kafka.brokers": self.proxy.brokers,
             "kafka.partitions": 2,
@@ -98,7 +98,7 @@ class Rig(ExitStack):
             return value
 
         try:
-            return wait_until(holds, what, PATIENCE, 0.01)
+            return wait_until(holds, what, PATIENCE, 0.025)
         except TimeoutError as error:
             raise TimeoutError(f"{error}\n{connector.output()[-3000:]}") from None
 
@@ -165,7 +165,7 @@ class Rig(ExitStack):
             if self.topic("checkpoint") not in self.admin.list_topics(timeout=PATIENCE).topics:
                 return None
             client = {"bootstrap.servers": self.cluster.brokers, "group.id": "never-joined", **_QUIET}
-            quick = {"fetch.error.backoff.ms": 20, "fetch.wait.max.ms": 100, "reconnect.backoff.max.ms": 500}
+            quick = {"fetch.error.backoff.ms": 20, "fetch.wait.max.ms": 500, "reconnect.backoff.max.ms": 500}
             self._tail = Consumer(client | quick | {"enable.auto.commit": False, "socket.timeout.ms": 5000})
             self._tail.assign([TopicPartition(self.topic("checkpoint"), 0, OFFSET_BEGINNING)])
         for message in self._tail.consume(1000, 0):

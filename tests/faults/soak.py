@@ -25,22 +25,22 @@ from tests.support.s3 import S3
 
 #: Drawn by weight in every round. The quicker a fault, the more often.
 USUAL = {
-    process.kill_at_a_random_time: 12,
-    process.kill_at_a_request: 12,
-    process.kill_in_a_split_commit: 6,
+    process.kill_at_a_random_time: 24,
+    process.kill_at_a_request: 28,
+    process.kill_in_a_split_commit: 7,
     process.kill_in_a_resnapshot: 2,
     process.kill_in_a_views_install: 2,
-    process.kill_with_the_commit_under_way: 4,
+    process.kill_with_the_commit_under_way: 3,
     process.sigterm: 6,
     process.pause_past_the_timeout: 2,
     process.second_instance: 2,
     process.zombie: 2,
-    kafka.connections_cut: 12,
-    kafka.commit_reply_dropped: 10,
+    kafka.connections_cut: 22,
+    kafka.commit_reply_dropped: 14,
     kafka.commit_reply_delayed: 2,
     kafka.commit_never_confirmed: 2,
-    kafka.commit_request_twice: 4,
-    kafka.checkpoint_ends_in_an_abort: 3,
+    kafka.commit_request_twice: 3,
+    kafka.checkpoint_ends_in_an_abort: 2,
     kafka.checkpoint_behind_an_open_transaction: 2,
 }
 #: Taken in turn, two of each list in a round on the disk and one broker.
@@ -64,14 +64,14 @@ NEEDING_A_RESYNC = [
 ]
 ON_S3 = [storage.s3_errors, storage.s3_timeouts, storage.s3_cut_responses]
 ON_THREE_BROKERS = [kafka.leader_lost, kafka.coordinator_lost]
-EAGER_CLEANER = {"log.cleaner.backoff.ms": 500}
+EAGER_CLEANER = {"log.cleaner.backoff.ms": 1000}
 
 
 def plan(seed, number):
     """Where a round runs, and its faults."""
     random = Random(f"plan {seed} {number}")
-    faults = random.choices(list(USUAL), list(USUAL.values()), k=22)
-    if number % 15 == 5:
+    faults = random.choices(list(USUAL), list(USUAL.values()), k=45)
+    if number % 24 == 5:
         place, extra = "three brokers", ON_THREE_BROKERS * 2
     elif number % 6 == 4:
         place, extra = "s3", ON_S3 * 3
