@@ -15,8 +15,8 @@ class Sizes:
     history_commits: tuple[int, int] = (100, 10_000)
     optimize_every: int = 500
     backlog_commits: int = 5_000
-    engine_polls: int = 8
-    s3_commits: int = 100
+    engine_polls: int = 5
+    s3_commits: int = 50
     bulk_rows: int = 200_000
     snapshot_rows: int = 1_000_000
     vector_rows: int = 20_000
