@@ -51,6 +51,12 @@ class _Commands(click.Group):
             gc.enable()
         return module.command
 
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:  # click would exit with 1, which is `verify`'s status.
+            return _had_enough()
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(list(_COMMANDS.items()))
@@ -76,14 +82,16 @@ def invoke(arguments: Sequence[str]) -> int:
             return 2
         except (click.Abort, KeyboardInterrupt):
             return 130
-        except (BrokenPipeError, SystemExit) as error:
-            # Whoever read our output has had enough. click reports that by exiting.
-            if not isinstance(error.__context__ if isinstance(error, SystemExit) else error, BrokenPipeError):
-                raise
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            return 0
+        except BrokenPipeError:
+            return _had_enough()
         except Exception as error:
             return _report(error)
+
+
+def _had_enough() -> int:
+    """Whoever read our output has left, which is no failure."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    return 0
 
 
 def _report(error: Exception) -> int:

@@ -75,9 +75,18 @@ class Graph(Source):
             return {name: catalog.state(number).commit for name, catalog, number in self._every_branch()}
 
     def find(self, name: str) -> Commit:
+        """Only a prefix needs every branch's history."""
         with self._lock:
-            everywhere = [c for _, catalog, n in self._every_branch() for c in catalog.history(n, 1)]
-            return choose_commit(name, everywhere, self.branches)
+            known = list(self.commits())
+            if any(commit.id == name for commit in known):
+                return choose_commit(name, known, dict)
+            catalogs = {branch: (catalog, number) for branch, catalog, number in self._every_branch()}
+            if name in catalogs:
+                return catalogs[name][0].state(catalogs[name][1]).commit
+            for catalog, number in catalogs.values():
+                if not any(commit.id == name for commit in known):
+                    known += catalog.history(number, 1)
+            return choose_commit(name, known, dict)
 
     def _start(self) -> Identity:
         """Forgets all that was read, and reads the head and the identity."""
