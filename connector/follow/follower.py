@@ -261,7 +261,7 @@ class Follower:
             if stream.line == name and stream.selected and self._selects_line(name):
                 self._tracker.lose(id, gap, line.commit)
             elif stream.line == name:
-                journal.amend(id, selected=False, phase=Phase.LIVE)
+                journal.amend(id, selected=False, partial=True, phase=Phase.LIVE)
         if journal.checkpoint.open and journal.checkpoint.open.line == name:
             journal.end()
         try:
