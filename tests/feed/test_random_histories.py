@@ -18,7 +18,8 @@ from omnifeed.feed.interval import diff_tables
 from omnifeed.feed.plan import Path, Why
 from omnifeed.store import open_source
 from omnifeed.store.model import Cost
-from tests.support.tables import OVERLAYS, History, brute_force, listed, state
+from tests.support.histories import History
+from tests.support.tables import OVERLAYS, brute_force, listed, state
 
 SEEDS = range(int(os.environ.get("HISTORY_SEEDS", "1")))
 TINY = Reading(max_rows=2, max_bytes=1500, sort_bytes=64)
