@@ -303,11 +303,7 @@ class Service:
                 self._claim()
         # Whatever the operator mends, nothing cached may hide it.
         self._end_session()
-        self._source = (
-            None
-            if reason in (Reason.OTHER_SOURCE, Reason.CORRUPT, Reason.AUDIT, Reason.GAP)
-            else self._source
-        )
+        self._source = None
         if self._topics:
             self._topics.forget_limits()
         self._back_off(logging.ERROR, error, f"halted: {reason}")
