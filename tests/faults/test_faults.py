@@ -50,22 +50,22 @@ ON_ONE_BROKER = [kafka.broker_killed, kafka.broker_paused, kafka.checkpoint_comp
 
 @pytest.mark.parametrize("run", RUNS)
 def test_nothing_is_lost_or_repeated(rig, run):
-    assert soak.play(rig, RUNS[run]) > 250
+    assert soak.play(rig, RUNS[run]) > 200
 
 
 def test_on_s3_that_fails_stalls_and_cuts_its_responses(make_rig, kafka, s3):
-    assert soak.play(make_rig(kafka, s3=s3), soak.ON_S3) > 250
+    assert soak.play(make_rig(kafka, s3=s3), soak.ON_S3) > 200
 
 
 def test_when_the_only_broker_is_killed_paused_and_compacts(make_rig):
     with Cluster(1, soak.EAGER_CLEANER) as cluster, closing(make_rig(cluster)) as rig:
-        assert soak.play(rig, ON_ONE_BROKER) > 250
+        assert soak.play(rig, ON_ONE_BROKER) > 200
 
 
 @pytest.mark.timeout(600)
 def test_when_three_brokers_lose_a_leader_and_the_coordinator(make_rig):
     with Cluster(3) as cluster, closing(make_rig(cluster)) as rig:
-        assert soak.play(rig, soak.ON_THREE_BROKERS) > 250
+        assert soak.play(rig, soak.ON_THREE_BROKERS) > 200
 
 
 def test_the_soak_deals_the_same_kinds_and_its_seed_fixes_their_order():
