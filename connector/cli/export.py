@@ -46,5 +46,5 @@ def _lines(stream: Stream, rows: pa.Table) -> pa.Array:
         rows = rows.drop_columns(["src", "dst"])
     # A property called `id` keeps its underscore, since `data` has the entity's id under that name.
     declared = {c.name: c.declared for c in stream.columns or () if c.declared and c.declared != "id"}
-    names = [declared.get(name, name) for name in rows.column_names]
+    names = [declared.get(name) or name for name in rows.column_names]
     return concat([*parts, ',"data":', *_SPELLING.fields(names, rows.columns), "}"], rows.num_rows)

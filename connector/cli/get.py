@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import logging
 import sys
+from typing import Any
 
 import click
 import orjson
@@ -97,8 +98,8 @@ def _part(source: Source, type: str) -> tuple[str, Source]:
     return names[0], parts[names[0]]
 
 
-def _key(table: Table, id: str) -> list[object]:
-    values: object = [id]
+def _key(table: Table, id: str) -> list[Any]:
+    values: Any = [id]
     if len(table.key) > 1:
         try:
             values = orjson.loads(id)
@@ -111,7 +112,7 @@ def _key(table: Table, id: str) -> list[object]:
         )
     try:
         return [
-            base64.b64decode(v, validate=True) if is_bytes(c.type) else v
+            base64.b64decode(v, validate=True) if v is not None and is_bytes(c.type) else v
             for c, v in zip(table.key, values, strict=True)
         ]
     except (ValueError, TypeError) as error:

@@ -74,11 +74,11 @@ def _counts(part: Source, parent: Commit | None, commit: Commit, survey: Survey)
     try:
         before, after = part.snapshot(parent), part.snapshot(commit)
         for type in changed_types(before, after):
-            hidden = [_excluded(survey, snapshot, type.id) for snapshot in (before, after)]
-            if None in hidden:
+            was, now = (_excluded(survey, snapshot, type.id) for snapshot in (before, after))
+            if was is None or now is None:
                 continue
             old, new = open_rows(before.pins.get(type.id)), (pin := after.pins.get(type.id)) and pin.open()
-            for emit in _emits(old, new, *(names or frozenset() for names in hidden), part.route == "files"):
+            for emit in _emits(old, new, was, now, part.route == "files"):
                 found = zip(Op, np.bincount(emit.ops).tolist(), strict=False)
                 counts[type.name] = counts.get(type.name, Counter()) + Counter({o.word: n for o, n in found})
     except Gap:

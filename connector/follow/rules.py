@@ -124,7 +124,7 @@ class Rules:
                 for key, pattern in bound.items()
                 if key in column.rules or (pattern and matches(pattern, names, self.folds.get(key, False)))
             )
-            rules = tuple(key for key in rules if self._applies(key, bound[key], type, column))
+            rules = tuple(key for key in rules if self._applies(key, bound[key], type, column, columns))
             settings = {key.partition(" ")[0] for key in rules}
             treatment = next((t for setting, t in _TREATMENTS.items() if setting in settings), None)
             if treatment is None and self._references and column.type == "blob":
@@ -132,7 +132,9 @@ class Rules:
             treated.append(replace(column, rules=rules, treatment=treatment))
         return tuple(treated)
 
-    def _applies(self, key: str, pattern: str, type: str, column: Property) -> bool:
+    def _applies(
+        self, key: str, pattern: str, type: str, column: Property, columns: Sequence[Property]
+    ) -> bool:
         setting = key.partition(" ")[0]
         if setting not in _TREATMENTS or column.role is Role.PROPERTY:
             return True
@@ -140,7 +142,9 @@ class Rules:
             return True
         if column.role is not Role.KEY_PROPERTY and pattern.casefold() != column.name.casefold():
             return False  # `Person.*` means the properties, and `id` is none.
+        others = ", ".join(other.name for other in columns if other.role is Role.PROPERTY) or "none"
         raise UsageError(
             f"select.{setting} has {key.partition(' ')[2]!r}, but {type}.{column.name} is part of a key, which "
-            "records carry in clear. Take it out of the rule, or exclude the whole type."
+            f"records carry in clear. Take it out of the rule, or exclude the whole type. Its other properties "
+            f"are: {others}."
         )

@@ -229,6 +229,7 @@ def test_a_new_mask_applies_at_once_wherever_the_connector_stopped(graph, start)
     ("rule", "said"),
     [
         ({"select.mask": ["Person.handle"]}, "Person.handle is part of a key"),
+        ({"select.mask": ["Person.*"]}, "Its other properties are: age, city, name."),
         ({"select.hash": ["*.id"], **KEY}, ".id is part of a key"),
         ({"select.mask": ["Knows.src"]}, "Knows.src is part of a key"),
         ({"select.mask": ["Person.nmae"]}, "The properties are: Person.age, Person.city, Person.handle"),
