@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import orjson
 
 from ..feed.snapshots import changed_types
-from ..store.errors import Unreachable, UsageError
-from ..store.model import Source
-from .follow.checkpoint import Checkpoint, Phase, Stream
+from ..store.errors import Gap, Unreachable, UsageError
+from ..store.model import Kind, Source
+from .follow.checkpoint import Checkpoint, Phase, Stream, Topic
 from .follow.destination import Destination, Stored
 from .follow.reader import Reader
 from .follow.replay import Difference, Replay
@@ -32,7 +32,10 @@ _QUIET_SECONDS = 5.0
 
 @dataclass
 class Finding:
-    """One topic's result. `skipped` says why it was not compared; a `partial` one may lack rows."""
+    """One topic's result. `skipped` says why it was not compared; a `partial` one may lack rows.
+
+    A `replaced` topic is not the one that the connector filled: it was deleted, or given more partitions.
+    """
 
     topic: str
     type: str
@@ -43,6 +46,7 @@ class Finding:
     differing: int = 0
     partial: bool = False
     skipped: str | None = None
+    replaced: bool = False
     examples: list[dict[str, object]] = field(default_factory=list)
 
     @property
@@ -61,7 +65,7 @@ class _UpTo(Destination):
 
 
 class Verifier:
-    """It goes by the rules in the checkpoint, so of the settings it needs only the source and the hash key."""
+    """It goes by the rules in the checkpoint, so of the settings it needs only the source, its key and the hash key."""
 
     def __init__(self, settings: Settings, source: Source, topics: Topics) -> None:
         self._settings, self._source, self._topics = settings, source, topics
@@ -81,7 +85,9 @@ class Verifier:
 
     def findings(self) -> Iterator[Finding]:
         checkpoint = self.checkpoint
-        destination = _UpTo(self._topics, self._settled_ends())
+        names = [self._topics.own("schema"), *(s.topic.name for s in self._streams.values() if s.topic)]
+        found = self._topics.describe(names)()
+        destination = _UpTo(self._topics, self._settled_ends(found))
         # Whatever the connector has added since the checkpoint was read has a seq in this range.
         later = range(checkpoint.seq + 1, require_checkpoint(self._topics, settled=True).seq + 1)
         for id, stream in sorted(self._streams.items(), key=lambda item: (item[1].kind, item[1].name)):
@@ -89,8 +95,16 @@ class Verifier:
             finding = Finding(
                 stream.topic.name, stream.name, id, partial=stream.partial, skipped=self._busy(id, stream)
             )
-            if not finding.skipped:
-                self._compare(id, stream, destination, later, finding)
+            now = found.get(stream.topic.name)
+            finding.replaced = now is None or stream.topic not in (now, replace(now, id=None))
+            try:
+                if not finding.skipped:
+                    self._compare(id, stream, destination, later, finding)
+            except Gap as gap:
+                raise Gap(
+                    f"Cannot compare {stream.name} at the checkpoint. {gap} Let the connector catch up first; "
+                    "that may take `on_gap: resnapshot`."
+                ) from gap
             yield finding
 
     def work(self) -> tuple[str, int, int] | None:
@@ -108,6 +122,14 @@ class Verifier:
         format = FORMATS[checkpoint.format]
         replay = Replay(destination, name, format, stream, later)
         pin = snapshot.pins.get(id)
+        if (
+            pin
+            and stream.kind is Kind.TABLE
+            and tuple(column.name for column in pin.open().key) != stream.key
+        ):
+            raise UsageError(
+                f"The topic of {stream.name} is keyed by {', '.join(stream.key)}. Give verify the connector's source.key."
+            )
         self._current = finding.topic, replay, (pin and pin.rows) or 0
         declared = {column.name: column.declared for column in stream.columns or () if column.declared}
         origin = Origin(
@@ -148,10 +170,8 @@ class Verifier:
                 )
             time.sleep(0.1)
 
-    def _settled_ends(self) -> dict[str, Ends]:
+    def _settled_ends(self, found: dict[str, Topic]) -> dict[str, Ends]:
         """Every topic's end, once the transactions that were open at that moment have ended."""
-        names = [self._topics.own("schema"), *(s.topic.name for s in self._streams.values() if s.topic)]
-        found = self._topics.describe(names)()
         ends = {name: self._topics.ends(topic) for name, topic in found.items()}
         deadline = time.monotonic() + self._topics.patience
         for name, topic in found.items():

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from ..store.errors import Halt, Reason
 from .merge import ORDER, gathered, windows
 
-_FAN_IN = 64
+_FAN_IN = 128
 _OUT_ROWS = 32_768
 _OPTIONAL_SPILL_BYTES = 4 << 30
 

@@ -225,6 +225,12 @@ class Source(ABC):
         return choose_commit(name, self.commits(), self.branches)
 
 
+def tidy_branch(name: str) -> str:
+    """Without a trailing slash, and main in any letter case."""
+    name = name.strip().rstrip("/")
+    return MAIN if name.lower() in (MAIN, "") else name
+
+
 def choose_commit(
     name: str, commits: Sequence[Commit], branches: Callable[[], Mapping[str, Commit]]
 ) -> Commit:
@@ -234,8 +240,8 @@ def choose_commit(
     if wanted in by_id:
         return by_id[wanted]
     heads = branches()
-    if name in heads:
-        return heads[name]
+    if (branch := tidy_branch(name)) in heads and wanted:
+        return heads[branch]
     # A version number is no prefix of another: 1 does not mean 12.
     found = [c for id, c in by_id.items() if wanted and id.startswith(wanted) and not id.isdigit()]
     if len(found) > 1:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 import click
 import orjson
 
+from ...store.errors import Unreachable
 from ..follow.checkpoint import Phase
 from ..kafka.clients import Clients
 from ..kafka.topics import Topics
@@ -26,14 +27,16 @@ from .output import print_json, print_table, print_text
 def command(settings: Settings, repair: bool, as_json: bool) -> int:
     """Replay the topics, and compare them with SOURCE at the checkpoint.
 
-    The exit status is 1 if they differ, unless --repair has mended every difference.
+    The exit status is 1 if they differ, unless --repair has mended every difference. It is 4 if
+    the rest agree but a topic could not be compared yet.
     """
     topics = Topics(Clients(settings))
     verifier = Verifier(settings, settings.open_source(), topics)
     with progress(verifier.work):
         findings = list(verifier.findings())
     wrong = [finding for finding in findings if not finding.agrees]
-    mendable = [finding.stream for finding in wrong if repair and not finding.partial]
+    skipped = [finding for finding in findings if finding.skipped]
+    mendable = [finding.stream for finding in wrong if repair and not (finding.partial or finding.replaced)]
     repaired = mendable if mendable and have_done(settings, topics, Phase.REPAIR, mendable) else []
     commits = {name: line.commit.id for name, line in verifier.checkpoint.lines.items()}
     if as_json:
@@ -43,7 +46,7 @@ def command(settings: Settings, repair: bool, as_json: bool) -> int:
         ]
         print_json(
             {
-                "ok": not wrong,
+                "ok": not (wrong or skipped),
                 "commit_id": commits.get("", commits),
                 "seq": verifier.checkpoint.seq,
                 "topics": described,
@@ -58,9 +61,22 @@ def command(settings: Settings, repair: bool, as_json: bool) -> int:
         for finding in wrong:
             for example in finding.examples:
                 print_text(f"{finding.topic}: {orjson.dumps(example['key']).decode()} is {example['is']}")
-        if wrong and not repair:
-            print_text("Mend them with `omnifeed verify --repair`.")
+        for advice in dict.fromkeys(_advice(f) for f in wrong if f.stream not in repaired):
+            print_text(advice)
+    if skipped and len(wrong) == len(repaired):
+        raise Unreachable(
+            f"{skipped[0].topic} was not compared: {skipped[0].skipped}. Try again when `omnifeed status` "
+            "shows that the connector has caught up."
+        )
     return int(len(wrong) > len(repaired))
+
+
+def _advice(finding: Finding) -> str:
+    if finding.replaced:
+        return f"{finding.topic} was deleted or repartitioned. Fill it again with `omnifeed reset --to snapshot`."
+    if finding.partial:
+        return f"Mend {finding.topic} with `omnifeed resnapshot {finding.type}`."
+    return "Mend them with `omnifeed verify --repair`, given the connector's settings."
 
 
 def _result(finding: Finding, repaired: bool) -> str:

@@ -86,8 +86,9 @@ class Foresight:
         streams: Mapping[str, Stream],
     ) -> tuple[Snapshot, _Guesses]:
         part.prepare(commit)
-        before = previous.result()[0]  # In order, since each snapshot is made from the last.
+        failed = previous.exception()  # It waits its turn, since each snapshot is made from the last.
         after = part.snapshot(commit)
+        before = after if failed else previous.result()[0]
         changed = [type.id for type in changed_types(before, after) if type.id in after.pins]
         live = [
             id for id in changed if id in streams and streams[id].selected and streams[id].phase is Phase.LIVE

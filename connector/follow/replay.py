@@ -99,10 +99,12 @@ class Replay:
             return held.record
         names, then = self._names_since(held.seq), self._treatments_at(held.seq)
         now = {self._format.label(c.name, c.declared): c.treatment for c in self._stream.columns or ()}
+        # A property that cannot be traced to a column may be one that a rule hides. A view lists no hidden ones.
+        wary = bool(self._stream.path or any(now.values()))
         for name in list(properties):
             current = names.get(name, name)
             treatment = now.get(current or "")
-            if current is None or treatment is Treatment.EXCLUDE:
+            if current is None or treatment is Treatment.EXCLUDE or (wary and current not in now):
                 del properties[name]
             elif treatment and then.get(name) != treatment:
                 properties[name] = None

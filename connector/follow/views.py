@@ -11,7 +11,7 @@ from ...store.model import Kind, Role, Snapshot, Source, Type
 from ..records.redact import Treatment
 from ..settings.model import Settings, ViewSettings
 from .checkpoint import Path, Property, Stream
-from .columns import published
+from .columns import properties_of, published
 from .rules import SHOW, Rule, Rules
 
 _ID = Property("id", "string", False, Role.KEY, "id", True)
@@ -105,10 +105,27 @@ def _check(
                 f"View {name} passes through {type}, which select.exclude_types excludes. Remove one of them."
             )
     for pattern in view.properties or ():
-        if not any(Rule(SHOW, pattern, name).key in keys for keys in bound.values()):
+        key = Rule(SHOW, pattern, name).key
+        about = [id for id in names if key in bound[id]]
+        if not about:
             on_path = ", ".join(dict.fromkeys(names.values()))
             raise UsageError(
                 f"views.{name}.properties has {pattern!r}, but its path has only these types: {on_path}."
+            )
+        if any(key in streams[id].rules for id in about if id in streams):
+            continue  # It has been checked, and follows its property through renames and drops.
+        columns = [
+            (names[id], column)
+            for id in about
+            for column in rules.bind_columns(
+                names[id], {key: bound[id][key]}, properties_of(head.pins[id].open()), {}
+            )
+            if column.role is not Role.ENDPOINT
+        ]
+        if not any(column.rules for _, column in columns):
+            choices = ", ".join(f"{type}.{column.name}" for type, column in columns)
+            raise UsageError(
+                f"views.{name}.properties has {pattern!r}, which is no property on its path. Choose from: {choices}."
             )
 
 

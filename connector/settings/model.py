@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from ...store.errors import UsageError
-from ...store.model import MAIN, Source
+from ...store.model import MAIN, Source, tidy_branch
 from ...store.open import open_source, source_name
 from ...store.storage import normalize
 from .values import Brokers, Listed, Listen, Names, Options, Seconds, Secret, Start, Text, Word
@@ -41,17 +41,12 @@ class Section(BaseModel):
 
 class SourceSettings(Section):
     uri: Text | None = None
-    branch: Text = MAIN
+    branch: Annotated[str, AfterValidator(tidy_branch)] = MAIN
     key: Names | dict[str, Names] = ()
     storage_options: Options = Field(default={}, repr=False)
     token: Secret | None = None
     ca_file: Text | None = None
     timeout: Seconds = 30.0
-
-    @field_validator("branch")
-    @classmethod
-    def _tidy_branch(cls, branch: str) -> str:
-        return MAIN if branch.lower().rstrip("/") in (MAIN, "") else branch.rstrip("/")
 
 
 class Select(Section):

@@ -18,7 +18,7 @@ from ..errors import (
     branch_recreated,
     diverged,
 )
-from ..model import MAIN, Commit, Identity, Snapshot, Source, choose_commit
+from ..model import MAIN, Commit, Identity, Snapshot, Source, choose_commit, tidy_branch
 from ..storage import Storage
 from ..tables.dataset import Version
 from ..tables.refs import Ref
@@ -81,8 +81,8 @@ class Graph(Source):
             if any(commit.id == name for commit in known):
                 return choose_commit(name, known, dict)
             catalogs = {branch: (catalog, number) for branch, catalog, number in self._every_branch()}
-            if name in catalogs:
-                return catalogs[name][0].state(catalogs[name][1]).commit
+            if name and (found := catalogs.get(tidy_branch(name))):
+                return found[0].state(found[1]).commit
             for catalog, number in catalogs.values():
                 if not any(commit.id == name for commit in known):
                     known += catalog.history(number, 1)

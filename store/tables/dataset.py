@@ -5,10 +5,12 @@ from __future__ import annotations
 import hashlib
 import struct
 import threading
+from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -26,6 +28,7 @@ DETACHED = 1 << 63
 _NEWEST_FIRST = (1 << 64) - 1
 _STABLE_ROW_IDS = 2
 _KEPT_VERSIONS = 4
+_ID, _ROWS = attrgetter("id"), attrgetter("rows")
 _OPERATIONS = ("append", "rewrite", "update", "clone")
 
 
@@ -199,9 +202,19 @@ class Version:
         except DecodeError as error:
             raise corrupt(f"Cannot decode the fragments of {self.label}: {error}") from error
 
+    def fragment(self, id: int) -> Fragment:
+        """Lance lists fragments by rising id, as a rule."""
+        fragments = self.fragments
+        at = bisect_left(fragments, id, key=_ID)
+        return fragments[at] if at < len(fragments) and fragments[at].id == id else self._by_id[id]
+
+    @cached_property
+    def _by_id(self) -> dict[int, Fragment]:
+        return {fragment.id: fragment for fragment in self.fragments}
+
     @cached_property
     def rows(self) -> int:
-        return sum([fragment.rows for fragment in self.fragments])
+        return sum(map(_ROWS, self.fragments))
 
     @cached_property
     def _schema(self) -> tuple[list[bytes], tuple[Field, ...]]:

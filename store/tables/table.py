@@ -6,7 +6,6 @@ import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import lance
 import numpy as np
@@ -29,13 +28,8 @@ from .values import handed_over
 Addresses = NDArray[np.uint64]
 
 _FEW_ROWS = 256
-_SCAN: dict[str, Any] = {
-    "batch_size": 32_768,
-    "batch_size_bytes": 4 << 20,
-    "io_buffer_size": 32 << 20,
-    "batch_readahead": 2,
-    "with_row_address": True,
-}
+_BATCH_ROWS = 32_768
+_BATCH_BYTES = 4 << 20
 _FILTER_VALUES = 2048
 _ROWS_PER_PROBE = 200  # Scanning about this many keys costs as much as looking one up.
 _COLUMN_OVERHEAD = 400
@@ -128,8 +122,7 @@ class LanceTable(Table):
         with self._reading():
             handle = self.version.open_bare(fragments, deletions=True)
             ahead = 2 if live > _FEW_ROWS * len(fragments) else 16
-            scanner = handle.scanner(columns=self._aliases(columns), fragment_readahead=ahead, **_SCAN)
-            for batch in scanner.to_batches():
+            for batch in self._batches(handle, columns, ahead):
                 addresses = batch["_rowaddr"].to_numpy()
                 live -= len(addresses)
                 yield (
@@ -148,7 +141,7 @@ class LanceTable(Table):
         start = 0
         with self._reading():
             handle = self.version.open_bare([fragment], deletions=False)
-            for batch in handle.scanner(columns=self._aliases(columns), **_SCAN).to_batches():
+            for batch in self._batches(handle, columns, 1):
                 keep, start = wanted[start : start + batch.num_rows], start + batch.num_rows
                 if len(keep) == batch.num_rows and keep.any():
                     rows = pa.Table.from_batches([batch if keep.all() else batch.filter(keep)])
@@ -168,8 +161,8 @@ class LanceTable(Table):
         wanted = list(dict.fromkeys([by, *columns]))
         found = self._look_up(by, values, cost)
         if found is not None:
-            for start in range(0, len(found), _SCAN["batch_size"]):
-                addresses = found[start : start + _SCAN["batch_size"]]
+            for start in range(0, len(found), _BATCH_ROWS):
+                addresses = found[start : start + _BATCH_ROWS]
                 cost.rows += len(addresses)
                 yield addresses, self.take(addresses, wanted, cost)
             return
@@ -206,12 +199,26 @@ class LanceTable(Table):
         charge(handle, cost)
         return np.sort(np.concatenate(found))
 
+    def _batches(
+        self, handle: lance.LanceDataset, columns: Sequence[Column], fragments_ahead: int
+    ) -> Iterator[pa.RecordBatch]:
+        # Lance may decode `batch_size` rows at once, and only then cut them to `batch_size_bytes`.
+        return handle.scanner(
+            columns=self._aliases(columns),
+            with_row_address=True,
+            batch_size=min(max(_BATCH_BYTES // (sum(map(self.width, columns)) + 1), 16), _BATCH_ROWS),
+            batch_size_bytes=_BATCH_BYTES,
+            io_buffer_size=32 << 20,
+            batch_readahead=2,
+            fragment_readahead=fragments_ahead,
+        ).to_batches()
+
     def _take_stored(
         self, addresses: Addresses, columns: Sequence[Column], cost: Cost
     ) -> tuple[lance.LanceDataset, pa.Table]:
         listed = addresses.tolist()
         ids = {listed[0] >> 32} if len(listed) == 1 else np.unique(addresses >> np.uint64(32)).tolist()
-        handle = self.version.open_bare([self._by_id[id] for id in ids], deletions=False)
+        handle = self.version.open_bare([self.version.fragment(id) for id in ids], deletions=False)
         aliases = self._aliases(columns)
         if not aliases:
             return handle, pa.table({})
@@ -251,7 +258,7 @@ class LanceTable(Table):
         ids = np.empty(len(addresses), np.uint64)
         fragment_ids = addresses >> np.uint64(32)
         for id in np.unique(fragment_ids).tolist():
-            inline = self._by_id[id].row_ids
+            inline = self.version.fragment(id).row_ids
             if not inline:
                 raise Halt(
                     Reason.UNKNOWN_FORMAT,
@@ -264,10 +271,6 @@ class LanceTable(Table):
 
     def _aliases(self, columns: Sequence[Column]) -> list[str]:
         return [self._fields[column.name].alias for column in columns if column.name in self._fields]
-
-    @cached_property
-    def _by_id(self) -> dict[int, Fragment]:
-        return {fragment.id: fragment for fragment in self.fragments}
 
     @cached_property
     def _largest(self) -> Fragment | None:

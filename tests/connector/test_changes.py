@@ -88,6 +88,14 @@ def test_the_debezium_envelope_has_the_documented_fields(recorded):
     }
 
 
+def test_a_branch_may_be_written_with_a_trailing_slash_and_main_in_any_case(recorded):
+    diffs = [
+        omnifeed("diff", recorded("branches").graph, *ends, "--format", "omnigraph").lines
+        for ends in (("main", "team/a"), ("MAIN", "team/a/"))
+    ]
+    assert diffs[0] == diffs[1] != []
+
+
 def test_a_snapshot_in_the_omnigraph_format_says_so(recorded):
     basics = recorded("basics")
     rows = omnifeed("changes", basics.graph, "--format", "omnigraph", "--start", "snapshot").lines

@@ -3,13 +3,14 @@
 import threading
 from itertools import count
 
+import lance
 import pyarrow as pa
 import pytest
 from confluent_kafka import Producer
 
 from tests.support.cli import Connector
 from tests.support.graphs import Player
-from tests.support.kafka import read_topic
+from tests.support.kafka import admin, read_topic
 from tests.support.processes import wait_until
 from tests.support.topics import Published
 from tests.support.writer import GraphWriter
@@ -132,6 +133,36 @@ def test_a_partial_topic_may_lack_rows_and_says_so(recorded, kafka, name):
     connector = Connector(recorded("basics").graph, kafka.brokers, name, {"start": "now"})
     connector.once()
     assert "partial" in connector("verify").stdout
+    produce(kafka.brokers, f"{name}.node.Person", [(b'{"id":"ghost"}', b"{}")])
+    assert "`omnifeed resnapshot Person`" in connector("verify", "--repair", status=1).stdout
+
+
+def test_a_topic_that_was_not_compared_is_no_success(recorded, kafka, name, monkeypatch):
+    monkeypatch.setattr("omnifeed.connector.verify._QUIET_SECONDS", 0)
+    connector = Connector(recorded("blobs").graph, kafka.brokers, name)
+    connector.once(settings={"kafka.topic_config": {"max.message.bytes": 600}}, status=3)  # In mid-snapshot.
+    result = connector("verify", "--json", status=4)
+    assert result.lines[0]["ok"] is False
+    assert "was not compared: a snapshot is unfinished" in result.messages
+
+
+def test_a_deleted_topic_and_a_cleaned_up_version_are_named_with_the_way_on(recorded, kafka, name):
+    cleanup, client = recorded("cleanup"), admin(kafka.brokers)
+    connector = Connector(cleanup.folder / "early.omni", kafka.brokers, name)
+    connector.once()
+    client.delete_topics([f"{name}.node.Person"])[f"{name}.node.Person"].result()
+    wait_until(lambda: f"{name}.node.Person" not in client.list_topics(timeout=30).topics, "the deletion")
+    assert "node.Person was deleted or repartitioned" in connector("verify", "--repair", status=1).stdout
+    connector.source = cleanup.graph
+    assert "on_gap: resnapshot" in connector("verify", status=3).messages
+
+
+def test_without_the_connectors_key_it_refuses_and_does_not_mend_a_sound_topic(tmp_path, kafka, name):
+    table = lance.write_dataset(pa.table({"id": [7, 8]}), tmp_path / "t.lance", enable_stable_row_ids=True)
+    connector = Connector(table.uri, kafka.brokers, name)
+    connector.once(settings={"source.key": ["id"]})
+    assert "keyed by id" in connector("verify", "--repair", status=2).messages
+    connector("verify", settings={"source.key": ["id"]})
 
 
 def test_it_verifies_and_repairs_beside_a_running_connector_without_fencing_it(tmp_path, kafka, name):

@@ -96,6 +96,19 @@ def test_a_changed_definition_installs_anew_and_deletes_the_rows_that_no_longer_
     connector("verify")
 
 
+def test_a_view_that_is_added_again_does_not_repeat_what_was_excluded_meanwhile(recorded, kafka, name):
+    basics, views = recorded("basics"), {"views": {"e": {"path": ["WorksAt"]}}}
+    player, connector = Player(basics.graph), Connector(basics.graph, kafka.brokers, name)
+    player.play(until=3)
+    connector.once(settings=views)
+    player.play()
+    connector.settings["select.exclude_properties"] = ["Person.city"]
+    connector.once()
+    connector.once(settings=views)
+    deleted = [event["before"] for event in Published(connector).events("view.e") if event["op"] == "d"]
+    assert {("n0_name" in image, "n0_city" in image) for image in deleted} == {(True, False)}
+
+
 @pytest.mark.parametrize("policy", ["auto", "announce"])
 def test_a_view_follows_renames_and_schema_changes(recorded, kafka, name, policy):
     schema = recorded("schema")
@@ -193,6 +206,8 @@ def test_explain_prints_the_paths_and_which_are_dropped(recorded):
         ({"path": []}, {}, "at least 1"),
         ({"path": ["Knows"], "properties": ["Person.nmae"]}, {}, "Person.name"),
         ({"path": ["Knows"], "properties": ["Company.name"]}, {}, "only these types: Person, Knows"),
+        ({"path": ["Knows"], "properties": ["*.staff"]}, {}, "no property on its path"),
+        ({"path": ["WorksAt"], "properties": ["WorksAt.src"]}, {}, "Choose from: WorksAt.id, WorksAt.role"),
         ({"path": ["Knows"]}, {"select.exclude_types": ["Person"]}, "select.exclude_types"),
     ],
 )
