@@ -62,6 +62,7 @@ class Service:
         self._claimed = 0.0  # When we last wrote our name on the control topic.
         self._watching: tuple[object, float] | None = None  # On standby: what we saw, and since when.
         self._halt: tuple[Reason, str] | None = None
+        self._reconnect = False
         self._fenced = False  # Twice with no good poll between is a failure like any other.
         self._busy_since: float | None = None
         self._progress: tuple[int, int] | None = None  # What had been published when this poll began.
@@ -164,6 +165,9 @@ class Service:
         if self._topics is None or self._control is None:
             self._topics = self._make_topics(Clients(self._settings))
             self._control = Control(self._topics)
+        elif self._reconnect:
+            self._topics.reconnect()
+        self._reconnect = False
         return self._topics, self._control
 
     def _take_over(self, source: Source, topics: Topics, control: Control) -> Session:
@@ -274,6 +278,7 @@ class Service:
         in_kafka = isinstance(error, KafkaUnreachable)
         self._metrics.error("kafka" if in_kafka else "source")
         if in_kafka:
+            self._reconnect = True
             self._end_session()
         if self._once and time.monotonic() - (self._failing_since or 0) >= _ONCE_PATIENCE_SECONDS:
             self._finish(error)

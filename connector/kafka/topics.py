@@ -59,6 +59,10 @@ class Topics(Destination):
         # Another producer's open transaction hides the end of a topic until it ends or expires.
         self.patience = int(self._kafka.client.get("transaction.timeout.ms", 60_000)) / 1000 + 3 * TIMEOUT
 
+    def reconnect(self) -> None:
+        """librdkafka keeps sending admin requests to the broker that it first chose, even a dead one."""
+        self.admin = self.clients.admin()
+
     def own(self, suffix: str) -> str:
         return f"{self.clients.name}.{suffix}"
 
