@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import logging
 import os
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 import click
@@ -17,6 +19,7 @@ from ..version import VERSION
 
 log = logging.getLogger("omnifeed")
 
+_M_ARENA_MAX = -8
 _COMMANDS = {
     "demo": "Play a bundled graph through the connector, and show what it publishes.",
     "run": "Follow a source and publish its changes to Kafka.",
@@ -111,11 +114,19 @@ def _report(error: Exception) -> int:
     return 3
 
 
+def _share_one_heap() -> None:
+    """glibc gives each of Lance's threads a heap of its own, and each keeps the most that it ever held."""
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        with suppress(OSError, AttributeError, TypeError):  # Another C library.
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+
+
 def main() -> None:
     gc.disable()  # Until the command is imported. What that makes is never garbage, so looking is waste.
     # Lance's failures reach us as errors, and its log lines are not JSON.
     os.environ.setdefault("LANCE_LOG", "error,off")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    _share_one_heap()
     status = invoke(sys.argv[1:])
     if any(thread.name.startswith("reader") for thread in threading.enumerate()):
         sys.stderr.flush()
