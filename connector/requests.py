@@ -9,6 +9,7 @@ from contextlib import closing
 from ..store.errors import Halt, Reason
 from .follow.checkpoint import Checkpoint, Phase
 from .follow.rules import Rules
+from .follow.start import keyed_otherwise
 from .kafka.checkpoints import read_checkpoint
 from .kafka.control import Control
 from .kafka.topics import Topics
@@ -68,7 +69,7 @@ def have_done(settings: Settings, topics: Topics, phase: Phase, streams: list[st
 
 
 def _same_rules(settings: Settings, checkpoint: Checkpoint) -> bool:
-    """A command given without the settings file must not lift the masks in it."""
+    """A command given without the settings file must not lift the masks in it, or change a key."""
     rules, streams = Rules(settings, checkpoint.rules), [s for s in checkpoint.streams.values() if s.selected]
     blobs = {c.treatment for s in streams for c in s.columns or () if c.type == "blob" and not c.rules}
     return (
@@ -78,4 +79,5 @@ def _same_rules(settings: Settings, checkpoint: Checkpoint) -> bool:
         == {n: view.path for n, view in settings.views.items()}
         and all(stream.ops == rules.ops for stream in streams if not stream.path)
         and blobs <= {Treatment.REFERENCE if settings.blobs == "reference" else None}
+        and (checkpoint.source.kind == "graph" or not keyed_otherwise(checkpoint, settings.open_source()))
     )

@@ -13,7 +13,7 @@ from ..store.model import Kind, Snapshot, Source
 from .follow.checkpoint import Checkpoint, Line, Phase, Stream, Topic
 from .follow.journal import Step
 from .follow.rules import SHOW
-from .follow.start import check_format, check_identity, rekeyed, start_commit
+from .follow.start import check_format, check_identity, keyed_otherwise, rekeyed, start_commit
 from .follow.tracker import Cause, Place
 from .follow.writer import Writer
 from .kafka.checkpoints import salvage_checkpoint
@@ -35,19 +35,30 @@ def vet_reset(settings: Settings, source: Source, topics: Topics, to: str, bridg
         check_format(old, settings)
         if to != "snapshot":
             check_identity(old, settings, source)
-        _check_not_forgotten(old, settings)
+        _check_not_forgotten(old, settings, source)
     carried = old and _carried_over(old, settings, source, to)
     Writer(settings, source, carried, topics, Metrics(settings.connector))
     return old
 
 
-def _check_not_forgotten(old: Checkpoint, settings: Settings) -> None:
-    """A reset that was given no settings file must not publish what the rules in it hide."""
+def _check_not_forgotten(old: Checkpoint, settings: Settings, source: Source) -> None:
+    """A reset that was given no settings file must not undo its rules, views or keys."""
     rules = [key.replace(" ", ": ", 1) for key in old.rules if not key.startswith(SHOW)]
     if rules and "select" not in settings.model_fields_set:
         raise UsageError(
             f"The connector {settings.connector} has selection rules ({'; '.join(rules[:5])}), and these settings "
             "have none. Pass its settings file with -c. To lift the rules on purpose, add --set 'select.mask=[]'."
+        )
+    views = [stream.name for stream in old.streams.values() if stream.path and stream.selected]
+    if views and "views" not in settings.model_fields_set:
+        raise UsageError(
+            f"The connector {settings.connector} has views ({', '.join(views[:5])}), and these settings have none. "
+            "Pass its settings file with -c. To withdraw the views on purpose, add --set 'views={}'."
+        )
+    if "key" not in settings.source.model_fields_set and (stream := keyed_otherwise(old, source)):
+        raise UsageError(
+            f"The topic of {stream.name} is keyed by {', '.join(stream.key)}, and these settings have no source.key. "
+            "Pass the connector's settings file with -c. To use the table's own key, add --set 'source.key=[]'."
         )
 
 

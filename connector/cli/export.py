@@ -28,7 +28,7 @@ def command(settings: Settings, at: str | None, view: str | None) -> None:
     """Print every entity of SOURCE, as the lines that `omnigraph load` takes."""
     if at is not None:
         require_files(settings, "export --at")
-    chosen = only_view(settings, view) if view else settings.model_copy(update={"views": {}})
+    chosen = only_view(settings, view)
     source = settings.open_source()
     for survey in Survey.of_parts(chosen, source, views_only=bool(view)).values():
         commit = survey.part.anchor() if at is None else source.find(at)

@@ -52,7 +52,7 @@ def command(
     line, part = _part(source, type)
     snapshot = part.snapshot(part.head() if at is None else part.find(at))
     pin = snapshot.pin(type)
-    survey = Survey(settings.model_copy(update={"views": {}}), source, line, only=pin.type.id)
+    survey = Survey(settings, source, line, only=pin.type.id, without_views=True)
     stream = survey.streams(snapshot).get(pin.type.id)
     if stream is None:
         raise UsageError(

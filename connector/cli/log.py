@@ -35,7 +35,7 @@ Counts = dict[str, Counter[str]]
 def command(settings: Settings, limit: int | None, as_json: bool) -> None:
     """List the commits of SOURCE, newest first, with their inserts (+), updates (~) and deletes (-) per type."""
     source = settings.open_source()
-    surveys = Survey.of_parts(settings.model_copy(update={"views": {}}), source)
+    surveys = Survey.of_parts(settings, source)
     parts = {name: survey.part for name, survey in surveys.items()}
     steps = [(name, part, *pair) for name, part in parts.items() for pair in _steps(part)]
     if len(parts) > 1:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...store.errors import Halt, Reason, Replaced, UsageError, branch_recreated
 from ...store.model import Commit, Source, choose_commit
 from ..settings.model import Settings
-from .checkpoint import FORMAT_VERSION, Checkpoint
+from .checkpoint import FORMAT_VERSION, Checkpoint, Stream
 
 
 def blank_checkpoint(settings: Settings, source: Source) -> Checkpoint:
@@ -73,6 +73,24 @@ def check_source(checkpoint: Checkpoint, settings: Settings, source: Source) -> 
                 raise Replaced(
                     f"{replaced} If it is meant to be this table, set `on_gap: resnapshot`."
                 ) from replaced
+
+
+def keyed_otherwise(checkpoint: Checkpoint, source: Source) -> Stream | None:
+    """A plain table that is published under another key than the source, as it was opened, gives it."""
+    if source.identity.kind == "graph":
+        return None
+    parts = source.parts()
+    for stream in checkpoint.streams.values():
+        if stream.selected and stream.columns and (part := parts.get(stream.line)):
+            try:
+                keys = [pin.open().key for pin in part.snapshot(part.head()).pins.values()]
+            except Replaced:
+                continue
+            except UsageError:  # It has no key of its own.
+                return stream
+            if any(tuple(column.name for column in key) != stream.key for key in keys):
+                return stream
+    return None
 
 
 def _moved(checkpoint: Checkpoint, source: Source) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 from ...feed.emit import Emit
 from ...feed.snapshots import changed_types
@@ -15,6 +16,8 @@ from .checkpoint import Line, Phase, Stream
 from .commit import publish_commit
 from .destination import Destination
 from .journal import Steps
+from .rules import TYPES, Rule, matches
+from .start import blank_checkpoint
 from .tracker import Cause, Place
 from .writer import Writer
 
@@ -43,16 +46,25 @@ class Survey:
         *,
         views_only: bool = False,
         only: str | None = None,
+        without_views: bool = False,
     ) -> None:
+        checkpoint = None
+        if without_views:  # The rules that select them still match something.
+            named = [Rule(TYPES, p) for p in settings.select.types if matches(p, settings.views, True)]
+            checkpoint = replace(blank_checkpoint(settings, source), rules={r.key: False for r in named})
+            settings = settings.model_copy(update={"views": {}})
         settings = settings.model_copy(update={"on_gap": "stop", "on_schema_change": "announce"})
         metrics = metrics or Metrics(settings.connector)
-        self.writer = Writer(settings, source, None, Destination(), metrics, views_only=views_only)
+        self.writer = Writer(settings, source, checkpoint, Destination(), metrics, views_only=views_only)
         self._line, self.part, self._only = line, source.parts().get(line, source), only
 
     @classmethod
     def of_parts(cls, settings: Settings, source: Source, *, views_only: bool = False) -> dict[str, Survey]:
         """One for each history in the source, but for a folder's tables that are not selected."""
-        surveys = {name: cls(settings, source, name, views_only=views_only) for name in source.parts()}
+        surveys = {
+            name: cls(settings, source, name, views_only=views_only, without_views=not views_only)
+            for name in source.parts()
+        }
         return {
             name: survey
             for name, survey in surveys.items()

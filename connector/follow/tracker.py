@@ -322,7 +322,7 @@ class Tracker:
             return new
         if change.dropped or change.retreated or rekeyed:
             log.warning(
-                "The rules for %s have changed, so its rows are published again. The old values stay in %s "
+                "The rules for %s have changed, so its rows are to be published again. The old values stay in %s "
                 "until Kafka compacts it, which takes at least its min.compaction.lag.ms.",
                 *(new.name, new.topic and new.topic.name),
             )

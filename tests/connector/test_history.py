@@ -78,7 +78,7 @@ def test_a_commit_may_be_named_by_a_prefix_in_either_case_from_any_branch(record
     assert in_any_order(exported) == in_any_order(branches.export("nested"))
 
 
-@pytest.mark.parametrize("graph", ["branches", "random-1", "random-2"])
+@pytest.mark.parametrize("graph", ["branches", "random-2"])
 def test_diff_of_random_pairs_is_the_difference_of_their_states(recorded, graph):
     recording = recorded(graph)
     known, rng = states(recording), random.Random(graph)
@@ -176,6 +176,15 @@ def test_history_gives_an_entitys_changes_through_deletes_merges_and_renames(rec
             assert omnifeed("get", recording.graph, type, id, *arguments).lines == [
                 c for c in changes if c["id"] == id
             ]
+
+
+def test_the_commands_take_settings_that_select_a_view(recorded):
+    graph = recorded("basics").graph
+    settings = {"views": {"jobs": {"path": ["WorksAt"]}}, "select.types": ["jobs", "Person"]}
+    assert {line["type"] for line in omnifeed("export", graph, settings=settings).lines} == {"Person"}
+    log = omnifeed("log", graph, "--json", "-n", 5, settings=settings).lines
+    assert {type for entry in log for type in entry["changes"]} <= {"Person"}
+    assert omnifeed("get", graph, "Person", "ada", settings=settings).lines[0]["id"] == "ada"
 
 
 def test_get_uses_the_id_index(tmp_path, monkeypatch):

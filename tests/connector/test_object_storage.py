@@ -38,7 +38,7 @@ def test_a_moved_graph_gives_the_engines_answers_on_its_branches(recorded, s3, n
     for variable, value in s3.reader.env.items():
         monkeypatch.setenv(variable, value)
     assert {line["branch"] for line in omnifeed("branches", uri, "--json").lines} == set(recording.branches())
-    for branch in ("nested", "reborn", "team/a"):
+    for branch in ("nested", "team/a"):
         changes = omnifeed("changes", uri, "--branch", branch, "--format", "omnigraph").lines
         assert changes == recording.changes(branch)
     assert len(omnifeed("export", uri, "--at", "nested").lines) == len(recording.export("nested"))

@@ -3,6 +3,7 @@
 import io
 import shutil
 
+import lance
 import pyarrow as pa
 import pytest
 
@@ -153,6 +154,20 @@ def test_resnapshot_with_no_connector_running_needs_the_settings_that_it_ran_wit
     assert Published(connector).replay("node.Person") == by_id(people("abc"))
 
 
+@pytest.mark.parametrize("row_ids", [True, False])
+def test_no_command_that_lacks_the_settings_changes_a_tables_key(tmp_path, kafka, name, row_ids):
+    lance.write_dataset(pa.table({"id": ["a"]}), tmp_path / "t.lance", enable_stable_row_ids=row_ids)
+    connector = Connector(tmp_path / "t.lance", kafka.brokers, name)
+    connector.once(settings={"source.key": ["id"]})
+    assert connector("resnapshot").stdout == "Requested: t.\n"
+    assert "source.key" in connector("reset", "--to", "now", "--yes", status=2).messages
+    assert status_of(connector)["state"] == "stopped"
+    assert [record.key for record in Published(connector).data["table.t"]] == [b'{"id":"a"}']
+    if row_ids:
+        connector("reset", "--to", "snapshot", "--yes", settings={"source.key": []})
+        assert list(Published(connector).replay("table.t")) == [0]
+
+
 def test_reset_asks_first(graph, connector, monkeypatch):
     connector.once()
     graph.commit(delete={"Person": ["a"]})
@@ -178,6 +193,8 @@ def test_reset_to_snapshot_carries_the_topics_to_another_graph_with_the_same_typ
     connector.once()
     topics = set(Published(connector).topics)
     connector.source = new.graph
+    bare = Connector(new.graph, kafka.brokers, name)
+    assert "has views (jobs)" in bare("reset", "--to", "snapshot", "--yes", status=2).messages
     assert "belongs to another graph" in connector("reset", "--to", "now", "--yes", status=3).messages
     connector("reset", "--to", "snapshot", "--yes")
     connector.once()

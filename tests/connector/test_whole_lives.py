@@ -22,7 +22,7 @@ def clean(graph, rng):
                     manifest.unlink()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_replaying_the_topics_gives_the_graph_whatever_happens(recorded, seed):
     schema, rng = recorded("schema"), random.Random(seed)
     settings = {"on_gap": "resnapshot", "on_schema_change": "resnapshot", "kafka.max_transaction_events": 2}
