@@ -92,8 +92,17 @@ def _correct(writer: Writer, place: Place, id: str) -> Steps:
     else:
         found = iter(())
     for batch in _batches(found, min(_CORRECTIONS, writer.reader.batch_rows)):
-        journal.add(id, _corrections(writer, replay, batch, journal.origin(id, commit, stream.reason)), None)
-        yield journal.step()
+        origin = journal.origin(id, commit, stream.reason)
+        # A tombstone alone names no transaction in these formats, so consumers could not count it.
+        bare = [] if writer.format.seq_in_header else [found for found in batch if found.is_foreign]
+        if counted := [found for found in batch if not (bare and found.is_foreign)]:
+            journal.add(id, _corrections(writer, replay, counted, origin), None)
+        step = journal.step()
+        yield (
+            replace(step, records=(*step.records, _corrections(writer, replay, bare, origin)))
+            if bare
+            else step
+        )
     if stream.phase is Phase.REPAIR:
         journal.amend(id, phase=Phase.LIVE, reason=None)
     else:
@@ -114,9 +123,7 @@ def _corrections(writer: Writer, replay: Replay, batch: list[Difference], origin
         record = (
             orjson.loads(difference.wanted) if difference.wanted else held and replay.without_hidden(held)
         )
-        if (
-            record is None
-        ):  # Someone else's record has no image to retract: a tombstone is all there is to say.
+        if record is None:  # Someone else's record has no image to retract, only a tombstone.
             values.append(None)
             continue
         lacking = tuple(sorted(held.omitted)) if held and op is Op.DELETE else ()

@@ -41,6 +41,11 @@ class Difference:
     held: Held | None
     wanted: bytes | None
 
+    @property
+    def is_foreign(self) -> bool:
+        """An extra key whose record is not one of ours."""
+        return self.wanted is None and self.held is not None and self.held.record is None
+
 
 class Replay:
     """Compares one stream's topic with its source. Events whose `seq` is in `later` are passed over."""

@@ -70,6 +70,7 @@ def test_a_record_of_someone_elses_is_a_difference_and_is_removed(recorded, kafk
     assert "verify --repair" in result.stdout
     connector("verify", "--repair")
     connector("verify")
+    assert read_topic(kafka.brokers, f"{name}.transaction")[-1].json()["event_count"] == 1
 
 
 def test_a_topic_that_kafka_has_compacted_agrees(tmp_path, kafka, name):
