@@ -232,7 +232,8 @@ class Service:
 
     def _claim(self) -> None:
         assert self._control
-        self._control.claim(self._instance, "halted" if self._halt else "running", *(self._halt or ()))
+        reason, message = self._halt or (None, None)
+        self._control.claim(self._instance, "halted" if self._halt else "running", reason, message)
         self._claimed = time.monotonic()
 
     def _published(self) -> tuple[int, int]:

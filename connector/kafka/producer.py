@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import repeat
+from typing import Any
 
 import orjson
 from confluent_kafka import KafkaError, KafkaException
@@ -23,7 +24,7 @@ _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 _FOLLOW_ON = (KafkaError._STATE, KafkaError._FATAL)
 _LARGEST_BATCH = 1_000_000
 _SLOW_END_SECONDS = 5.0
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "linger.ms": 20,  # A commit flushes, so this only fills batches.
     "compression.type": "lz4",
     "queue.buffering.max.kbytes": 65_536,
@@ -72,7 +73,7 @@ class Transactions:
         }
         self._producer = self._clients.producer(_DEFAULTS, fixed)
         self.timeout = (
-            int(settings.kafka.client.get("transaction.timeout.ms", _DEFAULTS["transaction.timeout.ms"]))
+            int(settings.kafka.client.get("transaction.timeout.ms") or _DEFAULTS["transaction.timeout.ms"])
             / 1000
         )
         try:
@@ -178,7 +179,7 @@ class Transactions:
 
     def _queue_bytes(self) -> int:
         name = "queue.buffering.max.kbytes"
-        return int(self._clients.settings.kafka.client.get(name, _DEFAULTS[name])) * 1024
+        return int(self._clients.settings.kafka.client.get(name) or _DEFAULTS[name]) * 1024
 
     def _undelivered(self, error: KafkaError | None, message: Delivered) -> None:
         if error and error.code() in _TOO_LARGE:

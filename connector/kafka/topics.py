@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from typing import Any
 
 from confluent_kafka import (
     IsolationLevel,
@@ -197,7 +198,7 @@ class Topics(Destination):
     def ends(self, topic: Topic, *, stable: bool = False) -> Ends:
         """Each partition's true end, or with `stable` the offset up to which every transaction has ended."""
         isolation = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
-        query = {
+        query: dict[TopicPartition, Any] = {
             TopicPartition(topic.name, partition): OffsetSpec.latest()
             for partition in range(topic.partitions)
         }
