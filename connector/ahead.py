@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator
 from queue import Empty, SimpleQueue
 
 from .follow.journal import Step, Steps
@@ -11,7 +11,7 @@ from .follow.journal import Step, Steps
 _TICK_SECONDS = 0.2
 
 
-def ahead(steps: Steps) -> Iterator[Step | None]:
+def ahead(steps: Steps) -> Generator[Step | None]:
     """The steps, made on another thread, with None now and then while one is long in coming.
 
     So a slow read cannot keep a transaction open past its timeout, or hold up a shutdown.
