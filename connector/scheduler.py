@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -13,6 +11,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.interval import IntervalTrigger
 
 from .service import Service
+from .signals import stopping_on_signals
 
 log = logging.getLogger("omnifeed")
 
@@ -25,33 +24,13 @@ def scheduled(*jobs: tuple[Callable[[], None], float]) -> Iterator[None]:
     defaults = {"max_instances": 1, "coalesce": True, "misfire_grace_time": None}
     scheduler = BackgroundScheduler(timezone=UTC, job_defaults=defaults)
     for job, seconds in jobs:
-        scheduler.add_job(
-            job, IntervalTrigger(seconds=seconds, timezone=UTC), next_run_time=datetime.now(UTC)
-        )  # pyright: ignore[reportArgumentType]
+        trigger = IntervalTrigger(seconds=seconds, timezone=UTC)  # pyright: ignore[reportArgumentType]
+        scheduler.add_job(job, trigger, next_run_time=datetime.now(UTC))
     scheduler.start()
     try:
         yield
     finally:
         scheduler.shutdown()
-
-
-@contextmanager
-def stopping_on_signals(stop: threading.Event) -> Iterator[None]:
-    """The first SIGTERM or SIGINT asks for a clean stop. A second ends the process, which is safe too."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def handle(number: int, _: object) -> None:
-        signal.signal(number, signal.SIG_DFL)
-        threading.Thread(target=stop.set).start()  # The interrupted thread may hold the event's lock.
-
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 def serve(service: Service, poll_seconds: float, *, once: bool = False) -> None:

@@ -40,8 +40,12 @@ def match_columns(before: Sequence[Old], after: Sequence[Named]) -> dict[str, Ol
             taken.add(old.name)
     left = {(c.id, c.type): c for c in before if c.name not in taken and c.id and not c.stable}
     for column in after:
-        if column.name not in matched and not column.stable and (column.id, column.type) in left:
-            matched[column.name] = left[column.id, column.type]
+        if (
+            column.name not in matched
+            and not column.stable
+            and (old := left.get((column.id or "", column.type)))
+        ):
+            matched[column.name] = old
     return matched
 
 

@@ -12,8 +12,8 @@ from ..follow.checkpoint import Checkpoint
 from ..follow.destination import Destination
 from ..follow.follower import Follower
 from ..logs import progress
-from ..scheduler import stopping_on_signals
 from ..settings.model import Settings
+from ..signals import stopping_on_signals
 from .options import measured, optional_source, stats_option, with_settings
 from .output import print_step
 from .views import only_view, view_option
