@@ -15,6 +15,7 @@ class Sizes:
     history_commits: tuple[int, int] = (100, 10_000)
     optimize_every: int = 500
     backlog_commits: int = 5_000
+    backlog_optimize_every: int = 100  # The engine's writes and its feed both slow down between optimizes.
     engine_polls: int = 5
     s3_commits: int = 50
     bulk_rows: int = 200_000
@@ -46,6 +47,7 @@ QUICK = Sizes(
     history_commits=(4, 40),
     optimize_every=20,
     backlog_commits=40,
+    backlog_optimize_every=20,
     engine_polls=2,
     s3_commits=5,
     bulk_rows=10_000,

@@ -61,7 +61,7 @@ def vectors(bench):
 def catch_up(bench):
     """A backlog of one-row commits, through `omnifeed changes`."""
     sizes, count = bench.sizes, bench.sizes.backlog_commits
-    graph = graphs.backlog(sizes.history_rows, count, sizes.optimize_every)
+    graph = graphs.backlog(sizes.history_rows, count, sizes.backlog_optimize_every)
     backlog, delta = _backlog(graph), Delta(graph.path)
     sides = {OURS: partial(command, "changes", graph.path, "--start", f"after:{backlog[0].parent_id}")}
     rate = rates(race(sides, count, sizes), count)
@@ -108,7 +108,7 @@ def _engine_poll(feed, backlog, at):
 def s3(bench):
     """A backlog of one-row commits in object storage that is slow to answer."""
     sizes, count = bench.sizes, bench.sizes.s3_commits
-    graph = graphs.backlog(sizes.history_rows, count, sizes.optimize_every)
+    graph = graphs.backlog(sizes.history_rows, count, sizes.backlog_optimize_every)
     start, requests = f"after:{_backlog(graph)[0].parent_id}", {}
     with S3() as server, server.proxy() as proxy:
         root = server.upload(graph.folder, "bench")

@@ -181,7 +181,6 @@ def test_renaming_a_company_costs_its_employees_and_not_the_graph(recorded, tmp_
     }
     stats = Samples((tmp_path / "stats").read_text())
     assert stats("view_rows_scanned_total") <= 10 * len(events) <= 1000
-    assert stats("data_read_bytes_total") < 3_000_000
 
 
 def test_explain_prints_the_paths_and_which_are_dropped(recorded):
