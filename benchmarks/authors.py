@@ -76,8 +76,8 @@ class EngineAuthor(Author):
     def load(self, count):
         self._engine.load(_lines(people.rows(range(count))), "overwrite")
 
-    def merge(self, numbers):
-        self._engine.load(_lines(people.rows(numbers, 1)), "merge")
+    def merge(self, numbers, edition=1):
+        self._engine.load(_lines(people.rows(numbers, edition)), "merge")
 
     def insert(self, number):
         row = _lines(people.rows([number]))[0]["data"]
@@ -118,8 +118,8 @@ class Generator(Author):
     def load(self, count, edition=0):
         self._graph.commit(overwrite={"Person": self._rows(np.arange(count), edition)})
 
-    def merge(self, numbers):
-        self._graph.commit(upsert={"Person": self._rows(np.asarray(numbers), 1)})
+    def merge(self, numbers, edition=1):
+        self._graph.commit(upsert={"Person": self._rows(np.asarray(numbers), edition)})
 
     def insert(self, number):
         self._graph.put("Person", self._rows([number], 0).read_all())

@@ -112,9 +112,16 @@ def backlog(rows, commits, every):
 
 
 def bulk(rows):
-    """One load, then an update of every row, in commits as large as the engine allows."""
-    parts = np.array_split(np.random.default_rng(0).permutation(rows), -(-rows // MERGE_ROWS))
-    return _authored(f"bulk-{rows}", best_author(), [*_loaded(rows), *(("merge", "merge", p) for p in parts)])
+    """Inserts, then an update of every row, in commits as large as the engine's keyed loads.
+
+    Its feed refuses a single commit that loads 200,000 rows, as beyond a resource limit.
+    """
+    count = -(-rows // MERGE_ROWS)
+    inserts = [("load", "merge", part, 0) for part in np.array_split(np.arange(rows), count)]
+    updates = [
+        ("merge", "merge", part) for part in np.array_split(np.random.default_rng(0).permutation(rows), count)
+    ]
+    return _authored(f"merged-{rows}", best_author(), [*inserts, ("loaded", "optimize"), *updates])
 
 
 def churned(rows):

@@ -188,6 +188,8 @@ class Source(ABC):
     identity: Identity
     route: Literal["files", "server"] = "files"
     remote: bool = False
+    #: Set by a reader whose snapshot rows show `Type.public_id`, which a server tells only at some risk.
+    needs_type_ids: bool = False
 
     @abstractmethod
     def head(self) -> Commit:

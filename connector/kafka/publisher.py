@@ -20,8 +20,8 @@ from .topics import Topics
 
 # A commit is held back until it is seen to be small, and then shares a transaction with others.
 # A larger one starts a transaction of its own, so that it is split only if it must be.
-_HELD_EVENTS = 2000
-_HELD_BYTES = 4 << 20
+_HELD_EVENTS = 10_000
+_HELD_BYTES = 16 << 20
 _SHARED_SECONDS = 1.0
 _FLUSH_SECONDS = 0.5  # Records for a deleted topic wait until the transaction expires. We need not.
 

@@ -10,6 +10,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from ...feed.text import TEXT, Part, concat, escape, scalar
 from ...store.errors import Halt, Reason
@@ -82,7 +83,7 @@ class Spelling:
         if _types.is_integer(type) or _types.is_boolean(type):
             return self.integer(values)
         if _types.is_floating(type):
-            return [_split(_dump_floats(values), ord(","))]
+            return [_floats(values)]
         if _types.is_timestamp(type):
             return self.timestamp(values)
         if _types.is_date32(type):
@@ -90,7 +91,7 @@ class Spelling:
         if type == BLOB:
             return self.blob(values)
         if is_vector(type) and type.list_size:
-            return [_split(_dump_floats(values.flatten(), type.list_size), ord("]")), "]"]
+            return [_vectors(values)]
         if is_sequence(type):
             return ["[", join_items(self.text(values.flatten()), values), "]"]
         if _types.is_map(type):
@@ -234,23 +235,20 @@ def _calendar(values: pa.Array, counts: pa.Array, per_day: int) -> pa.Array:
     return concat([signs, digits, pc.utf8_replace_slice(near, 0, 4, "")], len(values))
 
 
-def _dump_floats(values: pa.Array, width: int | None = None) -> bytes:
-    """orjson writes the shortest form of each width, and null for NaN and the infinities."""
-    numbers = (values.cast(pa.float32()) if _types.is_float16(values.type) else values).to_numpy(
+def _numbers(values: pa.Array) -> NDArray[np.floating]:
+    """For orjson, which writes the shortest form of each width, and null for NaN and the infinities."""
+    return (values.cast(pa.float32()) if _types.is_float16(values.type) else values).to_numpy(
         zero_copy_only=False
     )
-    return orjson.dumps(numbers.reshape(-1, width) if width else numbers, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def _split(dumped: bytes, end: int) -> pa.Array:
-    """The items of a dumped JSON array, each up to but without the byte that ends it."""
-    ends = np.flatnonzero(np.frombuffer(dumped, np.uint8, len(dumped) - 1) == end)
-    gap = 2 if end == ord("]") else 1
-    if gap == 1:
-        ends = np.append(ends, len(dumped) - 1)
-    offsets = np.empty(2 * len(ends), np.int64)
-    offsets[0], offsets[1::2], offsets[2::2] = 1, ends, ends[:-1] + gap
-    with_gaps = pa.Array.from_buffers(
-        TEXT, len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(dumped)]
-    )
-    return with_gaps.take(np.arange(0, len(offsets), 2))
+def _floats(values: pa.Array) -> pa.Array:
+    dumped = orjson.dumps(_numbers(values), option=orjson.OPT_SERIALIZE_NUMPY)
+    return pc.split_pattern(pa.array([dumped[1:-1]], pa.large_binary()), b",").flatten().view(TEXT)
+
+
+def _vectors(values: pa.Array) -> pa.Array:
+    """Row by row, which for long vectors is quicker than cutting one large text apart."""
+    rows = _numbers(values.flatten()).reshape(len(values), -1)
+    dumped = [orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY) for row in rows]
+    return pa.array(dumped, pa.large_binary()).view(TEXT)

@@ -155,7 +155,7 @@ class Settings(Section):
 
     def open_source(self) -> Source:
         source = self.source
-        return open_source(
+        opened = open_source(
             self.uri,
             branch=source.branch,
             key=source.key,
@@ -164,3 +164,5 @@ class Settings(Section):
             ca_file=source.ca_file,
             timeout=source.timeout,
         )
+        opened.needs_type_ids = self.format == "omnigraph"
+        return opened

@@ -108,7 +108,8 @@ class Server(Source):
             if anchor and anchor.served.at == commit.id:
                 baseline = anchor.baseline
                 Step(scene, commit, self._eras).settle(anchor.served)
-                self._type_ids.look_for([s for s in scene.shapes.values() if not s.public_id], commit.id)
+                if self.needs_type_ids:
+                    self._type_ids.look_for([s for s in scene.shapes.values() if not s.public_id])
             pins = [self._pin(commit, scene, shape, baseline) for shape in scene.shapes.values()]
             pins.sort(key=lambda pin: (pin.type.kind is Kind.EDGE, pin.type.public_id or pin.type.id))
             return Snapshot(self._marked(commit, scene, pins), {pin.type.id: pin for pin in pins})
@@ -142,7 +143,8 @@ class Server(Source):
         elif scene is None:
             scene = first_scene(commit, None, self._eras)
             served = self._eras.since(commit)
-            self._type_ids.look_for(served.shapes.values(), served.at)
+            if commit.parent_id is None:
+                self._type_ids.look_for(served.shapes.values())
         self._scenes[commit.id] = scene
         self._scenes.move_to_end(commit.id)
         if len(self._scenes) > _KEPT_SCENES:

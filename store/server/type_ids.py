@@ -13,7 +13,6 @@ from typing import Any
 
 from ..errors import Unreachable
 from ..model import Kind
-from .changes import PAGE_COMMITS
 from .history import History
 from .http import Refused
 from .replies import parse_change, parse_page
@@ -36,14 +35,17 @@ class TypeIds:
             if self.known.get(id) is None:
                 self.known[id] = found if isinstance(found, str) else None
 
-    def look_for(self, shapes: Collection[Shape], head: str) -> None:
-        """Among the newest commits, then among the oldest, for a bounded time."""
+    def look_for(self, shapes: Collection[Shape]) -> None:
+        """From the first commit on, for a bounded time.
+
+        Once release 0.10 has read a table from before an overwrite, it can misread that table's new
+        commits. So this is for a reader that starts at the first commit anyway, or cannot do without the ids.
+        """
         wanted = {(shape.kind, shape.name): shape for shape in shapes if shape.id not in self.known}
         self.known.update(dict.fromkeys(shape.id for shape in wanted.values()))
         deadline = time.monotonic() + _SECONDS
         with contextlib.suppress(Unreachable):  # Rows are worth more than their type's id.
-            for place in dict.fromkeys((max(self._history.place(head) - PAGE_COMMITS, 0), 0)):
-                self._walk(self._history.at(place).id, wanted, deadline)
+            self._walk(self._history.at(0).id, wanted, deadline)
 
     def _walk(self, after: str, wanted: dict[tuple[Kind, str], Shape], deadline: float) -> None:
         fruitless = 0

@@ -91,6 +91,10 @@ def test_the_read_commands_print_what_they_print_for_the_files(recorded, graph, 
                 list(map(comparable, omnifeed(command, uri, *more).lines))
                 for uri in (recording.graph, server.url)
             )
+            if command == "export":  # Types are ordered by their ids, which a baseline does not tell.
+                ours, theirs = (
+                    sorted(rows, key=lambda row: row.get("type") or row["edge"]) for rows in (ours, theirs)
+                )
             assert ours and theirs == ours, (command, more)
 
 

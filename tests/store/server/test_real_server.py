@@ -59,6 +59,7 @@ def test_a_recorded_graph_reads_the_same_from_the_server_as_from_its_files(recor
     with graph.serve() as url:
         assert history_events(open_source(url)) == history_events(files)
         served = open_source(url)
+        served.needs_type_ids = True
         assert events(feed.rows(served.snapshot(served.anchor()))) == events(
             feed.rows(files.snapshot(files.head()))
         )
@@ -173,3 +174,17 @@ def test_refusals_name_their_cause(graph):
             open_source(f"{url}x", token="t-all")
         with pytest.raises(NoBranch):
             open_source(url, branch="nope", token="t-all")
+
+
+def test_a_snapshot_reads_no_old_commit_that_would_make_the_server_misread_new_ones(graph):
+    edge = {"edge": "In", "from": "ada", "to": "core", "data": {}}
+    for age in (2, 3):
+        people = [{"type": "Person", "data": {"handle": h, "age": age}} for h in ("cy", "di", "bo", "ada")]
+        graph.load([*people[age - 2 :], ROWS[2], edge], "overwrite")
+    with serve(graph) as url:
+        source = open_source(url, token="t-all")
+        before = source.snapshot(source.anchor())
+        graph.load([{"type": "Person", "data": {"handle": h, "age": 9}} for h in ("ada", "bo", "di")])
+        served = events(feed.changes(before, source.snapshot(source.head())))
+    assert served == list(history_events(open_source(graph.path)).values())[-1]
+    assert [op for _, op, *_ in served] == [feed.Op.UPDATE] * 3

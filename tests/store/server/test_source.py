@@ -47,6 +47,7 @@ def test_commits_changes_columns_and_rows_equal_those_of_the_files(recorded, nam
         assert history_events(served) == expected
 
         served = open_source(server.url)
+        served.needs_type_ids = True
         ours, theirs = files.snapshot(files.head()), served.snapshot(served.anchor())
         assert described(theirs) == described(ours)
         assert events(feed.rows(theirs)) == events(feed.rows(ours))
