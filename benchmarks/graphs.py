@@ -114,14 +114,14 @@ def backlog(rows, commits, every):
 def bulk(rows):
     """Inserts, then an update of every row, in commits as large as the engine's keyed loads.
 
-    Its feed refuses a single commit that loads 200,000 rows, as beyond a resource limit.
+    There is no optimize between them: after one, the engine's feed fails on these updates with a resource limit.
     """
     count = -(-rows // MERGE_ROWS)
     inserts = [("load", "merge", part, 0) for part in np.array_split(np.arange(rows), count)]
     updates = [
         ("merge", "merge", part) for part in np.array_split(np.random.default_rng(0).permutation(rows), count)
     ]
-    return _authored(f"merged-{rows}", best_author(), [*inserts, ("loaded", "optimize"), *updates])
+    return _authored(f"unindexed-{rows}", best_author(), [*inserts, *updates])
 
 
 def churned(rows):

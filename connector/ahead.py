@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Generator
 from queue import Empty, SimpleQueue
@@ -10,8 +9,6 @@ from queue import Empty, SimpleQueue
 from .follow.journal import Step, Steps
 
 _TICK_SECONDS = 0.2
-# The reader needs the interpreter for a moment after each of Arrow's calls, and the producer's loop never lets go.
-_SWITCH_SECONDS = 0.0002
 
 
 def ahead(steps: Steps) -> Generator[Step | None]:
@@ -19,7 +16,6 @@ def ahead(steps: Steps) -> Generator[Step | None]:
 
     So a slow read cannot keep a transaction open past its timeout, or hold up a shutdown.
     """
-    sys.setswitchinterval(_SWITCH_SECONDS)
     wanted: SimpleQueue[bool] = SimpleQueue()
     made: SimpleQueue[Step | BaseException | None] = SimpleQueue()
 

@@ -12,6 +12,7 @@ TEXT = pa.large_string()
 #: Text that is the same in every row, or a column of text.
 Part = str | pa.Array
 
+_CAST, _TO_TEXT = pc.get_function("cast"), pc.CastOptions(TEXT)  # Made once: that is most of a small cast.
 _SHORT_ESCAPES = {8: "\\b", 9: "\\t", 10: "\\n", 12: "\\f", 13: "\\r", 34: '\\"', 92: "\\\\"}
 _SPECIAL = np.zeros(256, bool)
 _SPECIAL[[*range(32), 34, 92]] = True
@@ -38,7 +39,7 @@ def concat(parts: Iterable[Part], rows: int) -> pa.Array:
 
 def escape(strings: pa.Array) -> pa.Array:
     """Makes strings safe between double quotes, with JSON's shortest escapes. Keys depend on this spelling."""
-    strings = strings if strings.type == TEXT else pc.cast(strings, TEXT)
+    strings = strings if strings.type == TEXT else _CAST.call([strings], _TO_TEXT)
     _, offsets, data = strings.buffers()
     if data is None or not len(strings):
         return strings

@@ -20,6 +20,7 @@ from . import protos
 Bases = Mapping[int | None, tuple[str, bool]]
 
 _BITMAP = 1
+_ON_THIS_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 _ROW_TRACKING = ("row_ids", "row_ids_file", "updated_at", "updated_at_file", "created_at", "created_at_file")
 
 
@@ -101,7 +102,7 @@ class Fragment:
             if self._proto.deletion_file.file_type == _BITMAP:
                 deleted = FrozenBitMap.deserialize(data)
             else:
-                offsets = pa.ipc.open_file(data).read_all()
+                offsets = pa.ipc.open_file(data, options=_ON_THIS_THREAD).read_all()
                 offsets.validate(full=True)
                 deleted = FrozenBitMap(array("I", offsets.column(0).to_numpy().astype(np.uint32).tobytes()))
         except (pa.ArrowException, ValueError, OSError, IndexError) as error:

@@ -222,7 +222,14 @@ class LanceTable(Table):
         aliases = self._aliases(columns)
         if not aliases:
             return handle, pa.table({})
-        stored = take_addresses(handle, listed, aliases)
+        run = listed == list(range(listed[0], listed[0] + len(listed))) if len(listed) <= _FEW_ROWS else False
+        fragment = (
+            handle.get_fragment(ids.pop()) if run and not any(holds_blobs(c.type) for c in columns) else None
+        )
+        if fragment:  # It plans less than the dataset does, which counts when rows are few.
+            stored = fragment.take([address & 0xFFFFFFFF for address in listed], aliases)
+        else:
+            stored = take_addresses(handle, listed, aliases)
         charge(handle, cost)
         if stored.num_rows != len(listed):
             raise self._miscounted()
