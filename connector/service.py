@@ -297,6 +297,7 @@ class Service:
             else Reason.SETTINGS
         )
         self._metrics.error("halt")
+        self.unready = f"halted: {reason}"  # With the metric, not after the calls below, which can be slow.
         self._metrics.halted(reason)
         self._halt, self._failing_since = (reason, scrub(str(error))), None
         with suppress(OmnifeedError):
@@ -312,7 +313,7 @@ class Service:
         self._source = None
         if self._topics:
             self._topics.forget_limits()
-        self._back_off(logging.ERROR, error, f"halted: {reason}")
+        self._back_off(logging.ERROR, error, self.unready)
 
     def _back_off(self, level: int, error: OmnifeedError, unready: str) -> None:
         now = time.monotonic()

@@ -41,5 +41,5 @@ def only_compacted(before: Version, after: Version) -> bool:
 
 def _same_fragments(one: Version, other: Version) -> bool:
     return len(one.fragments) == len(other.fragments) and all(
-        a is b or a.layout == b.layout for a, b in zip(one.fragments, other.fragments, strict=True)
+        a.same_as(b) for a, b in zip(one.fragments, other.fragments, strict=True)
     )

@@ -56,6 +56,10 @@ class Fragment:
     def has_overlays(self) -> bool:
         return bool(self._proto.overlays)
 
+    def same_as(self, other: Fragment) -> bool:
+        twins = self is other or (self._proto == other._proto and self._bases == other._bases)
+        return twins or self.layout == other.layout
+
     @property
     def layout(self) -> Hashable:
         """Equal for fragments that are the same in every file, whichever branch lists them."""

@@ -8,13 +8,15 @@ import random
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import atheris
 
 from tests.fuzz.mutate import damaged_json
 
-with atheris.instrument_imports(include=["omnifeed"]):
+IS_CHILD = any(argument.startswith("--corpus") for argument in sys.argv)
+with atheris.instrument_imports(include=["omnifeed"]) if IS_CHILD else nullcontext():
     from tests.fuzz.targets import TARGETS
 
 FINDINGS = Path(__file__).with_name("findings")
