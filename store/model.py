@@ -188,8 +188,6 @@ class Source(ABC):
     identity: Identity
     route: Literal["files", "server"] = "files"
     remote: bool = False
-    #: Set by a reader whose snapshot rows show `Type.public_id`, which a server tells only at some risk.
-    needs_type_ids: bool = False
 
     @abstractmethod
     def head(self) -> Commit:
@@ -221,6 +219,9 @@ class Source(ABC):
     def anchor(self) -> Commit:
         """A commit no older than the head at which whole tables can be read."""
         return self.head()
+
+    def try_anchor(self) -> None:  # noqa: B027
+        """Raises if `anchor()` would be refused, without the cost of one."""
 
     def find(self, name: str) -> Commit:
         """The commit with this id or unique prefix of one, or the head of the branch of this name."""

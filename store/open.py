@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from typing import Any
 from urllib.parse import unquote
 
 from .errors import Halt, Reason, UsageError
@@ -23,6 +24,13 @@ def source_name(uri: str | os.PathLike[str]) -> str:
     return stem if stem and suffix.lower() in ("omni", "lance") else name
 
 
+def open_server(uri: str, branch: str = MAIN, **options: Any) -> Source:
+    """`options` are those of `Server`."""
+    from .server.source import Server  # The HTTP client is slow to import.
+
+    return Server(normalize(uri), source_name(uri), branch, **options)
+
+
 def open_source(
     uri: str | os.PathLike[str],
     *,
@@ -39,9 +47,7 @@ def open_source(
     """
     root, name = normalize(uri), source_name(uri)
     if is_server(root):
-        from .server.source import Server  # The HTTP client is slow to import.
-
-        return Server(root, name, branch, token=token, ca_file=ca_file, timeout=timeout)
+        return open_server(root, branch, token=token, ca_file=ca_file, timeout=timeout)
     storage = Storage(root, storage_options)
     entries = storage.list(root)
     if "__clone" in entries:

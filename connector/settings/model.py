@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validat
 
 from ...store.errors import UsageError
 from ...store.model import MAIN, Source, tidy_branch
-from ...store.open import open_source, source_name
+from ...store.open import is_server, open_server, open_source, source_name
 from ...store.storage import normalize
 from .values import Brokers, Listed, Listen, Names, Options, Seconds, Secret, Start, Text, Word
 
@@ -155,14 +155,15 @@ class Settings(Section):
 
     def open_source(self) -> Source:
         source = self.source
-        opened = open_source(
+        if not is_server(self.uri):
+            return open_source(
+                self.uri, branch=source.branch, key=source.key, storage_options=source.storage_options
+            )
+        return open_server(
             self.uri,
-            branch=source.branch,
-            key=source.key,
-            storage_options=source.storage_options,
+            source.branch,
             token=source.token.get_secret_value() if source.token else None,
             ca_file=source.ca_file,
             timeout=source.timeout,
+            needs_type_ids=self.format == "omnigraph",
         )
-        opened.needs_type_ids = self.format == "omnigraph"
-        return opened

@@ -52,8 +52,10 @@ class Server(Source):
         token: str | None = None,
         ca_file: str | None = None,
         timeout: float = 30.0,
+        needs_type_ids: bool = False,
     ) -> None:
-        self.name = name
+        """`needs_type_ids` is for snapshot rows that show `Type.public_id`, which is found only at some risk."""
+        self.name, self._needs_type_ids = name, needs_type_ids
         self._client = Client(root, token, ca_file, timeout)
         self._history = History(self._client, name, branch)
         self._client.opened = True
@@ -94,8 +96,8 @@ class Server(Source):
             anchor.baseline.used_at = time.monotonic()
             return self._history.commit(anchor.served.at)
 
-    def try_baseline(self) -> None:
-        """Raises if the server would refuse a baseline. Hangs up as soon as one begins."""
+    def try_anchor(self) -> None:
+        """Hangs up as soon as a baseline begins."""
         self._baseline(lambda _: None)
 
     def snapshot(self, commit: Commit) -> Snapshot:
@@ -108,7 +110,7 @@ class Server(Source):
             if anchor and anchor.served.at == commit.id:
                 baseline = anchor.baseline
                 Step(scene, commit, self._eras).settle(anchor.served)
-                if self.needs_type_ids:
+                if self._needs_type_ids:
                     self._type_ids.look_for([s for s in scene.shapes.values() if not s.public_id])
             pins = [self._pin(commit, scene, shape, baseline) for shape in scene.shapes.values()]
             pins.sort(key=lambda pin: (pin.type.kind is Kind.EDGE, pin.type.public_id or pin.type.id))
