@@ -9,7 +9,7 @@ from ..follow.checkpoint import Stream
 from ..follow.survey import Survey, explaining_gaps
 from ..records.spelling import EngineSpelling, literal
 from ..settings.model import Settings
-from .options import optional_source, require_files, with_settings
+from .options import at_option, optional_source, require_files, with_settings
 from .output import write_lines
 from .views import only_view, view_option
 
@@ -18,9 +18,7 @@ _SPELLING = EngineSpelling()
 
 @click.command("export")
 @optional_source
-@click.option(
-    "--at", metavar="COMMIT", help="A commit, a prefix of its id, or a branch. By default the head."
-)
+@at_option
 @view_option
 @with_settings()
 @explaining_gaps()

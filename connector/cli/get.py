@@ -19,7 +19,7 @@ from ..follow.survey import Survey, explaining_gaps
 from ..records.redact import Treatment, redact
 from ..records.spelling import Spelling, is_bytes
 from ..settings.model import Settings
-from .options import require_files, with_settings
+from .options import at_option, called, require_files, with_settings
 from .output import print_step, write_lines
 
 log = logging.getLogger("omnifeed")
@@ -29,9 +29,7 @@ log = logging.getLogger("omnifeed")
 @click.argument("source")
 @click.argument("type")
 @click.argument("id")
-@click.option(
-    "--at", metavar="COMMIT", help="A commit, a prefix of its id, or a branch. By default the head."
-)
+@at_option
 @click.option(
     "--history", "whole_history", is_flag=True, help="Print its changes, oldest first, as `changes` does."
 )
@@ -90,9 +88,7 @@ def command(
 
 def _part(source: Source, type: str) -> tuple[str, Source]:
     parts = source.parts()
-    names = [name for name in parts if name in ("", type)] or [
-        name for name in parts if name.lower() == type.lower()
-    ]
+    names = [""] if "" in parts else called(type, parts)
     if not names:
         raise UsageError(f"There is no table {type!r} in {source.name}. Choose from: {', '.join(parts)}.")
     return names[0], parts[names[0]]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any
@@ -46,6 +46,9 @@ _OPTIONS = [
 
 optional_source = click.argument("source", required=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
+at_option = click.option(
+    "--at", metavar="COMMIT", help="A commit, a prefix of its id, or a branch. By default the head."
+)
 stats_option = click.option(
     "--stats", metavar="FILE", help="On exit, write the metrics there in Prometheus's format."
 )
@@ -65,6 +68,11 @@ def leading_source(metavar: str) -> Callable[[Command], Command]:
         return click.argument("names", nargs=-1, metavar=metavar)(split)
 
     return decorate
+
+
+def called(name: str, names: Collection[str]) -> list[str]:
+    """The name itself, or else those that differ from it only in letter case."""
+    return [name] if name in names else [other for other in names if other.lower() == name.lower()]
 
 
 def require_files(settings: Settings, command: str) -> None:

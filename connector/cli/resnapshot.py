@@ -8,7 +8,7 @@ from ..kafka.clients import Clients
 from ..kafka.topics import Topics
 from ..requests import have_done, require_checkpoint
 from ..settings.model import Settings
-from .options import leading_source, with_settings
+from .options import called, leading_source, with_settings
 from .output import print_text
 
 
@@ -26,14 +26,12 @@ def command(settings: Settings, names: tuple[str, ...]) -> None:
     }
     chosen = [] if names else list(streams)
     for name in names:
-        alike = [id for id in streams if streams[id] == name] or [
-            id for id in streams if streams[id].lower() == name.lower()
-        ]
+        alike = called(name, streams.values())
         if not alike:
             raise UsageError(
                 f"The connector publishes no {name!r}. Choose from: {', '.join(sorted(streams.values()))}."
             )
-        chosen += alike
+        chosen += [id for id in streams if streams[id] in alike]
     done = have_done(settings, topics, Phase.RECONCILE, chosen)
     print_text(
         f"{'Published again' if done else 'Requested'}: {', '.join(sorted({streams[id] for id in chosen}))}."

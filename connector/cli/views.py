@@ -4,20 +4,18 @@ import click
 
 from ...store.errors import UsageError
 from ..settings.model import Settings
+from .options import called
 
 view_option = click.option("--view", metavar="NAME", help="Only this view, which the settings define.")
 
 
 def only_view(settings: Settings, name: str | None) -> Settings:
-    """The settings without the other views."""
+    """The settings without the other views, and without `select.types`, which may name them."""
     if name is None:
         return settings
-    alike = (
-        [name]
-        if name in settings.views
-        else [view for view in settings.views if view.lower() == name.lower()]
-    )
+    alike = called(name, settings.views)
     if len(alike) != 1:
         known = f"Choose from: {', '.join(settings.views)}." if settings.views else "Define it under `views`."
         raise UsageError(f"The settings have no view {name!r}. {known}")
-    return settings.model_copy(update={"views": {alike[0]: settings.views[alike[0]]}})
+    select = settings.select.model_copy(update={"types": ()})
+    return settings.model_copy(update={"views": {alike[0]: settings.views[alike[0]]}, "select": select})

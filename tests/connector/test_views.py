@@ -183,6 +183,14 @@ def test_renaming_a_company_costs_its_employees_and_not_the_graph(recorded, tmp_
     assert stats("view_rows_scanned_total") <= 10 * len(events) <= 1000
 
 
+@pytest.mark.parametrize("command", [["changes", "--view"], ["export", "--view"], ["explain"]])
+def test_one_view_can_be_asked_for_where_the_selection_names_another_too(recorded, command):
+    views = {"employment": EMPLOYMENT, "friends": {"path": ["Knows"]}}
+    arguments = command[0], recorded("basics").graph, *command[1:], "employment", "--format", "upsert"
+    both = omnifeed(*arguments, settings={"views": views, "select.types": list(views)})
+    assert both.stdout == omnifeed(*arguments, settings=VIEWS).stdout != ""
+
+
 def test_explain_prints_the_paths_and_which_are_dropped(recorded):
     graph = recorded("basics").graph
     text = omnifeed("explain", graph, "employment", settings=VIEWS).stdout
