@@ -15,6 +15,7 @@ from ...store.model import Commit, Identity, Kind, Role, Type
 from ..records.redact import Treatment
 
 FORMAT_VERSION = 1
+ALL_OPS = ("insert", "update", "delete")
 
 Count = Annotated[int, Field(ge=0, lt=1 << 63)]
 Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2})*$")]
@@ -80,7 +81,7 @@ class Stream:
     position: str | None = None
     after: Hex | None = None
     partial: bool = False
-    ops: tuple[Literal["insert", "update", "delete"], ...] = ("insert", "update", "delete")
+    ops: tuple[Literal["insert", "update", "delete"], ...] = ALL_OPS
     rules: dict[str, str] = field(default_factory=dict)
     key: tuple[str, ...] = ("id",)
     columns: tuple[Property, ...] | None = None

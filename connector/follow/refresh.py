@@ -11,9 +11,10 @@ import orjson
 import pyarrow as pa
 
 from ...feed.emit import Op
+from ...store.model import Kind
 from ..records.events import BYTES, OVERHEAD, Events, Oversized
-from ..records.format import Origin
-from .checkpoint import Phase
+from ..records.format import Origin, Record
+from .checkpoint import ALL_OPS, Phase, Stream
 from .journal import Step, Steps
 from .replay import Difference, Replay
 from .tracker import Place
@@ -96,17 +97,17 @@ def _correct(writer: Writer, place: Place, id: str) -> Steps:
         # A tombstone alone names no transaction in these formats, so consumers could not count it.
         bare = [] if writer.format.seq_in_header else [found for found in batch if found.is_foreign]
         if counted := [found for found in batch if not (bare and found.is_foreign)]:
-            journal.add(id, _corrections(writer, replay, counted, origin), None)
+            journal.add(id, _corrections(writer, stream, replay, counted, origin), None)
         step = journal.step()
         yield (
-            replace(step, records=(*step.records, _corrections(writer, replay, bare, origin)))
+            replace(step, records=(*step.records, _corrections(writer, stream, replay, bare, origin)))
             if bare
             else step
         )
     if stream.phase is Phase.REPAIR:
         journal.amend(id, phase=Phase.LIVE, reason=None)
     else:
-        journal.amend(id, phase=Phase.SNAPSHOT, after=None, partial=len(stream.ops) < 3)
+        journal.amend(id, phase=Phase.SNAPSHOT, after=None, partial=stream.ops != ALL_OPS)
 
 
 def _batches(found: Iterator[Difference], size: int) -> Iterator[list[Difference]]:
@@ -114,7 +115,9 @@ def _batches(found: Iterator[Difference], size: int) -> Iterator[list[Difference
         yield batch
 
 
-def _corrections(writer: Writer, replay: Replay, batch: list[Difference], origin: Origin) -> Events:
+def _corrections(
+    writer: Writer, stream: Stream, replay: Replay, batch: list[Difference], origin: Origin
+) -> Events:
     ops = [Op.DELETE if difference.wanted is None else Op.SNAPSHOT for difference in batch]
     values: list[bytes | None] = []
     omitted: dict[int, tuple[str, ...]] = {}
@@ -128,7 +131,7 @@ def _corrections(writer: Writer, replay: Replay, batch: list[Difference], origin
             continue
         lacking = tuple(sorted(held.omitted)) if held and op is Op.DELETE else ()
         value, omitted[row] = _fitted(
-            writer, difference.key, record, op, replace(origin.advanced(row), omitted=lacking)
+            writer, stream, difference.key, record, op, replace(origin.advanced(row), omitted=lacking)
         )
         values.append(value)
     keys = pa.array([difference.key for difference in batch], BYTES)
@@ -139,10 +142,11 @@ def _corrections(writer: Writer, replay: Replay, batch: list[Difference], origin
 
 
 def _fitted(
-    writer: Writer, key: bytes, record: dict, op: Op, origin: Origin
+    writer: Writer, stream: Stream, key: bytes, record: Record, op: Op, origin: Origin
 ) -> tuple[bytes | None, tuple[str, ...]]:
     """Restates a record, nulling its largest properties if it is too large and that is allowed."""
     limit, properties = writer.destination.limit(origin.topic), writer.format.properties(record) or {}
+    fixed = {*stream.key, *(("src", "dst") if stream.kind is Kind.EDGE else ())}
     while True:
         value = writer.format.restate(record, op, origin)
         size = (
@@ -150,9 +154,7 @@ def _fitted(
         )
         if limit is None or size <= limit.bytes:
             return value, origin.omitted
-        left = [
-            name for name, item in properties.items() if item is not None and name not in ("id", "src", "dst")
-        ]
+        left = [name for name, item in properties.items() if item is not None and name not in fixed]
         if not (writer.omits and left):
             raise Oversized(
                 origin.type.name, key.decode(errors="replace"), size, limit, omitting=writer.omits

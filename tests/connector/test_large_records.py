@@ -5,8 +5,10 @@ import hashlib
 import json
 import os
 
+import lance
 import pyarrow as pa
 import pytest
+from confluent_kafka import Producer
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 
 from omnifeed.connector.follow.topic_names import topic_name
@@ -118,6 +120,20 @@ def test_every_format_names_what_it_omits(docs, kafka, name, format):
         "debezium-schema": lambda: record.json()["payload"]["source"]["omitted"],
     }
     assert named[format]() == ["body"]
+
+
+def test_a_repair_omits_a_tables_column_that_is_named_as_an_edges_end(tmp_path, kafka, name):
+    lance.write_dataset(pa.table({"n": [1], "src": [noise(60_000)]}), tmp_path / "t.lance")
+    settings = {"source.key": ["n"], "on_oversized": "omit", "kafka.partitions": 1, **SMALL_TOPICS}
+    connector = Connector(tmp_path / "t.lance", kafka.brokers, name, settings)
+    connector.once()
+    stranger = Producer({"bootstrap.servers": kafka.brokers})
+    stranger.produce(f"{name}.table.t", None, b'{"n":1}')
+    assert stranger.flush(30) == 0
+    del stranger
+    connector("verify", "--repair")
+    repair = Published(connector).data["table.t"][-1].json()
+    assert (repair["after"], repair["source"]["omitted"]) == ({"n": 1, "src": None}, ["src"])
 
 
 def test_a_key_too_large_stops_even_under_omit(docs, kafka, name):
