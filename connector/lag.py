@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ..store.errors import Replaced
 from ..store.model import Source
 from .follow.checkpoint import Checkpoint
+from .follow.rules import selected_by
 
 
 @dataclass(frozen=True)
@@ -17,16 +18,23 @@ class Lag:
     oldest: float | None
 
 
-def measure_lag(source: Source, checkpoint: Checkpoint) -> Lag:
-    parts = source.parts()
-    passed_over = {
-        stream.line for stream in checkpoint.streams.values() if not stream.selected and not stream.gone
+def unfollowed(checkpoint: Checkpoint) -> set[str]:
+    """The tables of a folder that the connector passes over. One that was dropped may be followed again."""
+    return {
+        stream.line
+        for stream in checkpoint.streams.values()
+        if not (stream.selected or stream.line in checkpoint.lines)
+        and not (stream.gone and selected_by(checkpoint.rules, stream.line))
     }
+
+
+def measure_lag(source: Source, checkpoint: Checkpoint) -> Lag:
+    parts, passed_over = source.parts(), unfollowed(checkpoint)
     count, times = sum(name not in parts for name in checkpoint.lines), []
     for name, part in parts.items():
-        line = checkpoint.lines.get(name)
-        if line is None and name in passed_over:
+        if name in passed_over:
             continue
+        line = checkpoint.lines.get(name)
         try:
             backlog = part.commits(line and line.commit)
         except Replaced:

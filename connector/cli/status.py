@@ -16,7 +16,7 @@ from ..kafka.checkpoints import read_checkpoint
 from ..kafka.clients import Clients
 from ..kafka.control import Control, Owner
 from ..kafka.topics import Topics
-from ..lag import measure_lag
+from ..lag import measure_lag, unfollowed
 from ..secrets import scrub
 from ..session import explain_missing_branch
 from ..settings.model import Settings
@@ -121,10 +121,7 @@ def _has_published(checkpoint: Checkpoint, source: Source, heads: dict[str, Comm
         return False
     if not measure_lag(source, checkpoint).commits:
         return True
-    unselected = {
-        stream.line for stream in checkpoint.streams.values() if not stream.selected and stream.line
-    }
-    lines = {name: checkpoint.lines.get(name) for name in heads.keys() - unselected}
+    lines = {name: checkpoint.lines.get(name) for name in heads.keys() - unfollowed(checkpoint)}
     # A table that was made again has lower numbers, but later times.
     return all(
         line

@@ -16,7 +16,7 @@ from ...store.errors import UsageError
 from ...store.model import Role
 from ..records.redact import Treatment
 from ..settings.model import Settings
-from .checkpoint import Property
+from .checkpoint import ALL_OPS, Property
 
 TYPES, EXCLUDE_TYPES, SHOW = "types", "exclude_types", "show"
 _TREATMENTS = {"exclude_properties": Treatment.EXCLUDE, "mask": Treatment.MASK, "hash": Treatment.HASH}
@@ -62,6 +62,15 @@ def matches(pattern: str, names: Iterable[str], fold: bool) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for name in names)
 
 
+def selected_by(folds: Mapping[str, bool], name: str) -> bool:
+    """Whether the rules that a checkpoint lists select a type of this name."""
+    hits: dict[str, list[bool]] = {}
+    for key, fold in folds.items():
+        setting, _, pattern = key.partition(" ")
+        hits.setdefault(setting, []).append(matches(pattern, [name], fold))
+    return any(hits.get(TYPES, [True])) and not any(hits.get(EXCLUDE_TYPES, []))
+
+
 class Rules:
     """`folds` says which rules ignore letter case, having matched nothing as written."""
 
@@ -76,7 +85,7 @@ class Rules:
         self.all = {rule.key: rule for rule in listed}
         self.folds = {key: fold for key, fold in folds.items() if key in self.all}
         self.hash_key = select.hash_key.get_secret_value().encode() if select.hash_key else b""
-        self.ops = tuple(op for op in ("insert", "update", "delete") if op in select.ops)
+        self.ops = tuple(op for op in ALL_OPS if op in select.ops)
         self.about_properties = any(rule.names_properties for rule in listed)
         self.has_views = bool(settings.views)
         self._views_only = views_only

@@ -157,6 +157,7 @@ def test_a_dropped_table_stops_the_connector_until_it_is_told_what_to_do(db, con
     connector.once(settings=way_on)
     assert topics(connector) == {"docs": "r1 d1" if way_on is HEALING else "r1", "notes": "r5 c6"}
     db.create_table("docs", docs(2))
+    connector("status", "--wait", "--timeout", 0, status=4 if way_on is HEALING else 0)
     connector.once()
     assert Published(connector).check().replay("table.docs").keys() == {2}
 
