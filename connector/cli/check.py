@@ -10,13 +10,11 @@ from ...store.errors import Halt, NoBranch, OmnifeedError, Reason, UsageError
 from ...store.model import Source
 from ...store.open import is_server
 from ..follow.checkpoint import Checkpoint
-from ..follow.destination import Destination
-from ..follow.follower import Follower
+from ..follow.survey import after_first_step
 from ..kafka.checkpoints import read_checkpoint, require_no_history
 from ..kafka.clients import Clients
 from ..kafka.permissions import try_permissions
 from ..kafka.topics import OWN_TOPICS, Topics
-from ..metrics import Metrics
 from ..secrets import scrub
 from ..session import data_topics, explain_missing_branch, vet
 from ..settings.model import Settings
@@ -87,12 +85,11 @@ def _checks(settings: Settings) -> Results:
 
 
 def _dry_run(settings: Settings, source: Source, checkpoint: Checkpoint | None) -> list[str]:
-    """The topics that the connector would write to. Takes its first step, to nowhere."""
-    if checkpoint is None:
-        settings = settings.model_copy(update={"start": "now"} if settings.start == "snapshot" else {})
-    follower = Follower(settings, source, checkpoint, Destination(), Metrics(settings.connector))
-    next(follower.poll() or iter(()), None)
-    return [topic.name for topic in data_topics(follower.checkpoint)]
+    """The topics that the connector would write to."""
+    if checkpoint is None and settings.start == "snapshot":
+        source.try_anchor()
+        settings = settings.model_copy(update={"start": "now"})
+    return [topic.name for topic in data_topics(after_first_step(settings, source, checkpoint))]
 
 
 def _against(settings: Settings, url: str, commits: int) -> Results:

@@ -8,13 +8,11 @@ from ...feed.snapshots import place
 from ...store.errors import Unreachable
 from .. import flink
 from ..follow.checkpoint import Checkpoint, Stream
-from ..follow.destination import Destination
-from ..follow.follower import Follower
 from ..follow.start import check_format, check_identity
+from ..follow.survey import after_first_step
 from ..kafka.checkpoints import read_checkpoint
 from ..kafka.clients import Clients
 from ..kafka.topics import Topics
-from ..metrics import Metrics
 from ..settings.model import Settings
 from .options import optional_source, with_settings
 from .output import print_text
@@ -76,8 +74,5 @@ def _published(checkpoint: Checkpoint) -> list[Stream]:
 
 
 def _at_head(settings: Settings) -> Checkpoint:
-    """The checkpoint of a first run that publishes no row, to nowhere."""
-    settings = settings.model_copy(update={"start": "now"})
-    follower = Follower(settings, settings.open_source(), None, Destination(), Metrics(settings.connector))
-    next(follower.poll() or iter(()), None)
-    return follower.checkpoint
+    """The checkpoint of a first run that publishes no row."""
+    return after_first_step(settings.model_copy(update={"start": "now"}), settings.open_source(), None)

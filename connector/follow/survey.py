@@ -12,9 +12,10 @@ from ...store.errors import Gap, NotServed, UsageError
 from ...store.model import Commit, Snapshot, Source, Type
 from ..metrics import Metrics
 from ..settings.model import Settings
-from .checkpoint import Line, Phase, Stream
+from .checkpoint import Checkpoint, Line, Phase, Stream
 from .commit import publish_commit
 from .destination import Destination
+from .follower import Follower
 from .journal import Steps
 from .rules import TYPES, Rule, matches
 from .start import blank_checkpoint
@@ -32,6 +33,13 @@ def explaining_gaps() -> Iterator[None]:
     except Gap as gap:
         cause = gap.__cause__ if isinstance(gap.__cause__, Gap) else gap
         raise Gap(f"{cause} Choose a later commit: `omnifeed log` shows which can be read.") from gap
+
+
+def after_first_step(settings: Settings, source: Source, checkpoint: Checkpoint | None) -> Checkpoint:
+    """Takes a connector's next step, to nowhere."""
+    follower = Follower(settings, source, checkpoint, Destination(), Metrics(settings.connector))
+    next(follower.poll() or iter(()), None)
+    return follower.checkpoint
 
 
 class Survey:

@@ -264,6 +264,8 @@ def test_a_snapshot_without_the_export_permission_says_so(kafka, name):
     with StandIn(shop().steps) as server:
         server.tokens = {"s3cret": {"read"}}
         connector = Connector(server.url, kafka.brokers, name, {"source.token": "s3cret"})
+        assert "`export` permission" in connector("check", status=3).messages
+        connector("check", "--start", "now")
         assert "`export` permission" in connector.once(status=3).messages
         assert "`read` permission" in connector.once(settings={"source.token": "wrong"}, status=3).messages
 
