@@ -11,12 +11,11 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from ..feed import Op
-from ..feed.emit import Reading
+from ..feed.emit import Op, Reading
 from ..feed.interval import diff_tables
 from ..feed.snapshots import changed_types, open_rows
 from ..store.errors import Gap, NotServed, UsageError
-from ..store.model import Commit, Cost, Snapshot, Source, Type
+from ..store.model import TIME, Commit, Cost, Snapshot, Source, Type
 from ..store.server.http import Failed
 
 _SHOWN = 5
@@ -36,11 +35,6 @@ class Comparison:
     changes: int = 0
     differences: list[str] = field(default_factory=list)
     passed_over: dict[str, str] = field(default_factory=dict)
-
-
-def compare_with_server(files: Source, server: Source, commits: int) -> list[str]:
-    """One sentence for each difference in the last `commits` commits."""
-    return compare(files, server, commits).differences
 
 
 def report(files: Source, server: Source, commits: int) -> tuple[bool, str]:
@@ -189,7 +183,7 @@ def _counting(type: pa.DataType) -> pa.DataType:
     """The type with dates and times as their counts, since Python's own end at the year 9999."""
     if pa.types.is_list(type):
         return pa.list_(_counting(type.value_type))
-    return {pa.date32(): pa.int32(), pa.timestamp("ms", "UTC"): pa.int64()}.get(type, type)
+    return {pa.date32(): pa.int32(), TIME: pa.int64()}.get(type, type)
 
 
 def _compare_type(ours: Iterator[_Change], theirs: Iterator[_Change]) -> tuple[int, str | None]:

@@ -54,9 +54,8 @@ def _listen(
         problem = f"Cannot serve metrics on {settings.listen}: {error.strerror}. Set metrics.listen to a free address, or null."
         if "listen" in settings.model_fields_set:
             raise UsageError(problem) from error
-        log.warning(
-            "%s Going on without.", problem
-        )  # Nobody asked for this address, and another connector may have it.
+        # Nobody asked for this address, and another connector may have it.
+        log.warning("%s Going on without.", problem)
         return None
 
 

@@ -42,7 +42,8 @@ _COUNTERS = (
 @click.option("-v", "--verbose", is_flag=True, expose_value=False, help="Log more.")
 def command(brokers: str | None, name: str | None) -> None:
     """Play a bundled graph commit by commit through the connector, and show the records and counters."""
-    logging.getLogger("omnifeed").setLevel(logging.WARNING)
+    if not (log := logging.getLogger("omnifeed")).isEnabledFor(logging.DEBUG):
+        log.setLevel(logging.WARNING)
     with ExitStack() as stack:
         graph, steps = unpack(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="omnifeed-demo-"))))
         player, kind = Player(graph), Topics if brokers else MockTopics

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from omnifeed.connector.against import compare, compare_with_server, report
+from omnifeed.connector.against import compare, report
 from omnifeed.store import UsageError, open_source
 from omnifeed.store.server import http
 from tests.support import standin_graphs
@@ -28,7 +28,7 @@ def types(_types):
 
 def differences(files, steps):
     with StandIn(steps) as server:
-        return compare_with_server(files, open_source(server.url), 100)
+        return compare(files, open_source(server.url), 100).differences
 
 
 @pytest.mark.parametrize("later", [False, True], ids=["0.10", "later"])
