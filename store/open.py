@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from .errors import Halt, Reason, UsageError
+from .errors import Halt, NoSource, Reason, UsageError
 from .graph.graph import Graph
 from .model import MAIN, Source
 from .plain import Keys, open_plain
-from .storage import Storage, normalize
+from .storage import Misdirected, NoBucket, Storage, normalize
 
 
 def is_server(uri: str) -> bool:
@@ -49,7 +49,12 @@ def open_source(
     if is_server(root):
         return open_server(root, branch, token=token, ca_file=ca_file, timeout=timeout)
     storage = Storage(root, storage_options)
-    entries = storage.list(root)
+    try:
+        entries = storage.list(root)
+    except NoBucket as error:
+        raise NoSource(str(error)) from error
+    except Misdirected as error:
+        raise UsageError(str(error)) from error
     if "__clone" in entries:
         raise Halt(
             Reason.UNKNOWN_FORMAT,

@@ -18,26 +18,50 @@ from lance.file import LanceFileSession
 from .errors import Halt, OmnifeedError, Reason, Unreachable, UsageError, corrupt
 
 # Lance would retry for minutes in silence. The connector retries too, and says so.
+# OBJECT_STORE_CLIENT_MAX_RETRIES and OBJECT_STORE_CLIENT_RETRY_TIMEOUT override these inside Lance.
 _RETRIES = {"client_max_retries": "3", "client_retry_timeout": "10"}
 _CACHE_BYTES = 32 << 20
 
-_MISSING = re.compile(r"\bNot ?found\b|No such file|was not found|404 Not Found", re.IGNORECASE)
+_ENDPOINT = ("aws_endpoint", "aws_endpoint_url", "endpoint", "endpoint_url")
+_KEY_ID = ("aws_access_key_id", "access_key_id")
+_TOKEN = ("aws_session_token", "aws_token", "session_token", "token")
+
+# Lance hands over its failures as text only.
+_ANSWER = re.compile(r"Error performing ([A-Z]+) \S+ in [^<]*? non-2xx status code: (\d{3})")
+_ERROR_BODY = re.compile(r"(?:<\?xml[^>]*>\s*)?<Error>\s*<Code>(\w+)</Code>(?:\s*<Message>([^<]*))?.*", re.S)
+_BAD_TOKEN = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")  # S3 sends these with status 400.
+_MISSING = re.compile(r"\bNot ?found\b|No such file", re.IGNORECASE)
+_NO_BUCKET = re.compile(r"Bucket '[^']*' not found")
 _DENIED = re.compile(
     r"403 Forbidden|401 Unauthorized|AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch"
     r"|Permission denied|lacked the necessary privileges"
 )
-_PASSING = re.compile(
-    r"Generic (S3|GCS|MicrosoftAzure|HTTP)|error sending request|timed out|Failed to get AWS credentials"
-    r"|Input/output error|Stale file handle|Too many open files|attempts"
+_REMOTE = re.compile(
+    r"Generic (S3|GCS|MicrosoftAzure|HTTP)|error sending request|Failed to get AWS credentials"
 )
+_PASSING = re.compile(r"timed out|Input/output error|Stale file handle|Too many open files|\d attempts")
 _NO_SCRATCH = re.compile(r"No space left|Disk quota exceeded|File too large|temporary directory")
-_PLAIN = re.compile(r"[A-Za-z0-9_.=-]*")
-_DAMAGED = re.compile(r"416 Range Not Satisfiable|InvalidRange")
+_BAD_OPTION = re.compile(r" parse (?!the region)")
 _SOURCE_LINE = re.compile(r",? (location: )?/\S+\.rs:\d+:\d+")
+_PATH = re.compile(r"(?<!\S)(?!\S*Input/output )\S*/\S*")
+
+_PLAIN = re.compile(r"[A-Za-z0-9_.=-]*")
+_URL_SYNTAX = re.compile(r"[%#?]")
 
 
 class Missing(OmnifeedError):
     """A file is not there. Callers decide whether that is a gap or damage."""
+
+
+class NoBucket(Unreachable):
+    """The endpoint does not know the bucket, which says nothing about the files in it."""
+
+
+class Misdirected(Halt):
+    """The region or the endpoint is wrong. In mid-read, a `UsageError` would be blamed on a key or a view."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Reason.SETTINGS, message)
 
 
 def normalize(uri: str | os.PathLike[str]) -> str:
@@ -72,7 +96,8 @@ class Storage:
     def under(self, name: str) -> Storage:
         """A folder of this one, with the same caches and connections."""
         inner = copy.copy(self)
-        inner.root = f"{self.root}/{name}"
+        escaped = _URL_SYNTAX.sub(lambda found: quote(found[0]), name) if self.remote else name
+        inner.root = f"{self.root}/{escaped}"
         return inner
 
     def read(self, path: str) -> bytes | None:
@@ -108,7 +133,8 @@ class Storage:
                     return sorted(os.listdir(path))
                 bucket, key = self._bucket(path)
                 found = bucket.list_with_delimiter(key or None)
-                names = [*found.common_prefixes, *found.objects]
+                # Consoles and file system drivers mark a folder with an empty object of its own name.
+                names = [*found.common_prefixes, *(name for name in found.objects if name != key)]
                 return sorted(name.rstrip("/").rpartition("/")[2] for name in names)
         except Missing:
             return []
@@ -126,7 +152,9 @@ class Storage:
         except (OmnifeedError, KeyboardInterrupt, SystemExit, GeneratorExit, MemoryError):
             raise
         except BaseException as error:  # A panic in Lance is no Exception.
-            raise _translate(error, what) from error
+            if (answer := _ANSWER.search(str(error))) and answer.groups() == ("HEAD", "400"):
+                self.list(self.root)  # The answer to a HEAD has no body. A listing fails with the cause.
+            raise _translate(error, what, self.root) from error
 
     def _bucket(self, path: str) -> tuple[LanceFileSession, str]:
         scheme, _, rest = path.partition("://")
@@ -140,7 +168,8 @@ class Storage:
             try:
                 self._buckets[bucket] = LanceFileSession(bucket, storage_options=self.options)
             except (OSError, ValueError) as error:
-                if _PASSING.search(str(error)) and "parse" not in str(error):
+                words = _without_paths(str(error), self.root)
+                if (_REMOTE.search(words) or _PASSING.search(words)) and not _BAD_OPTION.search(words):
                     raise
                 raise UsageError(
                     f"Cannot use {bucket}: {_SOURCE_LINE.sub('', str(error))}. "
@@ -150,27 +179,68 @@ class Storage:
 
 
 def _with_defaults(options: Mapping[str, str]) -> dict[str, str]:
-    defaults = {key: value for key, value in _RETRIES.items() if key.upper() not in os.environ}
-    return defaults | {key.lower(): value for key, value in options.items()}
+    """Lance fills in from the environment one option at a time, which can undo those that were given."""
+    given = {key.lower(): value for key, value in options.items()}
+    defaults = dict(_RETRIES)
+    endpoint = next((given[key] for key in _ENDPOINT if key in given), None)
+    if endpoint and "AWS_ENDPOINT_URL_S3" in os.environ:
+        defaults["aws_endpoint_url_s3"] = endpoint
+    key_id = next((given[key] for key in _KEY_ID if key in given), None)
+    other_keys = key_id and os.environ.get("AWS_ACCESS_KEY_ID", key_id) != key_id
+    if other_keys and "AWS_SESSION_TOKEN" in os.environ and given.keys().isdisjoint(_TOKEN):
+        defaults["aws_session_token"] = ""
+    return defaults | given
 
 
-def _translate(error: BaseException, what: str) -> OmnifeedError:
-    text = _SOURCE_LINE.sub("", str(error)).strip().rstrip(".")[:600]
+def _translate(error: BaseException, what: str, root: str) -> OmnifeedError:
+    """Goes by the HTTP status or the error number, and only without either by the words."""
+    whole = _SOURCE_LINE.sub("", str(error))
+    text = _shown(whole)
+    answer, body = _ANSWER.search(whole), _ERROR_BODY.search(whole)
+    status, code = int(answer[2]) if answer else None, body[1] if body else None
     number = getattr(error, "errno", None)
-    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS) or _NO_SCRATCH.search(text):
+    words = "" if status or number else _without_paths(whole, root)
+
+    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS) or _NO_SCRATCH.search(words):
         return Halt(Reason.SCRATCH, f"Cannot write to the scratch folder: {text}. Give TMPDIR room.")
-    if number == errno.EACCES or _DENIED.search(text):
+    if number == errno.EACCES or status in (401, 403) or code in _BAD_TOKEN or _DENIED.search(words):
         return Halt(
             Reason.DENIED,
             f"The storage refused to let omnifeed read {what}: {text}. "
             "Check the credentials, and grant them reading and listing.",
         )
-    if number in (errno.ENOENT, errno.ENOTDIR) or _MISSING.search(text):
+    if code == "AuthorizationHeaderMalformed" or "redirect without LOCATION" in words:
+        return Misdirected(f"Cannot read {what}: {text}. Check aws_region in source.storage_options.")
+    if "HTTP error: builder error" in words:
+        return Misdirected(
+            f"Cannot read {what}: {text}. Check aws_endpoint in source.storage_options; "
+            "one that starts with http:// needs allow_http: true."
+        )
+    # Listing a folder that is not there succeeds, so a 404 is about the bucket, or comes from a gateway.
+    unlisted = status == 404 and "Error performing list request" in whole and code != "NoSuchKey"
+    if unlisted or code == "NoSuchBucket" or _NO_BUCKET.search(words):
+        return NoBucket(f"Cannot find the bucket of {what}: {text}. Check the path and the endpoint.")
+    remote = _REMOTE.search(words)  # Such a failure may well be a credentials file that was not found.
+    if number in (errno.ENOENT, errno.ENOTDIR) or status == 404 or (not remote and _MISSING.search(words)):
         return Missing(f"A file of {what} is missing: {text}")
-    if "cannot be read by this version of Lance" in text:
+    if "cannot be read by this version of Lance" in words:
         return Halt(
             Reason.UNKNOWN_FORMAT, f"A newer Lance wrote {what}: {text}. Upgrade omnifeed and pylance."
         )
-    if not _DAMAGED.search(text) and (number or _PASSING.search(text)):
+    if status != 416 and (status or number or remote or _PASSING.search(words)):
         return Unreachable(f"Cannot read {what}: {text}. Check the storage, then try again.")
     return corrupt(f"Cannot decode {what}: {text}")
+
+
+def _without_paths(text: str, root: str) -> str:
+    """Paths are users' text: a table may be called `not found` or `login_attempts`."""
+    folder = unquote(urlsplit(root).path) if "://" in root else root
+    if " " in folder:
+        text = text.replace(folder.lstrip("/"), "/")
+    return _PATH.sub("", text)
+
+
+def _shown(text: str) -> str:
+    """The rest of S3's error body can quote the request, with its session token."""
+    text = _ERROR_BODY.sub(lambda body: ": ".join(filter(None, body.groups())), text).strip().rstrip(".")
+    return text if len(text) <= 600 else f"{text[:300]} … {text[-300:]}"
