@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from .errors import Gap, NoBranch, NoSource, Replaced, UsageError
 from .model import (
-    BLOB,
     MAIN,
     Column,
     Commit,
@@ -56,7 +55,7 @@ class PlainTable(Source):
         self._storage, self._branch = storage, branch
         self._key = keys.get(name, ()) if isinstance(keys, Mapping) else keys
         self._lock = threading.RLock()
-        self._datasets: dict[str, Dataset] = {}
+        self._datasets: dict[str, Dataset] = {MAIN: Dataset(storage, storage.root)}
         self._tip = Tip(self._dataset(branch))
         self._head: Commit | None = None
         self.dropped = False
@@ -150,13 +149,11 @@ class PlainTable(Source):
 
     def _dataset(self, branch: str) -> Dataset:
         storage = self._storage
-        if branch == MAIN:
-            return self._datasets.setdefault(MAIN, Dataset(storage, storage.root))
         if branch not in self._datasets:
             if read_ref(storage, storage.root, branch) is None:
                 names = ", ".join([MAIN, *ref_names(storage, storage.root)])
                 raise NoBranch(f"The table {self.name} has no branch {branch!r}. Choose from: {names}.")
-            main = self._dataset(MAIN)
+            main = self._datasets[MAIN]
             foreign = [id for id in main.version(main.latest() or 1).bases if id is not None]
             self._datasets[branch] = Dataset(storage, storage.root, branch, foreign)
         return self._datasets[branch]
@@ -175,7 +172,7 @@ class PlainTable(Source):
         by_name = {column.name: column for column in columns}
         key = tuple(by_name[name] for name in names)
         for column in key:
-            if column.type == BLOB or not any(test(column.type) for test in _KEY_TYPES):
+            if not any(test(column.type) for test in _KEY_TYPES):
                 raise UsageError(
                     f"Column {column.name!r} of {self.name} is a {column.type} and cannot be a key. "
                     "Set source.key to columns of strings, integers, binary, dates or timestamps."
@@ -217,7 +214,7 @@ class PlainTable(Source):
 
 
 def _declared_key(version: Version | None) -> list[str]:
-    """Position 0 is none given: those columns come last, in the schema's order."""
+    """Position 0 is none given: those columns come last, in the schema's order, which a cast keeps."""
     fields = [field for field in (version.fields if version else ()) if field.key_position is not None]
     return [field.name for field in sorted(fields, key=lambda f: (not f.key_position, f.key_position))]
 

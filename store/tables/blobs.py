@@ -1,6 +1,7 @@
 """Turns Lance's blob descriptors into the bytes that they stand for."""
 
 from collections.abc import Iterator
+from urllib.parse import quote
 
 import lance
 import numpy as np
@@ -14,6 +15,7 @@ from .schema import Field
 
 MAX_BLOB_BYTES = 1 << 30
 _EXTERNAL = 3
+_URI_SAFE = "/:@!$&'()*+,;="
 
 
 def sizes(stored: pa.Array, type: pa.DataType = BLOB) -> NDArray[np.int64]:
@@ -32,27 +34,36 @@ def fetch(
     addresses: NDArray[np.uint64],
     label: str,
 ) -> pa.Array:
+    """A top-level blob column as `BLOB`. `descriptors` holds its stored values at these addresses."""
     expected = _within_limit(sizes(descriptors), label)
-    absent = descriptors.is_null().to_numpy(zero_copy_only=False)
     external = _external(descriptors)
     data: list[bytes | None] = [None] * len(addresses)
     # Lance would open the URI of an external blob, so it is never asked for one.
-    managed = np.flatnonzero(~absent & ~external).tolist()
-    if managed:
-        wanted = addresses[managed].tolist()
-        found = dict(handle.read_blobs(column, addresses=wanted))
-        for row, address in zip(managed, wanted, strict=True):
-            data[row] = value = found.get(address)
+    managed = np.flatnonzero(descriptors.is_valid().to_numpy(zero_copy_only=False) & ~external)
+    if len(managed):
+        if _has_kinds(descriptors):
+            found = dict(handle.read_blobs(column, addresses=addresses[managed].tolist()))
+            values = [found.get(address) for address in addresses[managed].tolist()]
+        else:
+            # For the older encoding, `read_blobs` heeds neither base paths nor overlays.
+            values = _scan(handle, column, addresses[managed]).to_pylist()
+        for row, value in zip(managed.tolist(), values, strict=True):
             if len(value or b"") != expected[row]:
                 raise corrupt(f"A blob of {label} is not of the size that its descriptor gives")
-            absent[row] = value is None  # The older blob encoding marks a null in the descriptor.
-    parts = [pa.array(data, pa.large_binary())]
-    for name, field in (("blob_uri", BLOB.field(1)), ("position", BLOB.field(2)), ("size", BLOB.field(3))):
-        if external.any():
-            parts.append(pc.if_else(external, pc.struct_field(descriptors, name), None).cast(field.type))
-        else:
-            parts.append(pa.nulls(len(addresses), field.type))
-    return pa.StructArray.from_arrays(parts, fields=list(BLOB), mask=pa.array(absent))
+            data[row] = value
+    inline = pa.array(data, pa.large_binary())
+    if not external.any():
+        return as_blobs(inline)
+    place = [_uris(handle, descriptors, external, label)]
+    place += [pc.if_else(external, pc.struct_field(descriptors, name), None) for name in ("position", "size")]
+    absent = pc.and_not(inline.is_null(), external)
+    return pa.StructArray.from_arrays([inline, *place], fields=list(BLOB), mask=absent)
+
+
+def as_blobs(data: pa.Array) -> pa.Array:
+    """Bytes as `BLOB`."""
+    place = [pa.nulls(len(data), field.type) for field in list(BLOB)[1:]]
+    return pa.StructArray.from_arrays([data, *place], fields=list(BLOB), mask=data.is_null())
 
 
 def fetch_nested(
@@ -70,9 +81,34 @@ def fetch_nested(
             f"{label} holds an external blob inside {field.name}, which cannot be read without opening it. "
             "Leave the property out with select.exclude_properties.",
         )
+    return _scan(handle, field.alias, addresses)
+
+
+def _scan(handle: lance.LanceDataset, column: str, addresses: NDArray[np.uint64]) -> pa.Array:
+    """The column at these addresses, with bytes in place of every descriptor."""
     among = f"_rowaddr IN ({', '.join(map(str, addresses.tolist()))})"
-    rows = handle.to_table([field.alias], filter=among, blob_handling="all_binary", with_row_address=True)
-    return rows[field.alias].take(pc.index_in(addresses, rows["_rowaddr"])).combine_chunks()
+    rows = handle.to_table([column], filter=among, blob_handling="all_binary", with_row_address=True)
+    return rows[column].take(pc.index_in(addresses, rows["_rowaddr"])).combine_chunks()
+
+
+def _uris(
+    handle: lance.LanceDataset, descriptors: pa.StructArray, external: NDArray[np.bool_], label: str
+) -> pa.Array:
+    """The whole URI of each external blob. Lance stores one under a base path as relative to that base."""
+    uris = pc.if_else(external, pc.struct_field(descriptors, "blob_uri"), None)
+    base_ids = np.where(external, pc.struct_field(descriptors, "blob_id").fill_null(0).to_numpy(), 0)
+    if not base_ids.any():
+        return uris
+    bases = {
+        id: base.path if "://" in base.path else f"file://{quote(base.path, _URI_SAFE)}"
+        for id, base in handle.base_paths().items()
+    }
+    whole = uris.to_pylist()
+    for row in np.flatnonzero(base_ids).tolist():
+        if (base := bases.get(int(base_ids[row]))) is None:
+            raise corrupt(f"A blob of {label} names a base path that the manifest does not list")
+        whole[row] = f"{base}/{quote(whole[row], _URI_SAFE)}"
+    return pa.array(whole, pa.string())
 
 
 def _within_limit(expected: NDArray[np.int64], label: str) -> NDArray[np.int64]:
@@ -95,17 +131,22 @@ def _descriptors(
         for field, child in zip(type, stored.flatten(), strict=True):
             yield from _descriptors(child, field.type, rows)
     elif holds_blobs(type):
-        lists = as_lists(stored)
+        lists = _as_lists(stored)
         counts = pc.list_value_length(lists).fill_null(0).to_numpy()
         yield from _descriptors(lists.flatten(), type.field(0).type, np.repeat(rows, counts))
 
 
-def as_lists(values: pa.Array) -> pa.Array:
+def _as_lists(values: pa.Array) -> pa.Array:
     """A map as the list of its entries, for which Arrow has more functions."""
     return values.cast(pa.list_(values.type.field(0))) if pa.types.is_map(values.type) else values
 
 
+def _has_kinds(descriptors: pa.StructArray) -> bool:
+    """False for the older encoding, whose blobs are all in the data file."""
+    return descriptors.type.get_field_index("kind") >= 0
+
+
 def _external(descriptors: pa.StructArray) -> NDArray[np.bool_]:
-    if descriptors.type.get_field_index("kind") < 0:
+    if not _has_kinds(descriptors):
         return np.zeros(len(descriptors), bool)
     return pc.struct_field(descriptors, "kind").fill_null(0).to_numpy() == _EXTERNAL

@@ -1,6 +1,9 @@
 """The proof that two versions of a table differ only by compaction."""
 
+import pyarrow as pa
+
 from ..errors import Gap
+from ..model import BLOB
 from .dataset import DETACHED, Version
 
 _MAX_STEPS = 1024
@@ -30,13 +33,30 @@ def only_compacted(before: Version, after: Version) -> bool:
             parent = before if same_line and number == before.number else after.dataset.version(number)
         except Gap:
             return False
-        rewritten = transaction is not None and transaction.operation == "rewrite"
-        if parent.fields != version.fields or not (rewritten or _same_fragments(parent, version)):
+        if parent.fields != version.fields:
+            return False
+        if transaction and transaction.operation == "rewrite":
+            if _fills_in_a_struct(parent, version):
+                return False
+        elif not _same_fragments(parent, version):
             return False
         if parent is before or (parent.fields == before.fields and _same_fragments(before, parent)):
             return True
         version = parent
     return False
+
+
+def _fills_in_a_struct(parent: Version, rewritten: Version) -> bool:
+    """Whether a struct column that no file held, and so read as null, may have been written out.
+
+    File format 2.0 has no null structs, and an older Lance writes a struct of nulls in their place.
+    """
+    structs = [field for field in parent.fields if pa.types.is_struct(field.type) and field.type != BLOB]
+    if not structs:
+        return False
+    kept = {fragment.files for fragment in rewritten.fragments}
+    gone = (fragment for fragment in parent.fragments if fragment.files not in kept)
+    return any(not fragment.holds(field.ids) for fragment in gone for field in structs)
 
 
 def _same_fragments(one: Version, other: Version) -> bool:

@@ -17,7 +17,7 @@ from weakref import WeakValueDictionary
 import lance
 from google.protobuf.message import DecodeError
 
-from ..errors import Gap, corrupt
+from ..errors import Gap, Halt, Reason, corrupt
 from ..storage import Missing, Storage, normalize
 from . import protos
 from .fragment import Bases, Fragment
@@ -126,6 +126,8 @@ class Dataset:
         path = normalize(base.path)
         if not self.branch or not base.is_dataset_root or base.id in self._foreign:
             return path
+        if base.name and not path.endswith(f"/tree/{base.name}"):
+            return path  # A writer added it. Branching names a base after the parent branch, or not at all.
         # The base is this dataset's root or one of its branches, seen from somewhere else.
         own_name = "/" + self.root.rpartition("/")[2]
         if path.endswith(own_name):
@@ -145,13 +147,14 @@ class Dataset:
         return fragments
 
     def schema(
-        self, raw_fields: tuple[bytes, ...], data_format: bytes
+        self, raw_fields: tuple[bytes, ...], data_format: bytes, number: int
     ) -> tuple[list[bytes], tuple[Field, ...]]:
+        """`number` is a version with these fields: Lance opens its manifest if one is a dictionary."""
         if (found := self._schemas.get(raw_fields)) is None:
             with self.storage.translating(f"the schema of {self.location}"):
                 renamed = aliased(raw_fields)
-                manifest = protos.Manifest(fields=renamed, version=1, data_format=data_format)
-                arrow = open_handle(self.storage, self.location, 1, manifest.SerializeToString()).schema
+                manifest = protos.Manifest(fields=renamed, version=number, data_format=data_format)
+                arrow = open_handle(self.storage, self.location, number, manifest.SerializeToString()).schema
                 found = self._schemas[raw_fields] = renamed, describe(raw_fields, arrow)
         return found
 
@@ -218,7 +221,22 @@ class Version:
 
     @cached_property
     def _schema(self) -> tuple[list[bytes], tuple[Field, ...]]:
-        return self.dataset.schema(tuple(self._proto.fields), self._proto.data_format)
+        proto = self._proto
+        if proto.reader_flags & ~protos.KNOWN_FLAGS:
+            raise Halt(
+                Reason.UNKNOWN_FORMAT, f"A newer Lance wrote {self.label}. Upgrade omnifeed and pylance."
+            )
+        if not proto.data_format:  # Such manifests may lack the counts of their rows, or have them wrong.
+            raise Halt(
+                Reason.UNKNOWN_FORMAT,
+                f"A Lance older than 0.16 wrote {self.label}. "
+                "Commit to the table with a newer one, and start from a snapshot.",
+            )
+        try:
+            return self.dataset.schema(tuple(proto.fields), proto.data_format, self.number)
+        except Missing as missing:
+            self.dataset.storage.require_root()
+            raise Gap(f"A cleanup removed {self.label} while it was being read.") from missing
 
     @property
     def fields(self) -> tuple[Field, ...]:
@@ -231,6 +249,8 @@ class Version:
         try:
             if proto.HasField("transaction_section"):
                 raw = self._section(proto.transaction_section)
+            elif proto.HasField("former_transaction_section"):
+                raw = self._section(proto.former_transaction_section)
             elif proto.transaction_file:
                 raw = dataset.storage.read(f"{dataset.location}/_transactions/{proto.transaction_file}")
             else:
@@ -245,11 +265,13 @@ class Version:
 
     def open_bare(self, fragments: Sequence[Fragment], *, deletions: bool) -> lance.LanceDataset:
         """Just these fragments, with aliased columns and neither indexes nor stable row ids."""
+        flags = self._proto.reader_flags & ~_STABLE_ROW_IDS
         manifest = protos.Manifest(
             fields=self._schema[0],
             fragments=[f.bare(deletions=deletions) for f in sorted(fragments, key=lambda f: f.id)],
             version=self.number,
-            reader_flags=self._proto.reader_flags & ~_STABLE_ROW_IDS,
+            reader_flags=flags,
+            writer_flags=flags,  # Lance takes a manifest for damaged if some flags are in one word only.
             data_format=self._proto.data_format,
             base_paths=self._proto.base_paths,
         )

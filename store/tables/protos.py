@@ -4,6 +4,10 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+#: The reader flags under which these fields tell all there is about a version's rows. Bit 12 moves the
+#: fragments out of the manifest. Lance judges the flags only when it reads rows, which we may never ask for.
+KNOWN_FLAGS = ((1 << 17) - 1) & ~(1 << 12)
+
 _Field = descriptor_pb2.FieldDescriptorProto
 
 # Message name -> field name -> (number, type). A `*` marks a repeated field. Fragments and schema
@@ -11,7 +15,12 @@ _Field = descriptor_pb2.FieldDescriptorProto
 _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
     "Entry": {"key": (1, "string"), "value": (2, "bytes")},
     "Timestamp": {"seconds": (1, "int64"), "nanos": (2, "int32")},
-    "BasePath": {"id": (1, "uint32"), "is_dataset_root": (3, "bool"), "path": (4, "string")},
+    "BasePath": {
+        "id": (1, "uint32"),
+        "name": (2, "string"),
+        "is_dataset_root": (3, "bool"),
+        "path": (4, "string"),
+    },
     "Manifest": {
         "fields": (1, "*bytes"),
         "fragments": (2, "*bytes"),
@@ -19,11 +28,13 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "schema_metadata": (5, "*Entry"),
         "timestamp": (7, "Timestamp"),
         "reader_flags": (9, "uint64"),
+        "writer_flags": (10, "uint64"),
         "transaction_file": (12, "string"),
         "data_format": (15, "bytes"),
         "config": (16, "*Entry"),
         "base_paths": (18, "*BasePath"),
-        "transaction_section": (21, "uint64"),
+        "former_transaction_section": (21, "uint64"),
+        "transaction_section": (23, "uint64"),
     },
     "Field": {
         "name": (2, "string"),

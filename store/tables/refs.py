@@ -26,7 +26,7 @@ def ref_names(storage: Storage, root: str) -> list[str]:
 
 
 def read_ref(storage: Storage, root: str, name: str) -> Ref | None:
-    path = f"{root}/_refs/branches/{name.replace('/', quote('/', safe=''))}.json"
+    path = f"{root}/_refs/branches/{quote(name, safe='')}.json"
     data = storage.read(path)
     if data is None:
         return None

@@ -58,14 +58,18 @@ def describe(raw_fields: Sequence[bytes], schema: pa.Schema) -> tuple[Field, ...
 
 def _key_position(field: Any) -> int | None:
     marks = [entry.value.lower() for entry in field.metadata if entry.key == _PRIMARY_KEY]
-    is_key = field.primary_key or any(mark in (b"true", b"1", b"yes") for mark in marks)
+    is_key = (
+        field.primary_key
+        or field.primary_key_position
+        or any(mark in (b"true", b"1", b"yes") for mark in marks)
+    )
     return field.primary_key_position if is_key else None
 
 
 def _plain(field: pa.Field) -> pa.DataType:
     metadata = field.metadata or {}
     name = getattr(field.type, "extension_name", None) or metadata.get(b"ARROW:extension:name", b"").decode()
-    if name == "lance.blob.v2" or metadata.get(b"lance-encoding:blob") == b"true":
+    if name == "lance.blob.v2" or b"lance-encoding:blob" in metadata:  # Whatever its value.
         return BLOB
     return pa.float32() if name == "lance.bfloat16" else _plain_type(field.type)
 

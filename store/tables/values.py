@@ -35,17 +35,14 @@ def _convert(values: pa.Array, type: pa.DataType) -> pa.Array:
         values = values.storage
     if not _needs_more_than_a_cast(values.type, type):
         return values.cast(type)
-    absent = values.is_null()
     if type == BLOB:
-        rest = [pa.nulls(len(values), field.type) for field in list(BLOB)[1:]]
-        return pa.StructArray.from_arrays([values, *rest], fields=list(BLOB), mask=absent)
+        return blobs.as_blobs(values)
     if type == pa.float32():  # A bfloat16 is the high half of a 32-bit float.
-        return pc.shift_left(values.view(pa.uint16()).cast(pa.uint32()), pa.scalar(16, pa.uint32())).view(
-            type
-        )
+        halves = values.view(pa.uint16()).cast(pa.uint32())
+        return pc.shift_left(halves, pa.scalar(16, pa.uint32())).view(type)
     if pa.types.is_struct(type):
         children = [_convert(child, f.type) for child, f in zip(values.flatten(), type, strict=True)]
-        return pa.StructArray.from_arrays(children, fields=list(type), mask=absent)
+        return pa.StructArray.from_arrays(children, fields=list(type), mask=values.is_null())
     # Every kind of list keeps its own buffers, and gets other items.
     items = _convert(values.values, type.field(0).type)
     buffers = values.buffers()[: type.num_buffers]
