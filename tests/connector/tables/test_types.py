@@ -192,7 +192,7 @@ def test_the_manual_gives_those_spellings():
     ]
     assert len(lines) > 20
     for line in lines:
-        _, *cells, _ = (cell.strip(" `") for cell in line.strip("|").split("|"))
+        _, *cells = (cell.strip(" `") for cell in line.strip("|").split("|"))
         assert [cells[0] if cell == "same" else cell for cell in cells] in known
 
 
