@@ -138,14 +138,10 @@ def _restarted(stream: Stream, topics: Topics, to: str, bridge: bool, begun: boo
         return stream
     if to == "snapshot":
         return replace(stream, phase=Phase.STALE, reason="reset", topic=topics.adopt(stream.topic))
-    if (
-        bridge
-    ):  # The net diff starts from the checkpoint's commit, so it serves only the topics that stand there.
-        return (
-            replace(stream, phase=Phase.STALE, reason="reset")
-            if begun or stream.phase is not Phase.LIVE
-            else stream
-        )
+    if bridge:
+        # The net diff starts from the checkpoint's commit, so it serves only the topics that stand there.
+        stands = stream.phase is Phase.LIVE and not begun
+        return stream if stands else replace(stream, phase=Phase.STALE, reason="reset")
     phase = Phase.RECONCILE if stream.gone else Phase.LIVE
     return replace(
         stream,

@@ -73,6 +73,7 @@ class Session:
 
     def drain(self, stop: threading.Event, requests: Sequence[Request] = (), *, follow: bool = True) -> bool:
         """Publishes up to the head. False if there was nothing to do."""
+        self._publisher.listen()
         follower, self._follower = self._follower, None  # One that fails has run ahead of the checkpoint.
         follower = follower or Follower(
             self._settings, self._source, self.committed, self._topics, self._metrics

@@ -147,10 +147,8 @@ class Verifier:
         if open and open.commit and open.line == stream.line:
             part = self._source.parts()[open.line]
             before, after = part.snapshot(self.checkpoint.lines[open.line].commit), part.snapshot(open.commit)
-            if {type.id for type in changed_types(before, after)} & {
-                id,
-                *(stream.path.types if stream.path else ()),
-            }:
+            read = {id, *(stream.path.types if stream.path else ())}
+            if any(type.id in read for type in changed_types(before, after)):
                 return f"commit {open.commit.id} is unfinished"
         return None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from ...store.errors import Halt, Reason
 from ..follow.checkpoint import Checkpoint, NewerCheckpoint, parse_checkpoint
@@ -46,14 +45,12 @@ def salvage_checkpoint(topics: Topics, *, settled: bool = True) -> tuple[Checkpo
 def require_no_history(topics: Topics) -> None:
     """With no checkpoint, records in the topics mean that one was lost, not that this is a first run."""
     for name in topics.names():
-        if name not in (topics.own("checkpoint"), topics.own("control")):
-            with suppress(StopIteration):
-                next(topics.replay(name))
-                raise Halt(
-                    Reason.CHECKPOINT,
-                    f"There is no checkpoint, but {name} holds records, so starting afresh would publish them again. "
-                    "Bring the topics in line with `omnifeed reset --to snapshot`, or choose another name.",
-                )
+        if name not in (topics.own("checkpoint"), topics.own("control")) and any(topics.replay(name)):
+            raise Halt(
+                Reason.CHECKPOINT,
+                f"There is no checkpoint, but {name} holds records, so starting afresh would publish them again. "
+                "Bring the topics in line with `omnifeed reset --to snapshot`, or choose another name.",
+            )
 
 
 def _newest_first(topics: Topics, end: int) -> Iterator[bytes | None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from ...store.errors import Halt, OmnifeedError, Reason, Unreachable, UsageError
 from ..settings.model import Settings
 
 TIMEOUT = 10.0
+_TRANSACTION_TIMEOUT_MS = 60_000
 
 _Client = TypeVar("_Client")
 _LOGIN = (
@@ -35,6 +37,12 @@ _REFUSED_SETTINGS = (
     KafkaError.INVALID_PARTITIONS,
     KafkaError.INVALID_REPLICATION_FACTOR,
 )
+_BROKEN_LOGIN = re.compile("transport failure|Timed out|destroyed")
+_NO_TOKEN = "Failed to acquire SASL OAUTHBEARER token"
+_TOKEN_REFUSED = re.compile(
+    r"invalid_(client|grant|request|scope)|unauthorized_client|unsupported_grant|access_denied"
+)
+_CERTIFICATE_ALERT = re.compile("alert [a-z ]*(certificate|unknown ca)")
 
 # librdkafka's own lines repeat what the errors say, for every broker and every attempt.
 library_log = logging.getLogger("omnifeed.librdkafka")
@@ -52,6 +60,9 @@ class Clients:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.name = settings.connector
+        self.transaction_ms = int(
+            settings.kafka.client.get("transaction.timeout.ms", _TRANSACTION_TIMEOUT_MS)
+        )
         self._brokers = settings.kafka.brokers
         self._trouble: KafkaError | None = None
 
@@ -75,6 +86,8 @@ class Clients:
         """It is assigned its partitions and never joins its group."""
         quick = {"fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 10, "fetch.error.backoff.ms": 100}
         small = {"queued.max.messages.kbytes": 16_384, "fetch.max.bytes": 16 << 20}
+        # A batch comes whole however little is asked for, and by default one over 100 MB is refused.
+        whole = {"receive.message.max.bytes": 2**31 - 1}
         fixed = {
             "isolation.level": "read_committed",
             "enable.auto.commit": False,
@@ -84,7 +97,9 @@ class Clients:
         # A client's limit on what it sends must not exceed its limit on what it fetches.
         fixed |= {"message.max.bytes": 1_000_000}
         return self._make(
-            Consumer, {"group.id": f"{self.name}.omnifeed", **quick, **small, **(defaults or {})}, fixed
+            Consumer,
+            {"group.id": f"{self.name}.omnifeed", **quick, **small, **whole, **(defaults or {})},
+            fixed,
         )
 
     @contextmanager
@@ -109,16 +124,13 @@ class Clients:
             return UsageError(f"Kafka refused to {action}: {error.str()}. Check the settings under `kafka`.")
         # What was noted explains one failure, and says nothing of a later one.
         trouble, self._trouble = error if _is_refusal(error) else self._trouble, None
-        if trouble and _is_refusal(trouble) and trouble.code() in _LOGIN:
-            return Halt(
-                Reason.DENIED,
-                f"Kafka refused the login, so authentication failed: {trouble.str()}. "
-                "Check sasl.username, sasl.password and sasl.mechanism in kafka.client.",
-            )
         if trouble and _is_refusal(trouble):
             return Halt(
                 Reason.DENIED,
-                f"The TLS handshake with Kafka failed: {trouble.str()}. Check ssl.* in kafka.client.",
+                f"Kafka refused the login, so authentication failed: {trouble.str()}. "
+                "Check sasl.username, sasl.password and sasl.mechanism in kafka.client."
+                if trouble.code() in _LOGIN
+                else f"The TLS handshake with Kafka failed: {trouble.str()}. Check ssl.* in kafka.client.",
             )
         detail = f"{error.str()}{f' ({trouble.str()})' if trouble else ''}"
         return KafkaUnreachable(
@@ -154,6 +166,11 @@ class Clients:
 def _is_refusal(error: KafkaError | None) -> bool:
     if error is None:
         return False
-    if error.code() in _LOGIN:  # A broker that dies during a login gives this code too.
-        return not any(broken in error.str() for broken in ("transport failure", "Timed out", "destroyed"))
-    return error.code() == KafkaError._SSL and "certificate" in error.str()
+    code, text = error.code(), error.str()
+    if code in _LOGIN:
+        # A token issuer that is down gives this code too, as does a broker that dies during a login.
+        return bool(_TOKEN_REFUSED.search(text)) if _NO_TOKEN in text else not _BROKEN_LOGIN.search(text)
+    if code == KafkaError._TRANSPORT:
+        # Under TLS 1.3, the broker judges our certificate after our side of the handshake has ended.
+        return bool(_CERTIFICATE_ALERT.search(text))
+    return code == KafkaError._SSL and ("certificate" in text or bool(_CERTIFICATE_ALERT.search(text)))

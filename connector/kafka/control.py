@@ -129,7 +129,7 @@ class Control:
 
     def close(self) -> None:
         with self._lock:
-            if self._consumer:
+            if self._consumer is not None:
                 self._consumer.close()
             if self._producer is not None:
                 self._producer.purge(blocking=False)

@@ -16,7 +16,11 @@ def try_permissions(topics: Topics, existing: Sequence[str]) -> None:
     clients = topics.clients
     with clients.trying("describe the topics"):
         asked = TopicCollection(list(existing))
-        answers = topics.admin.describe_topics(asked, include_authorized_operations=True) if existing else {}
+        answers = (
+            topics.admin.describe_topics(asked, include_authorized_operations=True, request_timeout=TIMEOUT)
+            if existing
+            else {}
+        )
         for name, future in answers.items():
             allowed = future.result().authorized_operations
             if lacking := [op.name.title() for op in _NEEDED if allowed is not None and op not in allowed]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import repeat
@@ -21,6 +23,7 @@ from .clients import TIMEOUT, KafkaUnreachable, library_log
 from .topics import Topics
 
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
+_PURGED = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT)
 _FOLLOW_ON = (KafkaError._STATE, KafkaError._FATAL)
 _LARGEST_BATCH = 1_000_000
 _SLOW_END_SECONDS = 5.0
@@ -30,7 +33,6 @@ _DEFAULTS: dict[str, Any] = {
     "queue.buffering.max.kbytes": 65_536,
     "queue.buffering.max.messages": 200_000,
     "message.max.bytes": 1_000_000_000,  # Each topic's own limit is applied before a record gets here.
-    "transaction.timeout.ms": 60_000,
     "partitioner": "murmur2_random",
 }
 
@@ -40,13 +42,22 @@ class Renew(KafkaUnreachable):
 
 
 class _CoordinatorWatch:
-    """Stands in for the logger: only its log tells that librdkafka lost the coordinator and asked again."""
+    """Stands in for the logger: only its log tells that librdkafka lost the coordinator and asked again.
 
-    lost = False
+    It tells of a connection that it drops itself, as after a timeout or when the coordinator moves, only in
+    its debug log. That is also how every connection begins, so it counts only while a transaction is `ending`.
+    """
+
+    lost = ending = False
+
+    def __init__(self, *, debugging: bool) -> None:
+        self._debugging = debugging
 
     def log(self, level: int, format: str, facility: str, client: str, text: str) -> None:
-        self.lost |= facility == "FAIL" and "TxnCoordinator" in text
-        library_log.log(level, format, facility, client, text)
+        if facility == "FAIL" and "TxnCoordinator" in text:
+            self.lost |= self.ending or level > logging.DEBUG
+        if self._debugging or level > logging.DEBUG:
+            library_log.log(level, format, facility, client, text)
 
 
 class Transactions:
@@ -56,26 +67,27 @@ class Transactions:
         self._topics, self._clients = topics, topics.clients
         settings = self._clients.settings
         self._tombstones, self._headers = settings.kafka.tombstones, FORMATS[settings.format].seq_in_header
-        self._too_large: tuple[str, int] | None = None
-        self._spent, self._coordinator = False, _CoordinatorWatch()
+        self._too_large = Counter[str]()  # By topic, the bytes that were refused for their size.
+        self._refusal: KafkaError | None = None  # Why records were given up on.
+        debug = settings.kafka.client.get("debug")
+        self._spent, self._coordinator = False, _CoordinatorWatch(debugging=bool(debug))
         # A topic's limit is on whole batches, which must not grow past it however small their records.
         self._batch_bytes = min(
             int(settings.kafka.client.get("batch.size", _LARGEST_BATCH)), topics.smallest_limit()
         )
         fixed = {
             "transactional.id": f"{self._clients.name}.omnifeed",
+            "transaction.timeout.ms": self._clients.transaction_ms,
             "batch.size": max(self._batch_bytes - OVERHEAD, 1),
             "delivery.report.only.error": True,
             "on_delivery": self._undelivered,
             "logger": self._coordinator,
             "log_level": 7,
+            "debug": f"{debug},broker" if debug else "broker",
             "log.connection.close": True,
         }
         self._producer = self._clients.producer(_DEFAULTS, fixed)
-        self.timeout = (
-            int(settings.kafka.client.get("transaction.timeout.ms") or _DEFAULTS["transaction.timeout.ms"])
-            / 1000
-        )
+        self.timeout = self._clients.transaction_ms / 1000
         try:
             with self._trying("start transactions"):
                 self._producer.init_transactions(3 * TIMEOUT)
@@ -105,10 +117,19 @@ class Transactions:
                 )
             self._put(record.topic, record.value, record.key, None, partition=0)
 
-    def flush(self, seconds: float) -> bool:
-        """Waits at most so long. False if some records are neither delivered nor given up on."""
+    def flush(self, seconds: float) -> None:
+        """Waits at most so long for each record to be delivered or given up on."""
         with self._trying("deliver a transaction's records"):
-            return self._producer.flush(seconds) == 0
+            self._producer.flush(seconds)
+
+    def require_delivered(self) -> None:
+        """An empty queue is not enough, since a transaction that fails empties it too."""
+        with self._trying("deliver a transaction's records"):
+            waiting = self._producer.flush(self.timeout)
+            if self._refusal:
+                raise KafkaException(self._refusal)
+        if waiting:
+            raise KafkaUnreachable("Kafka did not take a transaction's records in time. Check the brokers.")
 
     def commit(self) -> None:
         self._end(self._producer.commit_transaction, "commit a transaction")
@@ -116,10 +137,17 @@ class Transactions:
     def abort(self) -> None:
         self._end(self._producer.abort_transaction, "abort a transaction")
 
+    def listen(self) -> None:
+        """Takes in the client's log, which piles up until then. A fatal error is left to the next `begin`."""
+        try:
+            self._producer.poll(0)
+        except (KafkaException, SystemError):
+            self._spent = True
+
     def discard(self) -> None:
         """Drops what is queued. The next producer aborts an open transaction, or the broker does."""
         with suppress(KafkaException, SystemError):
-            self._producer.purge(blocking=False)
+            self._producer.purge(blocking=False)  # The client has this flag upside down, so this waits.
             self._producer.poll(0)
         del self._producer  # Its callbacks refer to us, so its threads would run until a collection.
 
@@ -127,6 +155,8 @@ class Transactions:
         """With no timeout librdkafka retries for ever. One leaves the outcome open, as every failure does."""
         started = time.monotonic()
         with self._trying(action):
+            self._producer.poll(0)
+            self._coordinator.ending = True
             while True:
                 try:
                     end(max(started + self.timeout - time.monotonic(), 0.1))
@@ -134,10 +164,8 @@ class Transactions:
                 except KafkaException as error:
                     if not error.args[0].retriable() or time.monotonic() > started + self.timeout:
                         raise
-        try:
-            self._producer.poll(0)
-        except (KafkaException, SystemError):
-            self._spent = True
+        self.listen()
+        self._coordinator.ending = False
         # librdkafka lacks KIP-890. If it sent the request twice, the first may still be on its way, and
         # would end the next transaction half done. A new producer's epoch shuts that out.
         self._spent |= self._coordinator.lost or time.monotonic() - started > _SLOW_END_SECONDS
@@ -182,11 +210,12 @@ class Transactions:
         return int(self._clients.settings.kafka.client.get(name) or _DEFAULTS[name]) * 1024
 
     def _undelivered(self, error: KafkaError | None, message: Delivered) -> None:
-        if error and error.code() in _TOO_LARGE:
-            size = len(message) + len(message.key() or b"") + OVERHEAD
-            self._too_large = max(
-                self._too_large or ("", 0), (message.topic() or "", size), key=lambda found: found[1]
-            )
+        if error is None:
+            return
+        if self._refusal is None or self._refusal.code() in _PURGED:
+            self._refusal = error
+        if error.code() in _TOO_LARGE:  # The limit is on a batch, and each record of one gets its error.
+            self._too_large[message.topic() or ""] += len(message) + len(message.key() or b"") + OVERHEAD
 
     @contextmanager
     def _trying(self, action: str) -> Iterator[None]:
@@ -201,24 +230,22 @@ class Transactions:
     def _failure(self, error: KafkaException, action: str) -> Exception:
         with suppress(KafkaException, SystemError):
             self._producer.poll(0)
-        if error.args[0].code() in _FOLLOW_ON:
+        if error.args[0].code() in (*_FOLLOW_ON, *_PURGED):
             try:
                 self._producer.begin_transaction()  # Unlike `produce`, it tells what went wrong before.
             except KafkaException as cause:
                 error = cause
         if self._too_large:
             # The topic's limit has been lowered, or cannot be read. With it known, the record is named.
-            topic, size = self._too_large
+            ((topic, size),) = self._too_large.most_common(1)
             was = self._topics.limit(topic)
-            if not self._topics.configs([topic]):
+            if not self._topics.learn_limits([topic]):
                 self._topics.lower_limit(topic, size)
-            else:
-                self._topics.learn_limits([topic])
             if self._topics.limit(topic).bytes < was.bytes:
-                return Renew(f"{topic} refused a record of {size:,} bytes.")
+                return Renew(f"{topic} refused {size:,} bytes of records.")
             return Halt(
                 Reason.OVERSIZED,
-                f"The brokers refused a record of {size:,} bytes on {topic}, although {was.setting} allows "
+                f"The brokers refused {size:,} bytes of records on {topic}, although {was.setting} allows "
                 f"{was.bytes:,}. Set message.max.bytes in kafka.client to what they do take.",
             )
         return self._clients.translate(error, action)

@@ -61,6 +61,10 @@ class Publisher:
             raise
         self._wind_up()
 
+    def listen(self) -> None:
+        """To be called now and then while there is nothing to publish."""
+        self._transactions.listen()
+
     def close(self) -> None:
         self._transactions.discard()
 
@@ -134,7 +138,7 @@ class Publisher:
         if not written <= self._placed:
             self._transactions.flush(_FLUSH_SECONDS)
         answer = self._topics.describe([topic.name for topic in (*expected, *own.values())])
-        delivered = self._transactions.flush(_FLUSH_SECONDS)
+        self._transactions.flush(_FLUSH_SECONDS)
         found = answer()
         self._topics.require_same(expected, found)
         if any(found.get(name) != topic for name, topic in own.items()):
@@ -143,10 +147,7 @@ class Publisher:
         if self.read_up_to is not None:
             # A broker that has lost its leadership unawares can serve an old checkpoint. It cannot take a
             # write, so our first checkpoint must land right behind what was read.
-            if not (delivered or self._transactions.flush(self._transactions.timeout)):
-                raise KafkaUnreachable(
-                    "Kafka did not take a transaction's records in time. Check the brokers."
-                )
+            self._transactions.require_delivered()
             if self._topics.ends(own[self._topics.own("checkpoint")])[0] != self.read_up_to + 1:
                 raise Renew("The checkpoint topic does not end where it did when it was read.")
             self.read_up_to = None

@@ -36,8 +36,18 @@ OWN_TOPICS = {
     "transaction": {"cleanup.policy": "delete", "retention.ms": 14 * _DAY},
 }
 # These say how data is kept. The connector's own topics take only the rest of `topic_config`.
-_KEEPING = ("cleanup.", "retention.", "compaction.", "segment.", "max.message.bytes", "min.cleanable.")
+_KEEPING = (
+    "cleanup.",
+    "retention.",
+    "compaction.",
+    "segment.",
+    "max.message.bytes",
+    "min.cleanable.",
+    "remote.",
+)
 _USUAL_LIMIT = 1_048_588
+# The controller refuses a request that makes more records: one for each topic, partition and setting.
+_RECORDS_PER_REQUEST = 10_000
 _NO_ID = "AAAAAAAAAAAAAAAAAAAAAA"
 _ABSENT = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC)
 _MAY_NOT = (
@@ -47,6 +57,7 @@ _MAY_NOT = (
 )
 
 Ends = dict[int, int]
+_Shape = tuple[int, Mapping[str, object]]  # A topic's partitions and settings.
 
 
 class Topics(Destination):
@@ -56,9 +67,10 @@ class Topics(Destination):
         self.clients = clients
         self.admin = clients.admin()
         self._kafka = clients.settings.kafka
+        self._data: _Shape = self._kafka.partitions, _DATA | self._kafka.topic_config
         self._limits: dict[str, Limit] = {}
         # Another producer's open transaction hides the end of a topic until it ends or expires.
-        self.patience = int(self._kafka.client.get("transaction.timeout.ms", 60_000)) / 1000 + 3 * TIMEOUT
+        self.patience = clients.transaction_ms / 1000 + 3 * TIMEOUT
 
     def reconnect(self) -> None:
         """librdkafka keeps sending admin requests to the broker that it first chose, even a dead one."""
@@ -94,7 +106,7 @@ class Topics(Destination):
                 )
 
     def open_topics(self, names: Sequence[str]) -> list[Topic]:
-        topics = self._open(dict.fromkeys(names, (self._kafka.partitions, _DATA | self._kafka.topic_config)))
+        topics = self._open(dict.fromkeys(names, self._data))
         self.learn_limits(names)
         return topics
 
@@ -168,6 +180,8 @@ class Topics(Destination):
         configs = self.configs(names)
         client = self._kafka.client.get("message.max.bytes")
         for name in names:
+            if name not in configs and name in self._limits:
+                continue  # What a refusal has taught is better than a guess.
             size = configs.get(name, {}).get("max.message.bytes") or self._kafka.topic_config.get(
                 "max.message.bytes"
             )
@@ -206,7 +220,11 @@ class Topics(Destination):
         while True:
             try:
                 answers = self.admin.list_offsets(query, isolation_level=isolation, request_timeout=TIMEOUT)
-                return {place.partition: future.result().offset for place, future in answers.items()}
+                ends = {place.partition: future.result().offset for place, future in answers.items()}
+                # When the request to a leader fails whole, librdkafka gives no error, only negative offsets.
+                if any(end < 0 for end in ends.values()):
+                    raise KafkaException(KafkaError(KafkaError._TRANSPORT, "a leader did not answer"))
+                return ends
             except KafkaException as error:
                 if time.monotonic() > deadline or error.args[0].code() in _MAY_NOT:
                     raise self.clients.translate(error, f"find the end of {topic.name}") from error
@@ -255,9 +273,7 @@ class Topics(Destination):
                         "transaction open on it. Try again."
                     )
 
-    def create(
-        self, wanted: Mapping[str, tuple[int, Mapping[str, object]]], *, dry_run: bool = False
-    ) -> None:
+    def create(self, wanted: Mapping[str, _Shape], *, dry_run: bool = False) -> None:
         replicas = self._kafka.replication_factor or -1
         new = [
             NewTopic(name, partitions, replicas, config={key: str(value) for key, value in config.items()})
@@ -277,17 +293,23 @@ class Topics(Destination):
                         f"({error.args[0].str()}). Grant Create, or create it with {partitions} partition(s) and "
                         f"{', '.join(f'{key}={value}' for key, value in config.items())}.",
                     ) from error
+                if error.args[0].code() == KafkaError.TOPIC_EXCEPTION:
+                    raise Halt(
+                        Reason.TOPIC,
+                        f"Kafka refuses the name {name} ({error.args[0].str()}). It takes `.` and `_` for the "
+                        "same. Delete the other topic, or choose another name for the connector.",
+                    ) from error
                 if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
                     raise self.clients.translate(error, f"create {name}") from error
 
     def try_creating(self, names: Sequence[str]) -> None:
         """Asks whether these could be created as data topics, without creating them."""
-        if names:
-            self.create(
-                dict.fromkeys(names, (self._kafka.partitions, _DATA | self._kafka.topic_config)), dry_run=True
-            )
+        partitions, config = self._data
+        count = max(_RECORDS_PER_REQUEST // (1 + partitions + len(config)), 1)
+        for start in range(0, len(names), count):
+            self.create(dict.fromkeys(names[start : start + count], self._data), dry_run=True)
 
-    def _open(self, wanted: Mapping[str, tuple[int, Mapping[str, object]]]) -> list[Topic]:
+    def _open(self, wanted: Mapping[str, _Shape]) -> list[Topic]:
         found = self.describe(list(wanted))()
         if missing := {name: shape for name, shape in wanted.items() if name not in found}:
             self.create(missing)
