@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from .order import sorted_places
+
 ORDER = "order"
 
 Indices = NDArray[np.int64]
@@ -94,7 +96,7 @@ def join(left: pa.Table | None, right: pa.Table | None) -> Joined:
     if keys[0].equals(keys[1]):
         return Joined(keys[0], every, every)
     both = pa.concat_arrays(keys)
-    rows = pc.sort_indices(both).to_numpy().astype(np.int64)  # Stable, so of equal keys the left comes first.
+    rows = sorted_places(both)  # Of equal keys the left comes first.
     ordered = both.take(rows)
     paired = np.append(pc.equal(ordered[:-1], ordered[1:]).to_numpy(zero_copy_only=False), False)
     first = np.flatnonzero(np.append(True, ~paired[:-1]))

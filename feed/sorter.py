@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from itertools import islice
 from typing import IO
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow.compute as pc
 
 from ..store.errors import Halt, Reason
 from .merge import ORDER, gathered, windows
+from .order import sorted_places
 
 _FAN_IN = 128
 _OUT_ROWS = 32_768
@@ -41,11 +43,9 @@ def sort_batches(
                 del run
                 _cascade(levels, memory, on_repeat, files)
         runs = [run for level in reversed(levels) for run in level]
-        if runs and held:
-            runs.append(_spill([_sort(held, on_repeat)], memory, files))
-        merged = gathered(_merge(runs, on_repeat), _OUT_ROWS, memory // 4)
-        whole = merged if runs else [_sort(held, on_repeat)] if held else []
-        del held
+        whole = [_sort(held, on_repeat)] if held else []
+        if runs:
+            whole = gathered(_merge([*runs, *whole], memory, on_repeat), _OUT_ROWS // 2, memory // 16)
         for rows in whole:
             for start in range(0, rows.num_rows, _OUT_ROWS):
                 yield rows.slice(start, _OUT_ROWS)
@@ -67,7 +67,7 @@ def _cascade(
             return
         if depth + 1 == len(levels):
             levels.append([])
-        levels[depth + 1].append(_spill(_merge(level, on_repeat), memory, files))
+        levels[depth + 1].append(_spill(_merge(level, memory, on_repeat), memory, files))
         while level:
             level.pop().close()
 
@@ -80,19 +80,21 @@ def _sort(batches: list[pa.Table], on_repeat: OnRepeat | None) -> pa.Table:
     keys = rows[ORDER].combine_chunks()
     if pc.all(pc.less(keys[:-1], keys[1:])).as_py():
         return rows
-    order = pc.sort_indices(keys)
-    keys = keys.take(order)
-    repeats = pc.equal(keys[:-1], keys[1:])
-    if repeats.true_count:
-        again = repeats.to_numpy(zero_copy_only=False)
+    rows = rows.take(sorted_places(keys))
+    keys = rows[ORDER]
+    again = pc.equal(keys[:-1], keys[1:]).to_numpy()
+    if again.any():
         if on_repeat:
-            on_repeat(rows.slice(order[again.argmax()].as_py(), 1))
-        order = order.filter(np.append(~again, True))
-    return rows.take(order)
+            on_repeat(rows.slice(again.argmax(), 1))
+        return rows.filter(np.append(~again, True))
+    return rows
 
 
-def _merge(runs: list[IO[bytes]], on_repeat: OnRepeat | None) -> Iterator[pa.Table]:
-    for window in windows([_read(run) for run in runs]):
+def _merge(
+    runs: Sequence[IO[bytes] | pa.Table], memory: int, on_repeat: OnRepeat | None
+) -> Iterator[pa.Table]:
+    share = memory // (4 * len(runs))
+    for window in windows([_read(run, share) for run in runs]):
         yield _sort([rows for rows in window if rows is not None], on_repeat)
 
 
@@ -105,8 +107,7 @@ def _spill(batches: Iterable[pa.Table], memory: int, files: ExitStack) -> IO[byt
         for rows in batches:
             writer = writer or pa.ipc.new_stream(file, rows.schema)
             # A merge holds a batch of every run at once.
-            step = max(1, rows.num_rows * (memory // (2 * _FAN_IN)) // max(rows.nbytes, 1))
-            writer.write_table(rows, max_chunksize=step)
+            writer.write_table(rows, max_chunksize=_rows_in(memory // (2 * _FAN_IN), rows))
         if writer:
             writer.close()
         file.seek(0)
@@ -123,5 +124,16 @@ def _discard(file: IO[bytes]) -> None:
         file.close()
 
 
-def _read(run: IO[bytes]) -> Iterator[pa.Table]:
-    return (pa.Table.from_batches([batch]) for batch in pa.ipc.open_stream(run))
+def _read(run: IO[bytes] | pa.Table, size: int) -> Iterator[pa.Table]:
+    """In pieces of about that many bytes."""
+    if isinstance(run, pa.Table):
+        step = _rows_in(size, run)
+        yield from (run.slice(start, step) for start in range(0, run.num_rows, step))
+        return
+    batches = iter(pa.ipc.open_stream(run))
+    for first in batches:
+        yield pa.Table.from_batches([first, *islice(batches, max(size // first.nbytes - 1, 0))])
+
+
+def _rows_in(size: int, rows: pa.Table) -> int:
+    return max(1, rows.num_rows * size // max(rows.nbytes, 1))

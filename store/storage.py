@@ -16,6 +16,7 @@ import lance
 from lance.file import LanceFileSession
 
 from .errors import Halt, OmnifeedError, Reason, Unreachable, UsageError, corrupt
+from .kept import Kept
 
 # Lance would retry for minutes in silence. The connector retries too, and says so.
 # OBJECT_STORE_CLIENT_MAX_RETRIES and OBJECT_STORE_CLIENT_RETRY_TIMEOUT override these inside Lance.
@@ -85,6 +86,7 @@ class Storage:
         self.session = lance.Session(
             index_cache_size_bytes=_CACHE_BYTES, metadata_cache_size_bytes=_CACHE_BYTES
         )
+        self.kept = Kept()
         # Lance drops a connection pool with the last handle that uses it.
         self.last_handle: object = None
         self._buckets: dict[str, LanceFileSession] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -93,6 +94,7 @@ class Format(ABC):
         return value
 
 
+@lru_cache(maxsize=4)  # An event's counts are often the same, and so are those of the next commit's.
 def counting(first: int, rows: int) -> Part:
     return str(first) if rows == 1 else pc.cast(pa.array(np.arange(first, first + rows)), TEXT)
 

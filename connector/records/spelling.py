@@ -18,6 +18,7 @@ from ...store.model import BLOB
 
 _DAYS_OF_YEARS_0_TO_9999 = (-719_528, 2_932_896)
 _DAYS_OF_400_YEARS = 146_097
+_LONGEST_FLOAT = 26  # With its sign, its exponent and a comma.
 _PADDING = pa.array([b"", b"\0", b"\0\0"], pa.large_binary())
 _PER_DAY = {"s": 86_400, "ms": 86_400_000, "us": 86_400_000_000, "ns": 86_400_000_000_000}
 _types = pa.types
@@ -250,5 +251,14 @@ def _floats(values: pa.Array) -> pa.Array:
 def _vectors(values: pa.Array) -> pa.Array:
     """Row by row, which for long vectors is quicker than cutting one large text apart."""
     rows = _numbers(values.flatten()).reshape(len(values), -1)
-    dumped = [orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY) for row in rows]
-    return pa.array(dumped, pa.large_binary()).view(TEXT)
+    text = pa.allocate_buffer(
+        rows.size * _LONGEST_FLOAT + 2 * len(rows)
+    )  # Only what is written takes memory.
+    target, ends = memoryview(text).cast("B"), [0]
+    for row in rows:
+        dumped = orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY)
+        ends.append(ends[-1] + len(dumped))
+        target[ends[-2] : ends[-1]] = dumped
+    return pa.Array.from_buffers(
+        TEXT, len(rows), [None, pa.py_buffer(np.array(ends, np.int64)), text[: ends[-1]]]
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import lance
 import numpy as np
@@ -53,7 +53,7 @@ class LanceTable(Table):
         self.rows = version.rows  # pyright: ignore[reportIncompatibleVariableOverride]
         self.label = f"{type.name} at version {version.number}"
         self.remote = version.dataset.storage.remote
-        self._fields = fields
+        self._fields, self._kept = fields, version.dataset.storage.kept
 
     @classmethod
     def as_stored(cls, type: Type, version: Version) -> LanceTable:
@@ -103,6 +103,24 @@ class LanceTable(Table):
         """The rows at these addresses, in the same order."""
         if not len(addresses):
             return pa.schema([(column.name, column.type) for column in columns]).empty_table()
+        pieces: list[pa.Table] = []
+        places: list[NDArray[np.int64]] = []
+        unread = np.ones(len(addresses), bool)
+        for id in _fragment_ids(addresses):
+            fragment = self.version.fragment(id)
+            if (whole := self._kept.get(self._kept_as(fragment, columns))) is not None:
+                places.append(here := np.flatnonzero(addresses >> np.uint64(32) == id))
+                pieces.append(whole.take(addresses[here] & np.uint64(0xFFFFFFFF)))
+                unread[here] = False
+        if not pieces:
+            return self._fetch(addresses, columns, cost)
+        if unread.any():
+            places.append(np.flatnonzero(unread))
+            pieces.append(self._fetch(addresses[unread], columns, cost))
+        rows, order = pa.concat_tables(pieces), np.concatenate(places)
+        return rows if (np.diff(order) == 1).all() else rows.take(order.argsort())
+
+    def _fetch(self, addresses: Addresses, columns: Sequence[Column], cost: Cost) -> pa.Table:
         with self._reading():
             handle, stored = self._take_stored(addresses, columns, cost)
             return self._finish(handle, stored, addresses, columns, cost)
@@ -114,10 +132,15 @@ class LanceTable(Table):
         live = sum(fragment.rows for fragment in fragments)
         if not live:
             return
-        if live <= _FEW_ROWS and not any(fragment.deletion_file for fragment in fragments):
+        few = live <= _FEW_ROWS or (len(fragments) == 1 and live <= self._batch_rows(columns))
+        if few and not any(fragment.deletion_file for fragment in fragments):
             # Planning a scan takes longer than reading a few rows.
             addresses = np.concatenate([np.arange(f.rows, dtype=np.uint64) + (f.id << 32) for f in fragments])
-            yield addresses, self.take(addresses, columns, cost)
+            rows = self._fetch(addresses, columns, cost)
+            if len(fragments) == 1:
+                # What one commit wrote is likely to be the before images of another.
+                self._kept.put(self._kept_as(fragments[0], columns), rows)
+            yield addresses, rows
             return
         with self._reading():
             handle = self.version.open_bare(fragments, deletions=True)
@@ -206,34 +229,32 @@ class LanceTable(Table):
         return handle.scanner(
             columns=self._aliases(columns),
             with_row_address=True,
-            batch_size=min(max(_BATCH_BYTES // (sum(map(self.width, columns)) + 1), 16), _BATCH_ROWS),
+            batch_size=self._batch_rows(columns),
             batch_size_bytes=_BATCH_BYTES,
             io_buffer_size=32 << 20,
             batch_readahead=2,
             fragment_readahead=fragments_ahead,
         ).to_batches()
 
+    def _batch_rows(self, columns: Sequence[Column]) -> int:
+        return min(max(_BATCH_BYTES // (sum(map(self.width, columns)) + 1), 16), _BATCH_ROWS)
+
     def _take_stored(
         self, addresses: Addresses, columns: Sequence[Column], cost: Cost
     ) -> tuple[lance.LanceDataset, pa.Table]:
-        listed = addresses.tolist()
-        ids = {listed[0] >> 32} if len(listed) == 1 else np.unique(addresses >> np.uint64(32)).tolist()
-        handle = self.version.open_bare([self.version.fragment(id) for id in ids], deletions=False)
+        fragments = [self.version.fragment(id) for id in _fragment_ids(addresses)]
+        handle = self.version.open_bare(fragments, deletions=False)
         aliases = self._aliases(columns)
         if not aliases:
             return handle, pa.table({})
-        run = listed == list(range(listed[0], listed[0] + len(listed))) if len(listed) <= _FEW_ROWS else False
-        fragment = (
-            handle.get_fragment(ids.pop()) if run and not any(holds_blobs(c.type) for c in columns) else None
-        )
-        if fragment:  # It plans less than the dataset does, which counts when rows are few.
-            stored = fragment.take([address & 0xFFFFFFFF for address in listed], aliases)
-        else:
-            stored = take_addresses(handle, listed, aliases)
+        stored = take_addresses(handle, addresses, aliases, blobs=any(holds_blobs(c.type) for c in columns))
         charge(handle, cost)
-        if stored.num_rows != len(listed):
+        if stored.num_rows != len(addresses):
             raise self._miscounted()
         return handle, stored
+
+    def _kept_as(self, fragment: Fragment, columns: Sequence[Column]) -> Hashable:
+        return fragment.files, tuple((column, self.storage(fragment, column)) for column in columns)
 
     def _miscounted(self) -> Halt:
         return corrupt(f"The files of {self.label} do not hold the rows that its manifest counts")
@@ -300,6 +321,11 @@ class LanceTable(Table):
             raise corrupt(str(missing)) from missing
 
 
+def _fragment_ids(addresses: Addresses) -> list[int]:
+    return np.unique(addresses >> np.uint64(32)).tolist() if len(addresses) > 1 else [int(addresses[0]) >> 32]
+
+
+@lru_cache(maxsize=1024)
 def _fixed_width(type: pa.DataType) -> int | None:
     if pa.types.is_fixed_size_list(type):
         item = _fixed_width(type.value_type)

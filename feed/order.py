@@ -1,0 +1,39 @@
+"""Sorts order keys. Numbers sort several times faster than bytes, so eight bytes of each key go first."""
+
+from os.path import commonprefix
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+_FEW_KEYS = 512
+_MASKS = np.array([(1 << 64) - (1 << 8 * (8 - length)) for length in range(9)], np.uint64)
+
+
+def sorted_places(keys: pa.Array) -> NDArray[np.int64]:
+    """Where the least key is, then the next, and so on. Equal keys stay in their order."""
+    if len(keys) <= _FEW_KEYS:
+        return pc.sort_indices(keys).to_numpy().astype(np.int64)
+    leads = _leads(keys)
+    places = leads.argsort()
+    leads = leads[places]
+    as_next = leads[:-1] == leads[1:]
+    if as_next.any():
+        # The groups of tied keys are in order among themselves, so one sort settles them all.
+        tied = np.append(as_next, False) | np.append(False, as_next)
+        rows = np.sort(places[tied])
+        places[tied] = rows[pc.sort_indices(keys.take(rows)).to_numpy()]
+    return places
+
+
+def _leads(keys: pa.Array) -> NDArray[np.uint64]:
+    """The eight bytes after those that all the keys share, with zeros past a key's end."""
+    shared = len(commonprefix([bound.as_py() for bound in pc.min_max(keys).values()]))
+    _, offsets, data = keys.buffers()
+    bounds = np.frombuffer(offsets, np.int64 if keys.type == pa.large_binary() else np.int32)
+    bounds = bounds[keys.offset : keys.offset + len(keys) + 1]
+    padded = b"".join([memoryview(data or b"")[bounds[0] : bounds[-1]], bytes(8)])
+    words = np.ndarray(len(padded) - 7, ">u8", padded, strides=(1,))
+    starts = bounds[:-1] + shared
+    return words[starts - bounds[0]].astype(np.uint64) & _MASKS[np.minimum(bounds[1:] - starts, 8)]
