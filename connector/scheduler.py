@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -10,12 +11,14 @@ from datetime import UTC, datetime
 from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.interval import IntervalTrigger
 
+from .notices import call_on_commits
 from .service import Service
 from .signals import stopping_on_signals
 
 log = logging.getLogger("omnifeed")
 
 _WATCH_SECONDS = 0.5
+_EARLY_POLLS = 4  # In one interval at most, so that a long one still gathers commits into few transactions.
 
 
 @contextmanager
@@ -34,15 +37,24 @@ def scheduled(*jobs: tuple[Callable[[], None], float]) -> Iterator[None]:
 
 
 def serve(service: Service, poll_seconds: float, *, once: bool = False) -> None:
+    turn = threading.Lock()
+
+    def poll() -> None:
+        with turn:
+            service.poll()
+
     with stopping_on_signals(service.stop):
         try:
             with scheduled(
-                (service.poll, min(poll_seconds, 0.05) if once else poll_seconds),
-                (service.watch, _WATCH_SECONDS),
+                (poll, min(poll_seconds, 0.05) if once else poll_seconds), (service.watch, _WATCH_SECONDS)
             ):
+                if not once:
+                    call_on_commits(poll, service.commit_folders, poll_seconds / _EARLY_POLLS, service.stop)
                 service.stop.wait()
         finally:
-            service.close()
+            service.stop.set()
+            with turn:
+                service.close()
     if service.failure:
         raise service.failure
     log.info("Caught up." if once else "Stopped.")

@@ -118,6 +118,9 @@ class Service:
                 if self._is_owner() and not self._failing_since and (unseen or due):
                     self._claim()
 
+    def commit_folders(self) -> list[str]:
+        return source.commit_folders() if (source := self._source) else []
+
     def close(self) -> None:
         self._end_session()
         if control := self._control:

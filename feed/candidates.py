@@ -46,8 +46,10 @@ def find_candidates(
     old, new = Candidates(plan.before_only), Candidates(plan.after_only)
     if before is None or after is None:
         return old, new
+    same_columns = before.version.fields == after.version.fields and all(p.before == p.after for p in columns)
     for was, now in plan.pairs:
-        patched = [pair for pair in columns if _may_differ(before, was, after, now, pair)]
+        untouched = same_columns and was.same_values_as(now)
+        patched = [] if untouched else [p for p in columns if _may_differ(before, was, after, now, p)]
         if was.deletion_file == now.deletion_file and not patched:
             continue
         gone, goes = before.deleted(was, cost), after.deleted(now, cost)

@@ -1,7 +1,5 @@
 """Sorts order keys. Numbers sort several times faster than bytes, so eight bytes of each key go first."""
 
-from os.path import commonprefix
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -29,7 +27,8 @@ def sorted_places(keys: pa.Array) -> NDArray[np.int64]:
 
 def _leads(keys: pa.Array) -> NDArray[np.uint64]:
     """The eight bytes after those that all the keys share, with zeros past a key's end."""
-    shared = len(commonprefix([bound.as_py() for bound in pc.min_max(keys).values()]))
+    least, greatest = (bound.as_py() for bound in pc.min_max(keys).values())
+    shared = next((at for at, byte in enumerate(least) if byte != greatest[at]), len(least))
     _, offsets, data = keys.buffers()
     bounds = np.frombuffer(offsets, np.int64 if keys.type == pa.large_binary() else np.int32)
     bounds = bounds[keys.offset : keys.offset + len(keys) + 1]

@@ -212,6 +212,10 @@ class Source(ABC):
     def prepare(self, commit: Commit) -> None:  # noqa: B027
         """Fetches what `snapshot(commit)` will need. Calls for several commits can wait on the storage at once."""
 
+    def commit_folders(self) -> list[str]:
+        """The folders on a disk in which each new commit makes a `.manifest` file. It reads nothing."""
+        return []
+
     def origin(self) -> Commit:
         """The commit before the first change."""
         return self.commits()[0]

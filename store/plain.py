@@ -87,6 +87,9 @@ class PlainTable(Source):
             between = [commit for number in numbers if (commit := self._read(dataset, number))]
             return [*between, head] if head.version > after.version else []
 
+    def commit_folders(self) -> list[str]:
+        return [] if self.remote else [self._tip.dataset.manifests]
+
     def origin(self) -> Commit:
         """An empty table before the first version. A branch and a clone begin at a later number."""
         with self._lock:
@@ -239,6 +242,9 @@ class Folder(Source):
                 tables[name] = table
         self._tables = tables
         return tables
+
+    def commit_folders(self) -> list[str]:
+        return [folder for table in self._tables.values() for folder in table.commit_folders()]
 
     def _table(self, name: str) -> PlainTable | None:
         storage = self._storage.under(f"{name}{SUFFIX}")

@@ -70,6 +70,9 @@ class Graph(Source):
             with suppress(Gap):  # `snapshot` has other places to look.
                 catalog.prepare(commit.version)
 
+    def commit_folders(self) -> list[str]:
+        return [] if self.remote else [self._catalog.dataset.manifests]
+
     def branches(self) -> dict[str, Commit]:
         with self._lock:
             return {name: catalog.state(number).commit for name, catalog, number in self._every_branch()}

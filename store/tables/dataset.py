@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import struct
 import threading
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -22,23 +20,15 @@ from ..storage import Missing, Storage, normalize
 from . import protos
 from .fragment import Bases, Fragment
 from .handles import open_handle
+from .manifest import Transaction, parse_manifest, parse_transaction
 from .schema import Field, aliased, describe
 
 DETACHED = 1 << 63
 _NEWEST_FIRST = (1 << 64) - 1
 _STABLE_ROW_IDS = 2
 _KEPT_VERSIONS = 4
+_LEAD = 512
 _ID, _ROWS = attrgetter("id"), attrgetter("rows")
-_OPERATIONS = ("append", "rewrite", "update", "clone")
-
-
-@dataclass(frozen=True)
-class Transaction:
-    """How a version was made. `operation` is `append`, `rewrite`, `update`, `clone` or `other`."""
-
-    uuid: str
-    read_version: int
-    operation: str
 
 
 class Dataset:
@@ -53,6 +43,7 @@ class Dataset:
     ) -> None:
         self.storage, self.root, self.branch = storage, root, branch
         self.location = f"{root}/tree/{branch}" if branch else root
+        self.manifests = f"{self.location}/_versions"
         self._foreign = foreign
         self._counts_down: bool | None = None
         self._lock = threading.Lock()
@@ -104,23 +95,21 @@ class Dataset:
         """The greatest version number, or None where there is no dataset."""
         blank = protos.Manifest(version=1).SerializeToString()
         try:
-            with self.storage.translating(f"{self.location}/_versions"):
+            with self.storage.translating(self.manifests):
                 return open_handle(self.storage, self.location, 1, blank).latest_version
         except Missing:
             return None
 
     def numbers(self) -> list[int]:
         """Every version that still exists, oldest first."""
-        names = self.storage.list(f"{self.location}/_versions")
+        names = self.storage.list(self.manifests)
         stems = [stem for name in names if (stem := name.removesuffix(".manifest")).isdigit()]
         return sorted(_NEWEST_FIRST - int(stem) if len(stem) == 20 else int(stem) for stem in stems)
 
     def _path(self, number: int, counts_down: bool) -> str:
         if number >= DETACHED:
-            return f"{self.location}/_versions/d{number}.manifest"
-        return (
-            f"{self.location}/_versions/{f'{_NEWEST_FIRST - number:020}' if counts_down else number}.manifest"
-        )
+            return f"{self.manifests}/d{number}.manifest"
+        return f"{self.manifests}/{f'{_NEWEST_FIRST - number:020}' if counts_down else number}.manifest"
 
     def rebase(self, base: Any) -> str:
         path = normalize(base.path)
@@ -142,8 +131,12 @@ class Dataset:
         known_bases, known = self._shared
         if known_bases != bases:
             known = {}
-        fragments = [known.get(raw) or Fragment(raw, bases) for raw in raw_fragments]
-        self._shared = bases, dict(zip(raw_fragments, fragments, strict=True))
+        # By their first bytes, since hashing all the row ids of a large fragment takes longer than parsing it.
+        fragments = [
+            found if (found := known.get(raw[:_LEAD])) and found.raw == raw else Fragment(raw, bases)
+            for raw in raw_fragments
+        ]
+        self._shared = bases, {fragment.raw[:_LEAD]: fragment for fragment in fragments}
         return fragments
 
     def schema(
@@ -163,17 +156,9 @@ class Version:
     """One manifest: a schema and a list of fragments."""
 
     def __init__(self, dataset: Dataset, number: int, data: bytes) -> None:
-        self.dataset, self.number, self._data = dataset, number, data
+        self.dataset, self.number = dataset, number
         self.label = f"version {number} of {dataset.location}"
-        try:
-            start, magic = struct.unpack("<q4x4s", data[-16:])
-            if magic != b"LANC":
-                raise ValueError("it does not end as a manifest does")
-            self._proto = protos.Manifest.FromString(self._section(start))
-            if self._proto.version != number or not self._proto.fields:
-                raise ValueError("it describes another version")
-        except (struct.error, DecodeError, ValueError) as error:
-            raise corrupt(f"Cannot decode the manifest of {self.label}: {error}") from error
+        self._proto, self._raw_fragments, self._inline_transaction = parse_manifest(data, number, self.label)
         self.stable_row_ids = bool(self._proto.reader_flags & _STABLE_ROW_IDS)
         self.created_at: int = self._proto.timestamp.seconds * 1_000_000 + self._proto.timestamp.nanos // 1000
 
@@ -201,9 +186,11 @@ class Version:
     @cached_property
     def fragments(self) -> list[Fragment]:
         try:
-            return self.dataset.share(self._proto.fragments[:], self.bases)
+            fragments = self.dataset.share(self._raw_fragments, self.bases)
         except DecodeError as error:
             raise corrupt(f"Cannot decode the fragments of {self.label}: {error}") from error
+        self._raw_fragments = [fragment.raw for fragment in fragments]  # One copy for all that list them.
+        return fragments
 
     def fragment(self, id: int) -> Fragment:
         """Lance lists fragments by rising id, as a rule."""
@@ -245,23 +232,11 @@ class Version:
     @cached_property
     def transaction(self) -> Transaction | None:
         """None where it is gone or unreadable, which proves nothing."""
-        proto, dataset = self._proto, self.dataset
-        try:
-            if proto.HasField("transaction_section"):
-                raw = self._section(proto.transaction_section)
-            elif proto.HasField("former_transaction_section"):
-                raw = self._section(proto.former_transaction_section)
-            elif proto.transaction_file:
-                raw = dataset.storage.read(f"{dataset.location}/_transactions/{proto.transaction_file}")
-            else:
-                raw = None
-            if raw is None:
-                return None
-            parsed = protos.Transaction.FromString(raw)
-        except (struct.error, DecodeError, ValueError):
-            return None
-        operation = next((name for name in _OPERATIONS if parsed.HasField(name)), "other")
-        return Transaction(parsed.uuid, parsed.read_version, operation)
+        name, dataset = self._proto.transaction_file, self.dataset
+        if self._inline_transaction or not name:
+            return self._inline_transaction
+        data = dataset.storage.read(f"{dataset.location}/_transactions/{name}")
+        return parse_transaction(data) if data else None
 
     def open_bare(self, fragments: Sequence[Fragment], *, deletions: bool) -> lance.LanceDataset:
         """Just these fragments, with aliased columns and neither indexes nor stable row ids."""
@@ -282,6 +257,7 @@ class Version:
         """The version as it is, with its indexes."""
         manifest = protos.Manifest()
         manifest.CopyFrom(self._proto)
+        manifest.fragments.extend(self._raw_fragments)
         return self._open(manifest)
 
     def _open(self, manifest: Any) -> lance.LanceDataset:
@@ -299,12 +275,3 @@ class Version:
     @cached_property
     def _overlays(self) -> bool:
         return self._proto.reader_flags >= 64 and any(fragment.has_overlays for fragment in self.fragments)
-
-    def _section(self, start: int) -> bytes:
-        if not 0 <= start < len(self._data):
-            raise ValueError("it is cut short")
-        (length,) = struct.unpack_from("<I", self._data, start)
-        section = self._data[start + 4 : start + 4 + length]
-        if len(section) != length:
-            raise ValueError("it is cut short")
-        return section

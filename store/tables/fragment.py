@@ -29,7 +29,7 @@ class Fragment:
 
     def __init__(self, raw: bytes, bases: Bases) -> None:
         self._proto = proto = protos.Fragment.FromString(raw)
-        self._bases = bases
+        self.raw, self._bases = raw, bases
         self._deleted: FrozenBitMap | None = None
         self.id: int = proto.id
         self.physical_rows: int = proto.physical_rows
@@ -57,8 +57,14 @@ class Fragment:
         return bool(self._proto.overlays)
 
     def same_as(self, other: Fragment) -> bool:
-        twins = self is other or (self._proto == other._proto and self._bases == other._bases)
+        twins = self is other or (self.raw == other.raw and self._bases == other._bases)
         return twins or self.layout == other.layout
+
+    def same_values_as(self, other: Fragment) -> bool:
+        """A quick test that the two differ at most in which rows are deleted. False proves nothing."""
+        ours, theirs = self._proto, other._proto
+        same_files = ours.files == theirs.files and self._bases == other._bases
+        return same_files and ours.overlays == theirs.overlays and ours.row_ids == theirs.row_ids
 
     @property
     def layout(self) -> Hashable:
@@ -108,7 +114,8 @@ class Fragment:
             else:
                 offsets = pa.ipc.open_file(data, options=_ON_THIS_THREAD).read_all()
                 offsets.validate(full=True)
-                deleted = FrozenBitMap(array("I", offsets.column(0).to_numpy().astype(np.uint32).tobytes()))
+                rising = np.sort(offsets.column(0).to_numpy().astype(np.uint32))  # A bitmap fills faster so.
+                deleted = FrozenBitMap(array("I", rising.tobytes()))
         except (pa.ArrowException, ValueError, OSError, IndexError) as error:
             raise corrupt(f"Cannot decode the deletion file {path}: {error}") from error
         if len(deleted) != self.physical_rows - self.rows or (

@@ -105,11 +105,11 @@ class LanceTable(Table):
             return pa.schema([(column.name, column.type) for column in columns]).empty_table()
         pieces: list[pa.Table] = []
         places: list[NDArray[np.int64]] = []
-        unread = np.ones(len(addresses), bool)
+        owners, unread = addresses >> np.uint64(32), np.ones(len(addresses), bool)
         for id in _fragment_ids(addresses):
             fragment = self.version.fragment(id)
             if (whole := self._kept.get(self._kept_as(fragment, columns))) is not None:
-                places.append(here := np.flatnonzero(addresses >> np.uint64(32) == id))
+                places.append(here := np.flatnonzero(owners == id))
                 pieces.append(whole.take(addresses[here] & np.uint64(0xFFFFFFFF)))
                 unread[here] = False
         if not pieces:
@@ -254,7 +254,9 @@ class LanceTable(Table):
         return handle, stored
 
     def _kept_as(self, fragment: Fragment, columns: Sequence[Column]) -> Hashable:
-        return fragment.files, tuple((column, self.storage(fragment, column)) for column in columns)
+        fields = [self._fields.get(column.name) for column in columns]
+        stored = fragment.storage([id for field in fields if field for id in field.ids])
+        return fragment.files, tuple(columns), stored, all(fields) or fragment.row_ids
 
     def _miscounted(self) -> Halt:
         return corrupt(f"The files of {self.label} do not hold the rows that its manifest counts")

@@ -1,0 +1,64 @@
+"""Decodes a manifest file, and keeps only what is needed: with stable row ids it grows with the history."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from ..errors import corrupt
+from . import protos
+
+_OPERATIONS = ("append", "rewrite", "update", "clone")
+_UNREADABLE = (struct.error, DecodeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Transaction:
+    """How a version was made. `operation` is `append`, `rewrite`, `update`, `clone` or `other`."""
+
+    uuid: str
+    read_version: int
+    operation: str
+
+
+def parse_manifest(data: bytes, number: int, label: str) -> tuple[Any, list[bytes], Transaction | None]:
+    """The message without its fragments, those as they are stored, and the transaction if the file has it."""
+    try:
+        start, magic = struct.unpack("<q4x4s", data[-16:])
+        if magic != b"LANC":
+            raise ValueError("it does not end as a manifest does")
+        proto = protos.Manifest.FromString(_section(data, start))
+        if proto.version != number or not proto.fields:
+            raise ValueError("it describes another version")
+    except _UNREADABLE as error:
+        raise corrupt(f"Cannot decode the manifest of {label}: {error}") from error
+    fragments = proto.fragments[:]
+    proto.ClearField("fragments")
+    header = protos.Manifest.FromString(proto.SerializeToString())  # A message never gives memory back.
+    for name in ("transaction_section", "former_transaction_section"):
+        if header.HasField(name):
+            return header, fragments, parse_transaction(data, getattr(header, name))
+    return header, fragments, None
+
+
+def parse_transaction(data: bytes, start: int | None = None) -> Transaction | None:
+    """From a file of its own, or from the section at `start`. None if it is unreadable."""
+    try:
+        parsed = protos.Transaction.FromString(data if start is None else _section(data, start))
+    except _UNREADABLE:
+        return None
+    operation = next((name for name in _OPERATIONS if parsed.HasField(name)), "other")
+    return Transaction(parsed.uuid, parsed.read_version, operation)
+
+
+def _section(data: bytes, start: int) -> memoryview:
+    if not 0 <= start < len(data):
+        raise ValueError("it is cut short")
+    (length,) = struct.unpack_from("<I", data, start)
+    section = memoryview(data)[start + 4 : start + 4 + length]
+    if len(section) != length:
+        raise ValueError("it is cut short")
+    return section
