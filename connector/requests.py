@@ -6,11 +6,10 @@ import logging
 import time
 from contextlib import closing
 
-from ..store.errors import Halt, Reason
 from .follow.checkpoint import Checkpoint, Phase
 from .follow.rules import Rules
 from .follow.start import keyed_otherwise
-from .kafka.checkpoints import read_checkpoint
+from .kafka.checkpoints import require_checkpoint
 from .kafka.control import Control
 from .kafka.topics import Topics
 from .logs import progress
@@ -23,17 +22,6 @@ from .settings.model import Settings
 log = logging.getLogger("omnifeed")
 
 _ANSWER_SECONDS = 5.0
-
-
-def require_checkpoint(topics: Topics, *, settled: bool = False) -> Checkpoint:
-    checkpoint = read_checkpoint(topics, settled=settled)
-    if checkpoint is None:
-        raise Halt(
-            Reason.CHECKPOINT,
-            f"The connector {topics.clients.name} has no checkpoint on these brokers. Check --name and --brokers, "
-            "or start it with `omnifeed run`.",
-        )
-    return checkpoint
 
 
 def have_done(settings: Settings, topics: Topics, phase: Phase, streams: list[str]) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from ..store.errors import Halt, NoBranch, NoSource, OmnifeedError, Reason, Unreachable
+from ..store.errors import Halt, NoSource, OmnifeedError, Reason, Unreachable
 from ..store.model import Source
 from .follow.checkpoint import Checkpoint, Line
 from .follow.journal import Step
@@ -22,7 +22,7 @@ from .kafka.topics import Topics
 from .lag import measure_lag
 from .metrics import Metrics
 from .secrets import scrub
-from .session import Session, explain_missing_branch, vet
+from .session import Session, open_followed, vet
 from .settings.model import Settings
 
 log = logging.getLogger("omnifeed")
@@ -154,10 +154,7 @@ class Service:
 
     def _open_source(self) -> Source:
         if self._source is None:
-            try:
-                self._source = source = self._settings.open_source()
-            except NoBranch as error:
-                raise explain_missing_branch(error, self._settings, lambda: self._connect()[0]) from error
+            self._source = source = open_followed(self._settings, lambda: self._connect()[0])
             self._metrics.following(source)
             # Until the checkpoint can be read, lag is at least what has come since the start.
             lines = {name: Line(part.head()) for name, part in source.parts().items()}

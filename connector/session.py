@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from ..store.errors import NoBranch, Unreachable, branch_deleted
 from ..store.model import Source
@@ -20,15 +21,16 @@ from .metrics import Metrics
 from .settings.model import Settings
 
 
-def explain_missing_branch(error: NoBranch, settings: Settings, connect: Callable[[], Topics]) -> Exception:
-    """A branch that has been followed is no typing mistake."""
+def open_followed(settings: Settings, connect: Callable[[], Topics]) -> Source:
+    """Opens the source. A missing branch that has been followed is no typing mistake."""
     try:
-        checkpoint = read_checkpoint(connect(), settled=False)
-    except Unreachable:
-        return error
-    if checkpoint and checkpoint.source.branch == settings.source.branch:
-        return branch_deleted(settings.source.branch, settings.uri)
-    return error
+        return settings.open_source()
+    except NoBranch as error:
+        with suppress(Unreachable):
+            checkpoint = read_checkpoint(connect(), settled=False)
+            if checkpoint and checkpoint.source.branch == settings.source.branch:
+                raise branch_deleted(settings.source.branch, settings.uri) from error
+        raise
 
 
 def data_topics(checkpoint: Checkpoint | None) -> list[Topic]:

@@ -11,19 +11,19 @@ import orjson
 from ..feed.snapshots import changed_types
 from ..store.errors import Gap, Unreachable, UsageError
 from ..store.model import Kind, Source
-from .follow.checkpoint import Checkpoint, Phase, Stream, Topic
+from .follow.checkpoint import ALL_OPS, Checkpoint, Phase, Stream, Topic
 from .follow.destination import Destination, Stored
 from .follow.reader import Reader
 from .follow.replay import Difference, Replay
 from .follow.rules import Rules
 from .follow.start import check_identity
+from .kafka.checkpoints import require_checkpoint
 from .kafka.clients import KafkaUnreachable
 from .kafka.topics import Ends, Topics
 from .metrics import Metrics
 from .records.format import Origin
 from .records.formats import FORMATS
 from .records.redact import Treatment
-from .requests import require_checkpoint
 from .settings.model import Settings
 
 _EXAMPLES = 5
@@ -187,7 +187,7 @@ class Verifier:
 def _count(finding: Finding, difference: Difference, stream: Stream) -> None:
     kind = "missing" if difference.held is None else "extra" if difference.wanted is None else "differing"
     # What a stream was told to leave out is no fault of its topic.
-    filtered = len(stream.ops) < 3 and (kind != "extra" or "delete" not in stream.ops)
+    filtered = stream.ops != ALL_OPS and (kind != "extra" or "delete" not in stream.ops)
     if stream.partial and (kind == "missing" or filtered):
         return
     setattr(finding, kind, getattr(finding, kind) + 1)

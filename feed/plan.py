@@ -42,6 +42,15 @@ class Plan:
             return Path.SERVER
         return Path.FALLBACK if self.why in (Why.REWRITTEN, Why.STRATEGY) else Path.PRUNED
 
+    def reads_at_most(self, rows: int) -> bool:
+        """Going by the fragments' counts. False where columns must be compared to find out."""
+        if self.why is Why.STRATEGY or any(
+            was.files != now.files or now.has_overlays for was, now in self.pairs
+        ):
+            return False
+        whole = sum(fragment.rows for fragment in (*self.before_only, *self.after_only))
+        return whole + sum(abs(was.rows - now.rows) for was, now in self.pairs) <= rows
+
 
 def plan(before: LanceTable | None, after: LanceTable | None, strategy: str = "auto") -> Plan:
     old, new = before.fragments if before else [], after.fragments if after else []

@@ -83,6 +83,14 @@ def diverged(commit: str, branch: str, source: str) -> Halt:
     )
 
 
+def another_graph(root: str) -> Halt:
+    return Halt(
+        Reason.OTHER_SOURCE,
+        f"Another graph has taken the place of the one at {root}. Put the first back, "
+        "or adopt this one with `omnifeed reset --to snapshot`.",
+    )
+
+
 def branch_deleted(branch: str, source: str) -> Halt:
     return Halt(
         Reason.BRANCH_DELETED,

@@ -13,6 +13,7 @@ import pyarrow as pa
 from .errors import UsageError
 
 MAIN = "main"
+MAX_TYPES = 2000
 
 #: A blob as it is handed over: its bytes, or the place of an external one, which is never opened.
 BLOB = pa.struct(

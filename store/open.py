@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from .errors import Halt, NoSource, Reason, UsageError
 from .graph.graph import Graph
+from .graph.stamp import USE_THE_SERVER
 from .model import MAIN, Source
 from .plain import Keys, open_plain
 from .storage import Misdirected, NoBucket, Storage, normalize
@@ -58,8 +59,7 @@ def open_source(
     if "__clone" in entries:
         raise Halt(
             Reason.UNKNOWN_FORMAT,
-            f"{root} is an overlay on another graph, so its files are not the whole of it. "
-            "Follow its server instead: omnifeed run https://HOST/graphs/NAME.",
+            f"{root} is an overlay on another graph, so its files are not the whole of it. {USE_THE_SERVER}",
         )
     if "__manifest" in entries and not any(entry.endswith(".lance") and entry[0] != "_" for entry in entries):
         if key:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import click
 
-from ...store.errors import Halt, NoBranch, OmnifeedError, Reason, UsageError
+from ...store.errors import Halt, OmnifeedError, Reason, UsageError
 from ...store.model import Source
 from ...store.open import is_server
 from ..follow.checkpoint import Checkpoint
@@ -16,7 +16,7 @@ from ..kafka.clients import Clients
 from ..kafka.permissions import try_permissions
 from ..kafka.topics import OWN_TOPICS, Topics
 from ..secrets import scrub
-from ..session import data_topics, explain_missing_branch, vet
+from ..session import data_topics, open_followed, vet
 from ..settings.model import Settings
 from .options import json_option, optional_source, with_settings
 from .output import print_json, print_table
@@ -54,10 +54,7 @@ def command(settings: Settings, against: str | None, commits: int, as_json: bool
 
 def _checks(settings: Settings) -> Results:
     yield "settings", f"connector {settings.connector}, format {settings.format}"
-    try:
-        source = settings.open_source()
-    except NoBranch as error:
-        raise explain_missing_branch(error, settings, lambda: Topics(Clients(settings))) from error
+    source = open_followed(settings, lambda: Topics(Clients(settings)))
     heads = ", ".join(f"{name}@{part.head().id}".lstrip("@") for name, part in source.parts().items())
     yield "source", f"{source.identity.kind} {settings.uri} at {heads}"
     topics = Topics(Clients(settings))

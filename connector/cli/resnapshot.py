@@ -4,9 +4,10 @@ import click
 
 from ...store.errors import UsageError
 from ..follow.checkpoint import Phase
+from ..kafka.checkpoints import require_checkpoint
 from ..kafka.clients import Clients
 from ..kafka.topics import Topics
-from ..requests import have_done, require_checkpoint
+from ..requests import have_done
 from ..settings.model import Settings
 from .options import called, leading_source, with_settings
 from .output import print_text

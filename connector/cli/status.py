@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ...store.errors import NoBranch, OmnifeedError, Unreachable
+from ...store.errors import OmnifeedError, Unreachable
 from ...store.model import Commit, Source
 from ..follow.checkpoint import Checkpoint, Phase
 from ..follow.start import check_identity
@@ -18,7 +18,7 @@ from ..kafka.control import Control, Owner
 from ..kafka.topics import Topics
 from ..lag import measure_lag, unfollowed
 from ..secrets import scrub
-from ..session import explain_missing_branch
+from ..session import open_followed
 from ..settings.model import Settings
 from .options import json_option, optional_source, with_settings
 from .output import moment, print_json, print_table
@@ -40,7 +40,7 @@ def command(settings: Settings, wait: bool, timeout: float | None, as_json: bool
     topics = Topics(Clients(settings))
     with closing(Control(topics)) as control:
         if wait:
-            _wait(settings, _open(settings, topics), topics, control, timeout)
+            _wait(settings, open_followed(settings, lambda: topics), topics, control, timeout)
         control.catch_up()
         status = _status(settings, topics, control.owner)
     if as_json:
@@ -53,13 +53,6 @@ def command(settings: Settings, wait: bool, timeout: float | None, as_json: bool
         if isinstance(status[key], dict):
             status[key] = ", ".join(f"{table}@{commit}" for table, commit in status[key].items())
     print_table((), [(key.replace("_", " "), value) for key, value in status.items() if value is not None])
-
-
-def _open(settings: Settings, topics: Topics) -> Source:
-    try:
-        return settings.open_source()
-    except NoBranch as error:
-        raise explain_missing_branch(error, settings, lambda: topics) from error
 
 
 def _status(settings: Settings, topics: Topics, owner: Owner | None) -> dict[str, Any]:
@@ -86,7 +79,7 @@ def _status(settings: Settings, topics: Topics, owner: Owner | None) -> dict[str
     if not settings.source.uri:
         return status
     try:  # The rest is worth showing even when the source is the trouble.
-        source = _open(settings, topics)
+        source = open_followed(settings, lambda: topics)
         heads = {name: part.head().id for name, part in source.parts().items()}
         status["head"] = heads.get("", heads)
         if checkpoint:

@@ -14,13 +14,12 @@ from .checkpoint import Checkpoint, Line, Phase, Stream
 from .commit import publish_commit
 from .destination import Destination
 from .journal import Steps
-from .refresh import refresh
+from .refresh import PENDING, refresh
 from .start import rekeyed, start_commit
 from .tracker import Cause, Place
 from .writer import Writer
 
 _REMEMBERED_REQUESTS = 32
-_PENDING = (Phase.SNAPSHOT, Phase.RECONCILE, Phase.REPAIR)
 
 
 @dataclass(frozen=True)
@@ -158,7 +157,7 @@ class Follower:
             yield from self._refresh(name, part)
 
     def _refresh(self, name: str, part: Source) -> Steps:
-        if self._journal.checkpoint.open or self._streams(name, *_PENDING):
+        if self._journal.checkpoint.open or self._streams(name, *PENDING):
             yield from refresh(self._writer, self._place(name, part))
 
     def _reconcile(self, name: str, part: Source | None) -> Steps:

@@ -15,7 +15,6 @@ from itertools import chain, islice
 
 from ...feed.emit import Reading
 from ...feed.interval import Interval, diff_tables
-from ...feed.plan import Plan, Why
 from ...feed.snapshots import changed_types, open_rows
 from ...store.errors import OmnifeedError
 from ...store.model import Commit, Cost, Pin, Snapshot, Source, Table, holds_blobs
@@ -106,13 +105,6 @@ class Foresight:
             return _Guess((before, after), tables, reading)
         blobs = any(holds_blobs(c.type) and c.name not in reading.hidden_after for c in tables[1].columns)
         interval = diff_tables(*tables, reading, cost)
-        if not blobs and _is_small(interval.plan):
+        if not blobs and interval.plan.reads_at_most(_FEW_ROWS):
             interval = Interval(interval.plan, chain(list(islice(interval.emits, 1)), interval.emits))
         return _Guess((before, after), tables, reading, (interval, cost))
-
-
-def _is_small(plan: Plan) -> bool:
-    if plan.why is Why.STRATEGY or any(was.files != now.files or now.has_overlays for was, now in plan.pairs):
-        return False
-    whole = sum(fragment.rows for fragment in (*plan.before_only, *plan.after_only))
-    return whole + sum(abs(was.rows - now.rows) for was, now in plan.pairs) <= _FEW_ROWS

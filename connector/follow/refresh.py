@@ -20,7 +20,7 @@ from .replay import Difference, Replay
 from .tracker import Place
 from .writer import Writer
 
-_PENDING = (Phase.RECONCILE, Phase.REPAIR, Phase.SNAPSHOT)
+PENDING = (Phase.RECONCILE, Phase.REPAIR, Phase.SNAPSHOT)
 _CORRECTIONS = 1000
 
 
@@ -28,7 +28,7 @@ def refresh(writer: Writer, place: Place) -> Steps:
     """Publishes what the line's streams are owed at its commit, as one transaction."""
     journal, commit = writer.journal, place.snapshot.commit
     pending = writer.in_order(
-        id for id, s in journal.streams.items() if s.line == place.line and s.phase in _PENDING
+        id for id, s in journal.streams.items() if s.line == place.line and s.phase in PENDING
     )
     if journal.checkpoint.open is None:
         repairs = all(journal.streams[id].phase is Phase.REPAIR for id in pending)

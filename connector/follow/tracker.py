@@ -13,7 +13,7 @@ from ...store.errors import Gap, Halt, NotServed, Reason, Replaced
 from ...store.model import Commit, Kind, Pin, Snapshot, Source, Table
 from ..records.redact import Treatment
 from ..settings.model import Settings
-from .checkpoint import Path, Phase, Stream, Topic
+from .checkpoint import ALL_OPS, Path, Phase, Stream, Topic
 from .columns import Change, carry_rules, properties_of, schema_record
 from .destination import Destination
 from .journal import Journal
@@ -22,8 +22,6 @@ from .topic_names import topic_name
 from .views import as_inputs_are, rebound, view_columns
 
 log = logging.getLogger("omnifeed")
-
-_ALL_OPS = ("insert", "update", "delete")
 
 
 class Cause(Enum):
@@ -235,7 +233,7 @@ class Tracker:
     def _started(self, id: str, stream: Stream, cause: Cause, *, returning: bool) -> Stream:
         """A stream that is published from here on gets a topic, and whatever that topic needs first."""
         topic, unfinished = self._topic_for(id, stream)
-        stream = replace(stream, topic=topic, partial=stream.ops != _ALL_OPS)
+        stream = replace(stream, topic=topic, partial=stream.ops != ALL_OPS)
         if stream.phase is Phase.STALE:
             return stream
         if cause is Cause.START:
@@ -299,7 +297,7 @@ class Tracker:
     def _owed(self, old: Stream, new: Stream, change: Change, cause: Cause) -> Stream:
         """The stream with the phase that brings its topic up to date."""
         in_commit = cause is Cause.COMMIT
-        new = replace(new, partial=new.partial or new.ops != _ALL_OPS)
+        new = replace(new, partial=new.partial or new.ops != ALL_OPS)
         if new.phase is Phase.STALE or (new.gone and in_commit):
             return new
         if new.gone or old.path != new.path or _key(old) != _key(new):

@@ -25,6 +25,17 @@ def read_checkpoint(topics: Topics, *, settled: bool = True) -> Checkpoint | Non
     return checkpoint_before(topics, checkpoint_end(topics, settled=settled))
 
 
+def require_checkpoint(topics: Topics, *, settled: bool = False) -> Checkpoint:
+    checkpoint = read_checkpoint(topics, settled=settled)
+    if checkpoint is None:
+        raise Halt(
+            Reason.CHECKPOINT,
+            f"The connector {topics.clients.name} has no checkpoint on these brokers. Check --name and --brokers, "
+            "or start it with `omnifeed run`.",
+        )
+    return checkpoint
+
+
 def checkpoint_before(topics: Topics, end: int) -> Checkpoint | None:
     value = next(_newest_first(topics, end), None)
     return None if value is None else parse_checkpoint(value)

@@ -108,6 +108,7 @@ class Transactions:
         with self._trying(f"write to {record.topic}"):
             if isinstance(record, Events):
                 self._send_events(record)
+                self._producer.poll(0)  # Frees the delivered records while the next are being read.
                 return
             if len(record.key) + len(record.value) + OVERHEAD > limit.bytes:
                 raise Halt(

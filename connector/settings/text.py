@@ -72,8 +72,9 @@ def parse_yaml(text: str, where: str) -> Any:
 
 
 def _check_size(text: str, where: str) -> None:
-    depth = 0
-    for count, event in enumerate(yaml.parse(text, yaml.BaseLoader)):
+    depth = count = 0
+    for event in yaml.parse(text, yaml.BaseLoader):
+        count += isinstance(event, yaml.NodeEvent)
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH or count > MAX_VALUES:
             raise _too_large(where)

@@ -15,20 +15,20 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..model import Commit, Cost, Kind, Type
+from ..model import Commit, Cost
 from ..tables.dataset import Version
 from ..tables.table import Addresses, LanceTable
 from . import packed
 from .contract import Contract, parse_contract
 from .history import History
 from .packed import Row
+from .rows import MANIFEST
 from .stamp import decoding, format_of
 from .state import Schema, State
 
 FIRST = 14
 INCREMENTAL: bool = False
 
-_MANIFEST = Type(Kind.TABLE, "__manifest", "__manifest")
 _COLUMNS = ["object_id", "object_type", "record", "schema_source", "schema_ir"]
 _FIELDS = (
     packed.TABLE_FIELDS | packed.COMMIT_FIELDS | dict.fromkeys(["replaced_at", "registered_at"], pa.uint64())
@@ -91,7 +91,7 @@ class _Rows:
 
 def state(manifest: Version, previous: tuple[Version, State] | None) -> State:
     with decoding(manifest.label):
-        table = LanceTable.as_stored(_MANIFEST, manifest)
+        table = LanceTable.as_stored(MANIFEST, manifest)
         if [column.name for column in table.columns] != _COLUMNS:
             raise ValueError(f"the columns are not {', '.join(_COLUMNS)}")
         packed.check_record(table.columns[2].type, _FIELDS, _REGISTRY_FIELDS)

@@ -9,11 +9,10 @@ from contextlib import suppress
 
 from ..errors import (
     Gap,
-    Halt,
     NoBranch,
     NoSource,
-    Reason,
     Unreachable,
+    another_graph,
     branch_deleted,
     branch_recreated,
     diverged,
@@ -130,11 +129,7 @@ class Graph(Source):
         if continues:
             self._extend(manifest.number)
         elif self._start() != self.identity:
-            raise Halt(
-                Reason.OTHER_SOURCE,
-                f"Another graph has taken the place of the one at {self._storage.root}. Put the first back, "
-                "or adopt this one with `omnifeed reset --to snapshot`.",
-            )
+            raise another_graph(self._storage.root)
 
     def _extend(self, number: int) -> None:
         """Adds the new commits to those known, which a reader that is far behind still needs."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 
 from ..errors import Gap, Halt, Reason, corrupt
-from ..model import Kind, Pin, Type
+from ..model import MAX_TYPES, Kind, Pin, Type
 from ..storage import Storage
 from ..tables.dataset import Dataset, Version
 from ..tables.schema import Field
@@ -15,8 +15,6 @@ from .contract import Contract, TableId, parse_contract
 from .shape import Shape, shape
 from .stamp import USE_THE_SERVER, decoding, surprise
 from .state import Entry, State
-
-MAX_TYPES = 2000
 
 
 class Pins:

@@ -11,7 +11,7 @@ from ..errors import (
     NoBranch,
     NoSource,
     OmnifeedError,
-    Reason,
+    another_graph,
     branch_deleted,
     branch_recreated,
     diverged,
@@ -126,11 +126,7 @@ class History:
         newest = self._step_back(head) if head and len(self._commits) > LONG_HISTORY else None
         commits = self._commits + newest if newest else parse_history(self.get("commits"))
         if self._commits and commits[0].id != self._commits[0].id:
-            raise Halt(
-                Reason.OTHER_SOURCE,
-                f"Another graph has taken the place of the one at {self._client.root}. Put the first back, "
-                "or adopt this one with `omnifeed reset --to snapshot`.",
-            )
+            raise another_graph(self._client.root)
         if self._branch != MAIN:
             # After the read, so that what was read belongs to this life of the branch.
             self._check_life(self._life, self._now())

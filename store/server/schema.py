@@ -11,11 +11,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ..errors import Halt, Reason
-from ..model import Kind
+from ..model import MAX_TYPES, Kind
 from .shapes import Property, Shape, arrow_type, by_name
 
 MAX_SCHEMA_CHARACTERS = 4 << 20
-MAX_TYPES = 2000
 MAX_PROPERTIES = 200_000
 
 # An unclosed comment or string takes the rest of the text, so that no character is read twice.

@@ -18,7 +18,7 @@ from omnifeed.connector.records.events import Message
 from omnifeed.connector.service import Service
 from omnifeed.connector.settings.model import Settings
 from omnifeed.store.errors import Halt
-from omnifeed.store.graph.pins import MAX_TYPES
+from omnifeed.store.model import MAX_TYPES
 from tests.connector.test_large_records import noise
 from tests.consumers.secured import certificate
 from tests.faults.kafka_proxy import END_TRANSACTION, LIST_OFFSETS, KafkaProxy, Request

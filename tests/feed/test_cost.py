@@ -8,6 +8,7 @@ import pytest
 from omnifeed.feed.emit import Op, Reading
 from omnifeed.feed.interval import diff_tables, table_rows
 from omnifeed.store import Halt, open_source
+from omnifeed.store.kept import Kept
 from omnifeed.store.model import Cost
 from tests.support.writer import GraphWriter
 
@@ -62,6 +63,35 @@ def test_one_row_costs_no_more_in_a_table_a_hundred_times_larger(one_row_commits
     assert 0 < large.reads <= small.reads <= 8
     assert large.rows == small.rows == (2 if op is Op.UPDATE else 1)
     assert costs["full", 200].reads > 20 * costs["full", 2].reads
+
+
+def test_rows_that_a_commit_wrote_are_not_read_again_when_a_later_one_changes_them(tmp_path):
+    graph = GraphWriter(tmp_path / "g.omni", {"Person": {"age": pa.int64()}})
+    commits = [
+        graph.commit(append={"Person": [{"id": ids([n])[0], "age": n} for n in range(start, start + 1000)]})
+        for start in range(0, 4000, 1000)
+    ]
+    commits.append(graph.commit(delete={"Person": ids(range(0, 4000, 100))}))
+    source = open_source(graph.path)
+    tables = [source.snapshot(source.find(commit)).pin("Person").open() for commit in commits]
+    for before, after in ((tables[0], tables[1]), (tables[2], tables[3])):  # Two of the four fragments.
+        list(diff_tables(before, after, Reading(), Cost()).emits)
+
+    warm = Cost()
+    (emit,) = diff_tables(tables[3], tables[4], Reading(), warm).emits
+    cold, _ = cost_of(graph, commits[3], commits[4])
+    assert emit.before.to_pylist() == [{"id": ids([n])[0], "age": n} for n in range(0, 4000, 100)]
+    deletion_files = 4
+    assert 0 < warm.reads - deletion_files <= (cold.reads - deletion_files) / 2
+
+
+def test_kept_rows_stay_within_their_budget():
+    kept, rows = Kept(), pa.table({"n": np.zeros(1 << 17, np.int64)})
+    for key in range(100):
+        kept.put(key, rows)
+    held = [key for key in range(100) if kept.get(key) is not None]
+    assert held == list(range(100 - len(held), 100))
+    assert 16 << 20 < len(held) * rows.nbytes <= 32 << 20
 
 
 @pytest.fixture(scope="module")

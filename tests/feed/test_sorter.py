@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.feed.merge import ORDER, join, windows
+from omnifeed.feed.order import sorted_places
 from omnifeed.feed.sorter import sort_batches
 from omnifeed.store import Halt
 
@@ -29,6 +30,21 @@ def test_any_memory_gives_each_keys_last_row_in_order(seed, memory):
     rng = random.Random(seed)
     pairs = [(bytes(rng.choices([0, 1, 128, 255], k=rng.randint(0, 5))), n) for n in range(1600)]
     assert flat(sort_batches(batches(pairs, rng), memory)) == sorted(dict(pairs).items())
+
+
+@pytest.mark.parametrize("type", [pa.binary(), pa.large_binary()])
+@pytest.mark.parametrize("seed", range(8))
+def test_sorting_by_eight_bytes_first_equals_a_stable_sort_of_whole_keys(seed, type):
+    rng = random.Random(seed)
+    shared = rng.choice([b"", b"\0", b"https://example.org/"])
+    middles = rng.choice([[b""], [b"", b"\0" * 8, b"\xff" * 9, b"tenant-0001/"]])
+    longest = (0, 3, 8, 12)[seed % 4]
+    keys = [
+        shared + rng.choice(middles) + bytes(rng.choices([0, 1, 128, 255], k=rng.randint(0, longest)))
+        for _ in range(2000)
+    ]
+    sliced = pa.array([b"other", *keys, b"another"], type)[1:-1]
+    assert sorted_places(sliced).tolist() == sorted(range(len(keys)), key=keys.__getitem__)
 
 
 def test_a_key_met_again_in_another_run_is_reported():

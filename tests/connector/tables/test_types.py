@@ -119,6 +119,12 @@ CASES = {
     "odd vector": case(
         pa.list_(pa.float64(), 4), [NAN, INF, -INF, 1], [NAN, INF, -INF, 2], "[null,null,null,1.0]"
     ),
+    "longest floats": case(
+        pa.list_(pa.float64(), 2),
+        [-1.2345678901234567e-300, -0.000012345678901234568],
+        [0, 0],
+        "[-1.2345678901234568e-300,-0.000012345678901234568]",
+    ),
     "half vector": case(pa.list_(pa.float16(), 2), [0.5, None], [0.5, 0], "[0.5,null]"),
     "bfloat16 vector": case(pa.list_(BFLOAT16, 2), [b"\xc0\x3f", b"\0\xc0"], [b"\0\0"] * 2, "[1.5,-2.0]"),
     "byte vector": case(pa.list_(pa.uint8(), 2), [1, 255], [1, 0], "[1,255]"),
