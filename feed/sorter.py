@@ -45,7 +45,7 @@ def sort_batches(
         runs = [run for level in reversed(levels) for run in level]
         whole = [_sort(held, on_repeat)] if held else []
         if runs:
-            whole = gathered(_merge([*runs, *whole], memory, on_repeat), _OUT_ROWS // 2, memory // 16)
+            whole = gathered(_merge(runs, whole, memory, on_repeat), _OUT_ROWS // 2, memory // 16)
         for rows in whole:
             for start in range(0, rows.num_rows, _OUT_ROWS):
                 yield rows.slice(start, _OUT_ROWS)
@@ -67,7 +67,7 @@ def _cascade(
             return
         if depth + 1 == len(levels):
             levels.append([])
-        levels[depth + 1].append(_spill(_merge(level, memory, on_repeat), memory, files))
+        levels[depth + 1].append(_spill(_merge(level, [], memory, on_repeat), memory, files))
         while level:
             level.pop().close()
 
@@ -91,10 +91,11 @@ def _sort(batches: list[pa.Table], on_repeat: OnRepeat | None) -> pa.Table:
 
 
 def _merge(
-    runs: Sequence[IO[bytes] | pa.Table], memory: int, on_repeat: OnRepeat | None
+    runs: list[IO[bytes]], last: Sequence[pa.Table], memory: int, on_repeat: OnRepeat | None
 ) -> Iterator[pa.Table]:
-    share = memory // (4 * len(runs))
-    for window in windows([_read(run, share) for run in runs]):
+    """The `last` run, if any, is in memory."""
+    share = memory // (4 * (len(runs) + len(last)))
+    for window in windows([*(_read(run, share) for run in runs), *(_cut(rows, share) for rows in last)]):
         yield _sort([rows for rows in window if rows is not None], on_repeat)
 
 
@@ -124,15 +125,16 @@ def _discard(file: IO[bytes]) -> None:
         file.close()
 
 
-def _read(run: IO[bytes] | pa.Table, size: int) -> Iterator[pa.Table]:
+def _read(run: IO[bytes], size: int) -> Iterator[pa.Table]:
     """In pieces of about that many bytes."""
-    if isinstance(run, pa.Table):
-        step = _rows_in(size, run)
-        yield from (run.slice(start, step) for start in range(0, run.num_rows, step))
-        return
     batches = iter(pa.ipc.open_stream(run))
     for first in batches:
         yield pa.Table.from_batches([first, *islice(batches, max(size // first.nbytes - 1, 0))])
+
+
+def _cut(rows: pa.Table, size: int) -> Iterator[pa.Table]:
+    step = _rows_in(size, rows)
+    return (rows.slice(start, step) for start in range(0, rows.num_rows, step))
 
 
 def _rows_in(size: int, rows: pa.Table) -> int:

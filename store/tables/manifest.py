@@ -10,8 +10,9 @@ from google.protobuf.message import DecodeError
 
 from ..errors import corrupt
 from . import protos
+from .wire import split
 
-_OPERATIONS = ("append", "rewrite", "update", "clone")
+_OPERATIONS = {100: "append", 104: "rewrite", 108: "update", 113: "clone"}  # By their field numbers.
 _UNREADABLE = (struct.error, DecodeError, ValueError)
 
 
@@ -47,10 +48,11 @@ def parse_manifest(data: bytes, number: int, label: str) -> tuple[Any, list[byte
 def parse_transaction(data: bytes, start: int | None = None) -> Transaction | None:
     """From a file of its own, or from the section at `start`. None if it is unreadable."""
     try:
-        parsed = protos.Transaction.FromString(data if start is None else _section(data, start))
+        rest, operations = split(data if start is None else _section(data, start), _OPERATIONS)
+        parsed = protos.Transaction.FromString(rest)
     except _UNREADABLE:
         return None
-    operation = next((name for name in _OPERATIONS if parsed.HasField(name)), "other")
+    operation = next((_OPERATIONS[number] for number in operations), "other")
     return Transaction(parsed.uuid, parsed.read_version, operation)
 
 

@@ -72,14 +72,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "created_at_file": (10, "bytes"),
         "overlays": (11, "*Overlay"),
     },
-    "Transaction": {
-        "read_version": (1, "uint64"),
-        "uuid": (2, "string"),
-        "append": (100, "bytes"),
-        "rewrite": (104, "bytes"),
-        "update": (108, "bytes"),
-        "clone": (113, "bytes"),
-    },
+    "Transaction": {"read_version": (1, "uint64"), "uuid": (2, "string")},
 }
 
 
