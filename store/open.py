@@ -6,11 +6,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from .errors import Halt, NoSource, Reason, UsageError
+from .failures import Misdirected, NoBucket
 from .graph.graph import Graph
 from .graph.stamp import USE_THE_SERVER
 from .model import MAIN, Source
 from .plain import Keys, open_plain
-from .storage import Misdirected, NoBucket, Storage, normalize
+from .storage import Storage, normalize
 
 
 def is_server(uri: str) -> bool:

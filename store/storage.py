@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import errno
 import os
 import re
 import tempfile
@@ -15,7 +14,8 @@ from urllib.parse import quote, unquote, urlsplit
 import lance
 from lance.file import LanceFileSession
 
-from .errors import Halt, OmnifeedError, Reason, Unreachable, UsageError, corrupt
+from .errors import OmnifeedError, Unreachable, UsageError
+from .failures import Missing, describe, hides_its_cause, is_about_options, translate
 from .kept import Kept
 
 # Lance would retry for minutes in silence. The connector retries too, and says so.
@@ -27,42 +27,8 @@ _ENDPOINT = ("aws_endpoint", "aws_endpoint_url", "endpoint", "endpoint_url")
 _KEY_ID = ("aws_access_key_id", "access_key_id")
 _TOKEN = ("aws_session_token", "aws_token", "session_token", "token")
 
-# Lance hands over its failures as text only.
-_ANSWER = re.compile(r"Error performing ([A-Z]+) \S+ in [^<]*? non-2xx status code: (\d{3})")
-_ERROR_BODY = re.compile(r"(?:<\?xml[^>]*>\s*)?<Error>\s*<Code>(\w+)</Code>(?:\s*<Message>([^<]*))?.*", re.S)
-_BAD_TOKEN = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")  # S3 sends these with status 400.
-_MISSING = re.compile(r"\bNot ?found\b|No such file", re.IGNORECASE)
-_NO_BUCKET = re.compile(r"Bucket '[^']*' not found")
-_DENIED = re.compile(
-    r"403 Forbidden|401 Unauthorized|AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch"
-    r"|Permission denied|lacked the necessary privileges"
-)
-_REMOTE = re.compile(
-    r"Generic (S3|GCS|MicrosoftAzure|HTTP)|error sending request|Failed to get AWS credentials"
-)
-_PASSING = re.compile(r"timed out|Input/output error|Stale file handle|Too many open files|\d attempts")
-_NO_SCRATCH = re.compile(r"No space left|Disk quota exceeded|File too large|temporary directory")
-_BAD_OPTION = re.compile(r" parse (?!the region)")
-_SOURCE_LINE = re.compile(r",? (location: )?/\S+\.rs:\d+:\d+")
-_PATH = re.compile(r"(?<!\S)(?!\S*Input/output )\S*/\S*")
-
 _PLAIN = re.compile(r"[A-Za-z0-9_.=-]*")
 _URL_SYNTAX = re.compile(r"[%#?]")
-
-
-class Missing(OmnifeedError):
-    """A file is not there. Callers decide whether that is a gap or damage."""
-
-
-class NoBucket(Unreachable):
-    """The endpoint does not know the bucket, which says nothing about the files in it."""
-
-
-class Misdirected(Halt):
-    """The region or the endpoint is wrong. In mid-read, a `UsageError` would be blamed on a key or a view."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(Reason.SETTINGS, message)
 
 
 def normalize(uri: str | os.PathLike[str]) -> str:
@@ -154,9 +120,9 @@ class Storage:
         except (OmnifeedError, KeyboardInterrupt, SystemExit, GeneratorExit, MemoryError):
             raise
         except BaseException as error:  # A panic in Lance is no Exception.
-            if (answer := _ANSWER.search(str(error))) and answer.groups() == ("HEAD", "400"):
-                self.list(self.root)  # The answer to a HEAD has no body. A listing fails with the cause.
-            raise _translate(error, what, self.root) from error
+            if hides_its_cause(error):
+                self.list(self.root)  # A listing fails with it.
+            raise translate(error, what, self.root) from error
 
     def _bucket(self, path: str) -> tuple[LanceFileSession, str]:
         scheme, _, rest = path.partition("://")
@@ -170,12 +136,10 @@ class Storage:
             try:
                 self._buckets[bucket] = LanceFileSession(bucket, storage_options=self.options)
             except (OSError, ValueError) as error:
-                words = _without_paths(str(error), self.root)
-                if (_REMOTE.search(words) or _PASSING.search(words)) and not _BAD_OPTION.search(words):
+                if not is_about_options(error, self.root):
                     raise
                 raise UsageError(
-                    f"Cannot use {bucket}: {_SOURCE_LINE.sub('', str(error))}. "
-                    "Check source.uri and source.storage_options."
+                    f"Cannot use {bucket}: {describe(error)}. Check source.uri and source.storage_options."
                 ) from error
         return self._buckets[bucket], key
 
@@ -192,57 +156,3 @@ def _with_defaults(options: Mapping[str, str]) -> dict[str, str]:
     if other_keys and "AWS_SESSION_TOKEN" in os.environ and given.keys().isdisjoint(_TOKEN):
         defaults["aws_session_token"] = ""
     return defaults | given
-
-
-def _translate(error: BaseException, what: str, root: str) -> OmnifeedError:
-    """Goes by the HTTP status or the error number, and only without either by the words."""
-    whole = _SOURCE_LINE.sub("", str(error))
-    text = _shown(whole)
-    answer, body = _ANSWER.search(whole), _ERROR_BODY.search(whole)
-    status, code = int(answer[2]) if answer else None, body[1] if body else None
-    number = getattr(error, "errno", None)
-    words = "" if status or number else _without_paths(whole, root)
-
-    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS) or _NO_SCRATCH.search(words):
-        return Halt(Reason.SCRATCH, f"Cannot write to the scratch folder: {text}. Give TMPDIR room.")
-    if number == errno.EACCES or status in (401, 403) or code in _BAD_TOKEN or _DENIED.search(words):
-        return Halt(
-            Reason.DENIED,
-            f"The storage refused to let omnifeed read {what}: {text}. "
-            "Check the credentials, and grant them reading and listing.",
-        )
-    if code == "AuthorizationHeaderMalformed" or "redirect without LOCATION" in words:
-        return Misdirected(f"Cannot read {what}: {text}. Check aws_region in source.storage_options.")
-    if "HTTP error: builder error" in words:
-        return Misdirected(
-            f"Cannot read {what}: {text}. Check aws_endpoint in source.storage_options; "
-            "one that starts with http:// needs allow_http: true."
-        )
-    # Listing a folder that is not there succeeds, so a 404 is about the bucket, or comes from a gateway.
-    unlisted = status == 404 and "Error performing list request" in whole and code != "NoSuchKey"
-    if unlisted or code == "NoSuchBucket" or _NO_BUCKET.search(words):
-        return NoBucket(f"Cannot find the bucket of {what}: {text}. Check the path and the endpoint.")
-    remote = _REMOTE.search(words)  # Such a failure may well be a credentials file that was not found.
-    if number in (errno.ENOENT, errno.ENOTDIR) or status == 404 or (not remote and _MISSING.search(words)):
-        return Missing(f"A file of {what} is missing: {text}")
-    if "cannot be read by this version of Lance" in words:
-        return Halt(
-            Reason.UNKNOWN_FORMAT, f"A newer Lance wrote {what}: {text}. Upgrade omnifeed and pylance."
-        )
-    if status != 416 and (status or number or remote or _PASSING.search(words)):
-        return Unreachable(f"Cannot read {what}: {text}. Check the storage, then try again.")
-    return corrupt(f"Cannot decode {what}: {text}")
-
-
-def _without_paths(text: str, root: str) -> str:
-    """Paths are users' text: a table may be called `not found` or `login_attempts`."""
-    folder = unquote(urlsplit(root).path) if "://" in root else root
-    if " " in folder:
-        text = text.replace(folder.lstrip("/"), "/")
-    return _PATH.sub("", text)
-
-
-def _shown(text: str) -> str:
-    """The rest of S3's error body can quote the request, with its session token."""
-    text = _ERROR_BODY.sub(lambda body: ": ".join(filter(None, body.groups())), text).strip().rstrip(".")
-    return text if len(text) <= 600 else f"{text[:300]} … {text[-300:]}"

@@ -12,8 +12,9 @@ from functools import partial
 import pyarrow as pa
 from lance.file import LanceFileReader
 
+from ..failures import Missing
 from ..model import Commit
-from ..storage import Missing, Storage
+from ..storage import Storage
 from . import packed
 from .contract import Contract, parse_contract
 from .stamp import decoding, surprise

@@ -16,7 +16,8 @@ import lance
 from google.protobuf.message import DecodeError
 
 from ..errors import Gap, Halt, Reason, corrupt
-from ..storage import Missing, Storage, normalize
+from ..failures import Missing
+from ..storage import Storage, normalize
 from . import protos
 from .fragment import Bases, Fragment
 from .handles import open_handle

@@ -12,8 +12,9 @@ import pyarrow as pa
 from pyroaring import FrozenBitMap
 
 from ..errors import corrupt
+from ..failures import Missing
 from ..model import Cost
-from ..storage import Missing, Storage
+from ..storage import Storage
 from . import protos
 
 #: Where a version keeps its files: base id -> (path, whether it is a dataset's root). None is its own.

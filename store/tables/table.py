@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from pyroaring import FrozenBitMap
 
 from ..errors import Gap, Halt, Reason, corrupt
+from ..failures import Missing
 from ..model import BLOB, Column, Cost, Table, Type, holds_blobs
-from ..storage import Missing
 from . import blobs
 from .dataset import Version
 from .fragment import Fragment

@@ -8,7 +8,8 @@ import pytest
 
 from omnifeed.store import open_source, storage
 from omnifeed.store.errors import Halt, NoSource, Reason, Unreachable, UsageError
-from omnifeed.store.storage import Missing, Storage
+from omnifeed.store.failures import Missing
+from omnifeed.store.storage import Storage
 from omnifeed.store.tables.dataset import Dataset
 from tests.support.http_proxy import Stall, Status
 

@@ -1,0 +1,108 @@
+"""Sorts the failures of a disk or an object store into missing, denied, passing and damaged."""
+
+import errno
+import re
+from urllib.parse import unquote, urlsplit
+
+from .errors import Halt, OmnifeedError, Reason, Unreachable, corrupt
+
+# Lance hands over its failures as text only.
+_ANSWER = re.compile(r"Error performing ([A-Z]+) \S+ in [^<]*? non-2xx status code: (\d{3})")
+_ERROR_BODY = re.compile(r"(?:<\?xml[^>]*>\s*)?<Error>\s*<Code>(\w+)</Code>(?:\s*<Message>([^<]*))?.*", re.S)
+_BAD_TOKEN = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")  # S3 sends these with status 400.
+_MISSING = re.compile(r"\bNot ?found\b|No such file", re.IGNORECASE)
+_NO_BUCKET = re.compile(r"Bucket '[^']*' not found")
+_DENIED = re.compile(
+    r"403 Forbidden|401 Unauthorized|AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch"
+    r"|Permission denied|lacked the necessary privileges"
+)
+_REMOTE = re.compile(
+    r"Generic (S3|GCS|MicrosoftAzure|HTTP)|error sending request|Failed to get AWS credentials"
+)
+_PASSING = re.compile(r"timed out|Input/output error|Stale file handle|Too many open files|\d attempts")
+_NO_SCRATCH = re.compile(r"No space left|Disk quota exceeded|File too large|temporary directory")
+_BAD_OPTION = re.compile(r" parse (?!the region)")
+_SOURCE_LINE = re.compile(r",? (location: )?/\S+\.rs:\d+:\d+")
+_PATH = re.compile(r"(?<!\S)(?!\S*Input/output )\S*/\S*")
+
+
+class Missing(OmnifeedError):
+    """A file is not there. Callers decide whether that is a gap or damage."""
+
+
+class NoBucket(Unreachable):
+    """The endpoint does not know the bucket, which says nothing about the files in it."""
+
+
+class Misdirected(Halt):
+    """The region or the endpoint is wrong. In mid-read, a `UsageError` would be blamed on a key or a view."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Reason.SETTINGS, message)
+
+
+def translate(error: BaseException, what: str, root: str) -> OmnifeedError:
+    """Goes by the HTTP status or the error number, and only without either by the words."""
+    whole = _SOURCE_LINE.sub("", str(error))
+    text = describe(error)
+    answer, body = _ANSWER.search(whole), _ERROR_BODY.search(whole)
+    status, code = int(answer[2]) if answer else None, body[1] if body else None
+    number = getattr(error, "errno", None)
+    words = "" if status or number else _without_paths(whole, root)
+
+    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS) or _NO_SCRATCH.search(words):
+        return Halt(Reason.SCRATCH, f"Cannot write to the scratch folder: {text}. Give TMPDIR room.")
+    if number == errno.EACCES or status in (401, 403) or code in _BAD_TOKEN or _DENIED.search(words):
+        return Halt(
+            Reason.DENIED,
+            f"The storage refused to let omnifeed read {what}: {text}. "
+            "Check the credentials, and grant them reading and listing.",
+        )
+    if code == "AuthorizationHeaderMalformed" or "redirect without LOCATION" in words:
+        return Misdirected(f"Cannot read {what}: {text}. Check aws_region in source.storage_options.")
+    if "HTTP error: builder error" in words:
+        return Misdirected(
+            f"Cannot read {what}: {text}. Check aws_endpoint in source.storage_options; "
+            "one that starts with http:// needs allow_http: true."
+        )
+    # Listing a folder that is not there succeeds, so a 404 is about the bucket, or comes from a gateway.
+    unlisted = status == 404 and "Error performing list request" in whole and code != "NoSuchKey"
+    if unlisted or code == "NoSuchBucket" or _NO_BUCKET.search(words):
+        return NoBucket(f"Cannot find the bucket of {what}: {text}. Check the path and the endpoint.")
+    remote = _REMOTE.search(words)  # Such a failure may well be a credentials file that was not found.
+    if number in (errno.ENOENT, errno.ENOTDIR) or status == 404 or (not remote and _MISSING.search(words)):
+        return Missing(f"A file of {what} is missing: {text}")
+    if "cannot be read by this version of Lance" in words:
+        return Halt(
+            Reason.UNKNOWN_FORMAT, f"A newer Lance wrote {what}: {text}. Upgrade omnifeed and pylance."
+        )
+    if status != 416 and (status or number or remote or _PASSING.search(words)):
+        return Unreachable(f"Cannot read {what}: {text}. Check the storage, then try again.")
+    return corrupt(f"Cannot decode {what}: {text}")
+
+
+def hides_its_cause(error: BaseException) -> bool:
+    """Status 400 has several causes, and the answer to a HEAD has no body to say which."""
+    answer = _ANSWER.search(str(error))
+    return answer is not None and answer.groups() == ("HEAD", "400")
+
+
+def is_about_options(error: BaseException, root: str) -> bool:
+    """Whether a failure to make a client comes from its settings, and not from the network."""
+    words = _without_paths(str(error), root)
+    return bool(_BAD_OPTION.search(words)) or not (_REMOTE.search(words) or _PASSING.search(words))
+
+
+def _without_paths(text: str, root: str) -> str:
+    """Paths are users' text: a table may be called `not found` or `login_attempts`."""
+    folder = unquote(urlsplit(root).path) if "://" in root else root
+    if " " in folder:
+        text = text.replace(folder.lstrip("/"), "/")
+    return _PATH.sub("", text)
+
+
+def describe(error: BaseException) -> str:
+    """The rest of S3's error body can quote the request, with its session token."""
+    text = _SOURCE_LINE.sub("", str(error))
+    text = _ERROR_BODY.sub(lambda body: ": ".join(filter(None, body.groups())), text).strip().rstrip(".")
+    return text if len(text) <= 600 else f"{text[:300]} … {text[-300:]}"
