@@ -1,5 +1,6 @@
 """Building text a column at a time, with no Python object per cell."""
 
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 
@@ -14,8 +15,8 @@ Part = str | pa.Array
 
 _CAST, _TO_TEXT = pc.get_function("cast"), pc.CastOptions(TEXT)  # Made once: that is most of a small cast.
 _SHORT_ESCAPES = {8: "\\b", 9: "\\t", 10: "\\n", 12: "\\f", 13: "\\r", 34: '\\"', 92: "\\\\"}
-_SPECIAL = np.zeros(256, bool)
-_SPECIAL[[*range(32), 34, 92]] = True
+_SPECIAL = re.compile(rb'[\x00-\x1f"\\]')
+_FEW_BYTES = 4096
 
 
 @lru_cache(maxsize=1024)
@@ -43,9 +44,11 @@ def escape(strings: pa.Array) -> pa.Array:
     _, offsets, data = strings.buffers()
     if data is None or not len(strings):
         return strings
+    if data.size <= _FEW_BYTES and not _SPECIAL.search(data):
+        return strings
     bounds = np.frombuffer(offsets, np.int64, len(strings) + 1, strings.offset * 8)
     used = np.frombuffer(data, np.uint8, bounds[-1] - bounds[0], bounds[0])
-    special = _SPECIAL[used] if len(used) < 4096 else (used < 32) | (used == 34) | (used == 92)
+    special = (used < 32) | (used == 34) | (used == 92)
     if special.any():
         # The backslash is the greatest of them, so it is doubled before others bring in their own.
         for byte in np.unique(used[special])[::-1].tolist():

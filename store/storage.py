@@ -16,7 +16,7 @@ from lance.file import LanceFileSession
 
 from .errors import OmnifeedError, Unreachable, UsageError
 from .failures import Missing, describe, hides_its_cause, is_about_options, translate
-from .kept import Kept
+from .kept import kept_readers, kept_rows
 
 # Lance would retry for minutes in silence. The connector retries too, and says so.
 # OBJECT_STORE_CLIENT_MAX_RETRIES and OBJECT_STORE_CLIENT_RETRY_TIMEOUT override these inside Lance.
@@ -52,7 +52,7 @@ class Storage:
         self.session = lance.Session(
             index_cache_size_bytes=_CACHE_BYTES, metadata_cache_size_bytes=_CACHE_BYTES
         )
-        self.kept = Kept()
+        self.rows, self.readers = kept_rows(), kept_readers()
         # Lance drops a connection pool with the last handle that uses it.
         self.last_handle: object = None
         self._buckets: dict[str, LanceFileSession] = {}

@@ -32,17 +32,9 @@ def open_handle(
     return handle
 
 
-def take_addresses(
-    handle: lance.LanceDataset, addresses: NDArray[np.uint64], columns: list[str], *, blobs: bool
-) -> pa.Table:
+def take_addresses(handle: lance.LanceDataset, addresses: list[int], columns: list[str]) -> pa.Table:
     """Rows by address. The handle must be without stable row ids, or Lance takes these for ids."""
-    first = int(addresses[0])
-    run = len(addresses) == 1 or (np.diff(addresses) == 1).all()
-    # A fragment plans less than the dataset does, but gives no descriptors of blobs.
-    if run and not blobs and (fragment := handle.get_fragment(first >> 32)):
-        offset = first & 0xFFFFFFFF
-        return fragment.take(list(range(offset, offset + len(addresses))), columns)
-    return handle._take_rows(addresses.tolist(), columns=columns)
+    return handle._take_rows(addresses, columns=columns)
 
 
 def decode_row_ids(inline: bytes) -> NDArray[np.uint64]:

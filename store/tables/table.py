@@ -11,6 +11,7 @@ import lance
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from lance.fragment import FragmentSession
 from numpy.typing import NDArray
 from pyroaring import FrozenBitMap
 
@@ -53,7 +54,7 @@ class LanceTable(Table):
         self.rows = version.rows  # pyright: ignore[reportIncompatibleVariableOverride]
         self.label = f"{type.name} at version {version.number}"
         self.remote = version.dataset.storage.remote
-        self._fields, self._kept = fields, version.dataset.storage.kept
+        self._fields, self._storage = fields, version.dataset.storage
 
     @classmethod
     def as_stored(cls, type: Type, version: Version) -> LanceTable:
@@ -108,7 +109,7 @@ class LanceTable(Table):
         owners, unread = addresses >> np.uint64(32), np.ones(len(addresses), bool)
         for id in _fragment_ids(addresses):
             fragment = self.version.fragment(id)
-            if (whole := self._kept.get(self._kept_as(fragment, columns))) is not None:
+            if (whole := self._storage.rows.get(self._kept_as(fragment, columns))) is not None:
                 places.append(here := np.flatnonzero(owners == id))
                 pieces.append(whole.take(addresses[here] & np.uint64(0xFFFFFFFF)))
                 unread[here] = False
@@ -139,7 +140,7 @@ class LanceTable(Table):
             rows = self._fetch(addresses, columns, cost)
             if len(fragments) == 1:
                 # What one commit wrote is likely to be the before images of another.
-                self._kept.put(self._kept_as(fragments[0], columns), rows)
+                self._storage.rows.put(self._kept_as(fragments[0], columns), rows)
             yield addresses, rows
             return
         with self._reading():
@@ -243,15 +244,40 @@ class LanceTable(Table):
         self, addresses: Addresses, columns: Sequence[Column], cost: Cost
     ) -> tuple[lance.LanceDataset, pa.Table]:
         fragments = [self.version.fragment(id) for id in _fragment_ids(addresses)]
-        handle = self.version.open_bare(fragments, deletions=False)
         aliases = self._aliases(columns)
-        if not aliases:
-            return handle, pa.table({})
-        stored = take_addresses(handle, addresses, aliases, blobs=any(holds_blobs(c.type) for c in columns))
+        is_run = len(addresses) == 1 or (np.diff(addresses) == 1).all()
+        if aliases and is_run and not any(holds_blobs(column.type) for column in columns):
+            handle, stored = self._take_run(
+                fragments[0], int(addresses[0]) & 0xFFFFFFFF, len(addresses), columns
+            )
+        else:
+            handle = self.version.open_bare(fragments, deletions=False)
+            if not aliases:
+                return handle, pa.table({})
+            stored = take_addresses(handle, addresses.tolist(), aliases)
         charge(handle, cost)
         if stored.num_rows != len(addresses):
             raise self._miscounted()
         return handle, stored
+
+    def _take_run(
+        self, fragment: Fragment, start: int, count: int, columns: Sequence[Column]
+    ) -> tuple[lance.LanceDataset, pa.Table]:
+        """A fragment's reader plans less than the dataset does, and stays open for the rest of its rows."""
+        aliases = self._aliases(columns)
+        key = count < fragment.physical_rows and (self._kept_as(fragment, columns), *aliases)
+        # It is put back only if it works, since a file on a network volume can go stale for good.
+        handle, reader = self._storage.readers.pop(key) or self._open_reader(fragment, aliases)
+        stored = reader.take(list(range(start, start + count)))
+        if key:
+            self._storage.readers.put(key, (handle, reader))
+        return handle, stored
+
+    def _open_reader(
+        self, fragment: Fragment, aliases: list[str]
+    ) -> tuple[lance.LanceDataset, FragmentSession]:
+        handle = self.version.open_bare([fragment], deletions=False)
+        return handle, lance.LanceFragment(handle, fragment.id).open_session(aliases)
 
     def _kept_as(self, fragment: Fragment, columns: Sequence[Column]) -> Hashable:
         fields = [self._fields.get(column.name) for column in columns]

@@ -8,7 +8,7 @@ import pytest
 from omnifeed.feed.emit import Op, Reading
 from omnifeed.feed.interval import diff_tables, table_rows
 from omnifeed.store import Halt, open_source
-from omnifeed.store.kept import Kept
+from omnifeed.store.kept import kept_rows
 from omnifeed.store.model import Cost
 from tests.support.writer import GraphWriter
 
@@ -86,7 +86,7 @@ def test_rows_that_a_commit_wrote_are_not_read_again_when_a_later_one_changes_th
 
 
 def test_kept_rows_stay_within_their_budget():
-    kept, rows = Kept(), pa.table({"n": np.zeros(1 << 17, np.int64)})
+    kept, rows = kept_rows(), pa.table({"n": np.zeros(1 << 17, np.int64)})
     for key in range(100):
         kept.put(key, rows)
     held = [key for key in range(100) if kept.get(key) is not None]
