@@ -12,7 +12,8 @@ from pyroaring import AbstractBitMap, BitMap
 
 from ..store.model import Column, Cost, holds_blobs
 from ..store.tables.fragment import Fragment
-from ..store.tables.table import Addresses, LanceTable
+from ..store.tables.table import LanceTable
+from ..store.tables.taking import Addresses
 from .candidates import Candidates, bitmap, offsets_of
 from .emit import CHANGE_OPS, Reading
 from .keys import order_keys, repeated_key

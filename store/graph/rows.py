@@ -26,8 +26,11 @@ def read_rows(manifest: Version, fragments: Sequence[Fragment], names: Collectio
             continue
         found = {fragment: kept.get(fragment.layout) for fragment in group}
         if unread := [fragment for fragment in group if found[fragment] is None]:
-            addresses, batches = zip(*table.scan(unread, columns, Cost()), strict=True)
+            # A lone file is read quickest with all its columns.
+            scanned = table.scan(unread, table.columns if len(unread) == 1 else columns, Cost())
+            addresses, batches = zip(*scanned, strict=True)
             rows = batches[0] if len(batches) == 1 else pa.concat_tables(batches).combine_chunks()
+            rows = rows.select([column.name for column in columns])
             starts = np.concatenate(addresses).searchsorted(np.array([f.id << 32 for f in unread], np.uint64))
             for fragment, start in zip(unread, starts.tolist(), strict=True):
                 found[fragment] = own = rows if len(unread) == 1 else rows.slice(start, fragment.rows)

@@ -88,6 +88,15 @@ class Fragment:
                 return file.size, len(file.fields)
         return 0, 1
 
+    def sole_file(self, fields: Sequence[int]) -> tuple[str, int] | None:
+        """The path and size of the only file, if it holds no other fields than these, and in this order."""
+        if len(self._proto.files) != 1 or self.has_overlays:
+            return None
+        (file,), ahead = self._proto.files, iter(fields)
+        indices = [index for index in file.column_indices if index >= 0]
+        in_order = indices and indices == list(range(len(indices))) and all(id in ahead for id in file.fields)
+        return (self.files[0], file.size) if in_order else None
+
     def deleted(self, storage: Storage, cost: Cost) -> FrozenBitMap:
         """The offsets of the deleted rows."""
         if self._deleted is None:

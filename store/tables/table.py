@@ -11,7 +11,6 @@ import lance
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from lance.fragment import FragmentSession
 from numpy.typing import NDArray
 from pyroaring import FrozenBitMap
 
@@ -21,18 +20,16 @@ from ..model import BLOB, Column, Cost, Table, Type, holds_blobs
 from . import blobs
 from .dataset import Version
 from .fragment import Fragment
-from .handles import charge, decode_row_ids, take_addresses
+from .handles import charge, decode_row_ids
+from .lookup import look_up
 from .schema import Field
+from .taking import Addresses, fragment_ids, take_stored
 from .values import handed_over
-
-#: A row's address is its fragment's id in the high half and its offset in the low half.
-Addresses = NDArray[np.uint64]
+from .whole_file import read_whole_file
 
 _FEW_ROWS = 256
 _BATCH_ROWS = 32_768
 _BATCH_BYTES = 4 << 20
-_FILTER_VALUES = 2048
-_ROWS_PER_PROBE = 200  # Scanning about this many keys costs as much as looking one up.
 _COLUMN_OVERHEAD = 400
 _CLEANUP_WAITS = (0.0, 0.5, 1.5)
 
@@ -107,7 +104,7 @@ class LanceTable(Table):
         pieces: list[pa.Table] = []
         places: list[NDArray[np.int64]] = []
         owners, unread = addresses >> np.uint64(32), np.ones(len(addresses), bool)
-        for id in _fragment_ids(addresses):
+        for id in fragment_ids(addresses):
             fragment = self.version.fragment(id)
             if (whole := self._storage.rows.get(self._kept_as(fragment, columns))) is not None:
                 places.append(here := np.flatnonzero(owners == id))
@@ -121,11 +118,6 @@ class LanceTable(Table):
         rows, order = pa.concat_tables(pieces), np.concatenate(places)
         return rows if (np.diff(order) == 1).all() else rows.take(order.argsort())
 
-    def _fetch(self, addresses: Addresses, columns: Sequence[Column], cost: Cost) -> pa.Table:
-        with self._reading():
-            handle, stored = self._take_stored(addresses, columns, cost)
-            return self._finish(handle, stored, addresses, columns, cost)
-
     def scan(
         self, fragments: Sequence[Fragment], columns: Sequence[Column], cost: Cost
     ) -> Iterator[tuple[Addresses, pa.Table]]:
@@ -137,11 +129,10 @@ class LanceTable(Table):
         if few and not any(fragment.deletion_file for fragment in fragments):
             # Planning a scan takes longer than reading a few rows.
             addresses = np.concatenate([np.arange(f.rows, dtype=np.uint64) + (f.id << 32) for f in fragments])
-            rows = self._fetch(addresses, columns, cost)
-            if len(fragments) == 1:
-                # What one commit wrote is likely to be the before images of another.
-                self._storage.rows.put(self._kept_as(fragments[0], columns), rows)
-            yield addresses, rows
+            if len(fragments) == 1 and not any(holds_blobs(column.type) for column in columns):
+                yield addresses, self._whole(fragments[0], addresses, columns, cost)
+            else:
+                yield addresses, self._fetch(addresses, columns, cost)
             return
         with self._reading():
             handle = self.version.open_bare(fragments, deletions=True)
@@ -183,7 +174,8 @@ class LanceTable(Table):
             return
         cost.lookups += 1
         wanted = list(dict.fromkeys([by, *columns]))
-        found = self._look_up(by, values, cost)
+        field = self._fields.get(by.name)
+        found = look_up(self.version, field, values, cost) if field else None
         if found is not None:
             for start in range(0, len(found), _BATCH_ROWS):
                 addresses = found[start : start + _BATCH_ROWS]
@@ -196,32 +188,23 @@ class LanceTable(Table):
             if hits.any():
                 yield addresses[hits], rows.filter(hits)
 
-    def _look_up(self, by: Column, values: pa.Array, cost: Cost) -> Addresses | None:
-        """The addresses by way of an index, or None where a scan must do or is quicker."""
-        field = self._fields.get(by.name)
-        many = len(values) > max(_FILTER_VALUES, self.rows // _ROWS_PER_PROBE)
-        if field is None or many or not field.name.isidentifier():
-            return None
-        found: list[Addresses] = []
-        try:
-            with self.version.dataset.storage.translating(self.label):
-                handle = self.version.whole
-                indexed = [
-                    i.num_rows_indexed for i in handle.describe_indices() if i.fields == [field.ids[0]]
-                ]
-                if not indexed:
-                    return None
-                for start in range(0, len(values), _FILTER_VALUES):
-                    # An expression, not SQL: the values are users' text.
-                    among = pc.field(field.name).isin(values[start : start + _FILTER_VALUES])
-                    found.append(
-                        handle.to_table(columns=[], filter=among, with_row_address=True)[0].to_numpy()
-                    )
-                    cost.rows += max(self.rows - max(indexed), 0)
-        except (Halt, Missing):
-            return None  # An index can break while the data is sound, as after compacting a branch.
-        charge(handle, cost)
-        return np.sort(np.concatenate(found))
+    def _whole(
+        self, fragment: Fragment, addresses: Addresses, columns: Sequence[Column], cost: Cost
+    ) -> pa.Table:
+        """All the rows of a small fragment. They are kept, as the likely before images of a later commit."""
+        aliases = self._aliases(columns)
+        every = len(aliases) == len(columns) == len(self.version.fields)  # What is hidden is never read.
+        if every and (stored := read_whole_file(self.version, fragment, cost)):
+            rows = pa.Table.from_arrays([stored[alias] for alias in aliases], [c.name for c in columns])
+        else:
+            rows = self._fetch(addresses, columns, cost)
+        self._storage.rows.put(self._kept_as(fragment, columns), rows)
+        return rows
+
+    def _fetch(self, addresses: Addresses, columns: Sequence[Column], cost: Cost) -> pa.Table:
+        with self._reading():
+            handle, stored = self._take_stored(addresses, columns, cost)
+            return self._finish(handle, stored, addresses, columns, cost)
 
     def _batches(
         self, handle: lance.LanceDataset, columns: Sequence[Column], fragments_ahead: int
@@ -243,41 +226,12 @@ class LanceTable(Table):
     def _take_stored(
         self, addresses: Addresses, columns: Sequence[Column], cost: Cost
     ) -> tuple[lance.LanceDataset, pa.Table]:
-        fragments = [self.version.fragment(id) for id in _fragment_ids(addresses)]
-        aliases = self._aliases(columns)
-        is_run = len(addresses) == 1 or (np.diff(addresses) == 1).all()
-        if aliases and is_run and not any(holds_blobs(column.type) for column in columns):
-            handle, stored = self._take_run(
-                fragments[0], int(addresses[0]) & 0xFFFFFFFF, len(addresses), columns
-            )
-        else:
-            handle = self.version.open_bare(fragments, deletions=False)
-            if not aliases:
-                return handle, pa.table({})
-            stored = take_addresses(handle, addresses.tolist(), aliases)
+        fields = [self._fields[column.name] for column in columns if column.name in self._fields]
+        handle, stored = take_stored(self.version, addresses, fields)
         charge(handle, cost)
-        if stored.num_rows != len(addresses):
+        if fields and stored.num_rows != len(addresses):
             raise self._miscounted()
         return handle, stored
-
-    def _take_run(
-        self, fragment: Fragment, start: int, count: int, columns: Sequence[Column]
-    ) -> tuple[lance.LanceDataset, pa.Table]:
-        """A fragment's reader plans less than the dataset does, and stays open for the rest of its rows."""
-        aliases = self._aliases(columns)
-        key = count < fragment.physical_rows and (self._kept_as(fragment, columns), *aliases)
-        # It is put back only if it works, since a file on a network volume can go stale for good.
-        handle, reader = self._storage.readers.pop(key) or self._open_reader(fragment, aliases)
-        stored = reader.take(list(range(start, start + count)))
-        if key:
-            self._storage.readers.put(key, (handle, reader))
-        return handle, stored
-
-    def _open_reader(
-        self, fragment: Fragment, aliases: list[str]
-    ) -> tuple[lance.LanceDataset, FragmentSession]:
-        handle = self.version.open_bare([fragment], deletions=False)
-        return handle, lance.LanceFragment(handle, fragment.id).open_session(aliases)
 
     def _kept_as(self, fragment: Fragment, columns: Sequence[Column]) -> Hashable:
         fields = [self._fields.get(column.name) for column in columns]
@@ -312,8 +266,8 @@ class LanceTable(Table):
 
     def _row_ids(self, addresses: Addresses) -> pa.Array:
         ids = np.empty(len(addresses), np.uint64)
-        fragment_ids = addresses >> np.uint64(32)
-        for id in np.unique(fragment_ids).tolist():
+        owners = addresses >> np.uint64(32)
+        for id in fragment_ids(addresses):
             inline = self.version.fragment(id).row_ids
             if not inline:
                 raise Halt(
@@ -321,7 +275,7 @@ class LanceTable(Table):
                     f"{self.label} keeps its row ids outside the manifest. Name key columns in source.key.",
                 )
             sequence = decode_row_ids(inline)
-            here = fragment_ids == id
+            here = owners == id
             ids[here] = sequence[addresses[here] & np.uint64(0xFFFFFFFF)]
         return pa.array(ids)
 
@@ -347,10 +301,6 @@ class LanceTable(Table):
                 if again is None or again.fingerprint != version.fingerprint:
                     raise Gap(f"A cleanup removed {version.label} while it was being read.") from missing
             raise corrupt(str(missing)) from missing
-
-
-def _fragment_ids(addresses: Addresses) -> list[int]:
-    return np.unique(addresses >> np.uint64(32)).tolist() if len(addresses) > 1 else [int(addresses[0]) >> 32]
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,38 @@
+"""Finds rows by value through a table's own index."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..errors import Halt
+from ..failures import Missing
+from ..model import Cost
+from .dataset import Version
+from .handles import charge
+from .schema import Field
+from .taking import Addresses
+
+_FILTER_VALUES = 2048
+_ROWS_PER_PROBE = 200  # Scanning about this many keys costs as much as looking one up.
+
+
+def look_up(version: Version, field: Field, values: pa.Array, cost: Cost) -> Addresses | None:
+    """The addresses of the rows with these values, or None where a scan must do or is quicker."""
+    if len(values) > max(_FILTER_VALUES, version.rows // _ROWS_PER_PROBE) or not field.name.isidentifier():
+        return None
+    found: list[Addresses] = []
+    try:
+        with version.dataset.storage.translating(version.label):
+            handle = version.whole
+            indexed = [i.num_rows_indexed for i in handle.describe_indices() if i.fields == [field.ids[0]]]
+            if not indexed:
+                return None
+            for start in range(0, len(values), _FILTER_VALUES):
+                # An expression, not SQL: the values are users' text.
+                among = pc.field(field.name).isin(values[start : start + _FILTER_VALUES])
+                found.append(handle.to_table(columns=[], filter=among, with_row_address=True)[0].to_numpy())
+                cost.rows += max(version.rows - max(indexed), 0)
+    except (Halt, Missing):
+        return None  # An index can break while the data is sound, as after compacting a branch.
+    charge(handle, cost)
+    return np.sort(np.concatenate(found))

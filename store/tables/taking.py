@@ -1,0 +1,59 @@
+"""Takes stored values by address, in whichever way Lance is quickest at."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import lance
+import numpy as np
+import pyarrow as pa
+from lance.fragment import FragmentSession
+from numpy.typing import NDArray
+
+from ..model import holds_blobs
+from .dataset import Version
+from .fragment import Fragment
+from .handles import take_addresses
+from .schema import Field
+
+#: A row's address is its fragment's id in the high half and its offset in the low half.
+Addresses = NDArray[np.uint64]
+
+
+def take_stored(
+    version: Version, addresses: Addresses, fields: Sequence[Field]
+) -> tuple[lance.LanceDataset, pa.Table]:
+    """The values under their aliases, with descriptors for blobs, and the handle that read them."""
+    fragments = [version.fragment(id) for id in fragment_ids(addresses)]
+    is_run = len(addresses) == 1 or (np.diff(addresses) == 1).all()
+    if fields and is_run and not any(holds_blobs(field.type) for field in fields):
+        start = int(addresses[0]) & 0xFFFFFFFF
+        return _take_run(version, fragments[0], range(start, start + len(addresses)), fields)
+    handle = version.open_bare(fragments, deletions=False)
+    aliases = [field.alias for field in fields]
+    return handle, take_addresses(handle, addresses.tolist(), aliases) if aliases else pa.table({})
+
+
+def fragment_ids(addresses: Addresses) -> list[int]:
+    return np.unique(addresses >> np.uint64(32)).tolist() if len(addresses) > 1 else [int(addresses[0]) >> 32]
+
+
+def _take_run(
+    version: Version, fragment: Fragment, offsets: range, fields: Sequence[Field]
+) -> tuple[lance.LanceDataset, pa.Table]:
+    """A fragment's reader plans less than the dataset does, and stays open for the rest of its rows."""
+    readers = version.dataset.storage.readers
+    key = fragment.files, *((field.alias, field.type, fragment.storage(field.ids)) for field in fields)
+    # It is put back only if it works, since a file on a network volume can go stale for good.
+    handle, reader = readers.pop(key) or _open(version, fragment, fields)
+    stored = reader.take(list(offsets))
+    if len(offsets) < fragment.physical_rows:
+        readers.put(key, (handle, reader))
+    return handle, stored
+
+
+def _open(
+    version: Version, fragment: Fragment, fields: Sequence[Field]
+) -> tuple[lance.LanceDataset, FragmentSession]:
+    handle = version.open_bare([fragment], deletions=False)
+    return handle, lance.LanceFragment(handle, fragment.id).open_session([field.alias for field in fields])

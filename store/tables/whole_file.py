@@ -1,0 +1,31 @@
+"""Reads a small fragment straight from its file, which takes two thirds of the time that a dataset does."""
+
+from contextlib import suppress
+
+import pyarrow as pa
+from lance.file import LanceFileReader
+
+from ..errors import OmnifeedError
+from ..model import Cost, holds_blobs
+from .dataset import Version
+from .fragment import Fragment
+
+
+def read_whole_file(version: Version, fragment: Fragment, cost: Cost) -> dict[str, pa.ChunkedArray] | None:
+    """Every physical row of each of the version's fields, by its alias.
+
+    None unless one file on a disk holds exactly those, as is usual for what a commit has just written. A dataset
+    then reads it, or tells what is wrong. In object storage it needs one request less, as it knows the file's size.
+    """
+    storage, fields = version.dataset.storage, version.fields
+    file = fragment.sole_file([id for field in fields for id in field.ids])
+    if file is None or "://" in file[0] or any(holds_blobs(field.type) for field in fields):
+        return None
+    with suppress(OmnifeedError), storage.translating(version.label):
+        rows = LanceFileReader(file[0]).read_all(batch_size=fragment.physical_rows).to_table()
+        cost.reads += 1
+        cost.bytes += file[1]
+        if rows.num_rows == fragment.physical_rows and rows.schema.types == [field.type for field in fields]:
+            rows.validate(full=True)
+            return {field.alias: values for field, values in zip(fields, rows.columns, strict=True)}
+    return None
