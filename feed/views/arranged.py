@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ...store.model import Column, Cost, Snapshot
-from ...store.tables.table import Addresses, LanceTable
+from ...store.tables.table import LanceTable
+from ...store.tables.taking import Addresses
 from ..snapshots import open_rows
 from .plan import View
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ...store.model import Column, Cost, Role, Snapshot
-from ...store.tables.table import Addresses
+from ...store.tables.taking import Addresses
 from ..emit import Emit, Op, Reading
 from ..equality import Mask, pair_columns
 from ..images import Images, ops_of, runs, same_key, to_emits

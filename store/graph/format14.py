@@ -17,7 +17,8 @@ import pyarrow.compute as pc
 
 from ..model import Commit, Cost
 from ..tables.dataset import Version
-from ..tables.table import Addresses, LanceTable
+from ..tables.table import LanceTable
+from ..tables.taking import Addresses
 from . import packed
 from .contract import Contract, parse_contract
 from .history import History

@@ -81,8 +81,7 @@ def test_rows_that_a_commit_wrote_are_not_read_again_when_a_later_one_changes_th
     (emit,) = diff_tables(tables[3], tables[4], Reading(), warm).emits
     cold, _ = cost_of(graph, commits[3], commits[4])
     assert emit.before.to_pylist() == [{"id": ids([n])[0], "age": n} for n in range(0, 4000, 100)]
-    deletion_files = 4
-    assert 0 < warm.reads - deletion_files <= (cold.reads - deletion_files) / 2
+    assert 0 < warm.bytes < 0.6 * cold.bytes
 
 
 def test_kept_rows_stay_within_their_budget():

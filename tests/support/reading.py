@@ -5,6 +5,7 @@ from itertools import pairwise
 from omnifeed import feed
 from omnifeed.store.storage import Storage
 from omnifeed.store.tables.dataset import Version
+from omnifeed.store.tables.whole_file import read_whole_file
 
 
 def outline(source, after=None):
@@ -45,7 +46,14 @@ class Spy:
                 self.scans.append(len(fragments))
             return open_bare(version, fragments, **options)
 
+        def reading(version, *arguments):
+            rows = read_whole_file(version, *arguments)
+            if rows and "__manifest" in version.dataset.root:
+                self.scans.append(1)
+            return rows
+
         monkeypatch.setattr(Version, "open_bare", scanning)
+        monkeypatch.setattr("omnifeed.store.tables.table.read_whole_file", reading)
 
     def clear(self):
         self.calls.clear()

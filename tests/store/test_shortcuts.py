@@ -1,0 +1,95 @@
+"""The quick ways to a few rows: that they are taken, and that they give what a dataset would."""
+
+import lance
+import pyarrow as pa
+import pytest
+from lance import LanceOperation as Operation
+from lance.fragment import FragmentMetadata
+
+from omnifeed import feed
+from omnifeed.store import open_source
+from omnifeed.store.model import Cost
+from omnifeed.store.tables import dataset as datasets
+from omnifeed.store.tables.whole_file import read_whole_file
+from tests.support.tables import commit, data_file, merge, write
+from tests.support.writer import GraphWriter
+
+ROWS = {"id": [1, 2], "a": [10, 20], "b": [30, 40]}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "t.lance"
+
+
+def head(source):
+    return source.snapshot(source.head())
+
+
+def test_a_running_reader_opens_no_dataset_for_a_one_row_update(tmp_path, monkeypatch):
+    graph = GraphWriter(tmp_path / "g.omni", {"Person": {"age": pa.int64()}})
+    graph.commit(append={"Person": [{"id": f"p{n}", "age": 0} for n in range(1000)]})
+    source, opened = open_source(graph.path), []
+    open_bare = datasets.Version.open_bare
+    monkeypatch.setattr(datasets.Version, "open_bare", lambda *a, **k: opened.append(1) or open_bare(*a, **k))
+    counts, before = [], head(source)
+    for n in range(1, 4):
+        opened.clear()
+        graph.commit(upsert={"Person": [{"id": f"p{n}", "age": n}]})
+        (emit,) = feed.changes(before, before := head(source))
+        assert (emit.before["age"].to_pylist(), emit.after["age"].to_pylist()) == ([0], [n])
+        counts.append(len(opened))
+    assert counts == [1, 0, 0]
+
+
+def swap_names(dataset):
+    for old, new in (("a", "c"), ("b", "a"), ("c", "b")):
+        dataset.alter_columns({"path": old, "name": new})
+
+
+def drop_and_add(dataset):
+    dataset.drop_columns(["b"])
+    dataset.add_columns(pa.field("b", pa.int64()))
+
+
+def append_in_another_order(dataset):
+    dataset.delete("true")
+    file = data_file(dataset, {name: ROWS[name] for name in ("id", "b", "a")})
+    commit(dataset, Operation.Append([FragmentMetadata(0, [file], 2)]))
+
+
+@pytest.mark.parametrize(
+    ("change", "direct"), [(swap_names, True), (drop_and_add, False), (append_in_another_order, False)]
+)
+def test_a_file_is_read_directly_only_if_its_columns_are_the_tables(path, change, direct):
+    change(write(path, ROWS))
+    snapshot = head(open_source(path, key=["id"]))
+    table = snapshot.pin("t").open()
+    (fragment,) = table.fragments
+    assert (read_whole_file(table.version, fragment, Cost()) is not None) == direct
+    (emit,) = feed.rows(snapshot)
+    assert emit.after.to_pylist() == lance.dataset(path).to_table().to_pylist()
+
+
+@pytest.mark.parametrize("count", [2, 50_000], ids=["kept rows", "an open reader"])
+def test_what_is_kept_of_a_fragment_is_not_used_under_other_columns(path, count):
+    write(path, {"id": range(count), "a": [10] * count, "b": [30] * count})
+    source = open_source(path, key=["id"])
+    list(feed.rows(head(source)))
+
+    def before_image(id):
+        before = head(source)
+        merge(path, {name: [id if name == "id" else 0] for name in lance.dataset(path).schema.names})
+        (emit,) = feed.changes(before, head(source))
+        return emit.before.to_pylist()
+
+    assert before_image(0) == [{"id": 0, "a": 10, "b": 30}]
+    swap_names(lance.dataset(path))
+    assert before_image(1) == [{"id": 1, "a": 30, "b": 10}]
+
+
+def test_fragments_that_begin_alike_are_told_apart(path, monkeypatch):
+    monkeypatch.setattr(datasets, "_LEAD", 1)
+    write(path, ROWS).delete("id = 1")
+    source = open_source(path, key=["id"])
+    assert [source.snapshot(c).pin("t").open().rows for c in source.commits()] == [2, 1]
