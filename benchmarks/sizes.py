@@ -31,6 +31,10 @@ class Sizes:
     dense: tuple[int, int, int] = (10_000, 1_000, 200_000)  # People, companies and edges.
     sparse: tuple[int, int, int] = (200_000, 100_000, 20_000)
 
+    def repeated(self):
+        """For a case whose turns vary much: a first one takes fresh memory, and a connection can take half a second."""
+        return replace(self, repeats=3 * self.repeats, allowance=3 * self.allowance)
+
     def thorough(self):
         """For a case whose sides are quick, and close to each other."""
         return replace(self, repeats=3 * self.repeats, allowance=self.allowance / 10)

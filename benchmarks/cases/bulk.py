@@ -2,7 +2,6 @@
 
 import os
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 
 import lance
@@ -54,7 +53,7 @@ def vectors(bench):
         OURS: lambda: timed(Following(graph.path, start="beginning").poll),
         "orjson": partial(timed, bare),
     }
-    rate = rates(race(sides, rows, replace(bench.sizes, repeats=3 * bench.sizes.repeats)), rows)
+    rate = rates(race(sides, rows, bench.sizes.repeated()), rows)
     work = f"Rows with a {people.DIMENSIONS}-float vector"
     yield Row(work, "rows/s", rate[OURS], "orjson on NumPy arrays", rate["orjson"], at_least=0.7)
 

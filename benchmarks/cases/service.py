@@ -37,7 +37,7 @@ def kafka(bench):
         with bench.connector() as chosen:  # This also warms the broker up.
             BareLoop(path, chosen).send(records)
             expect(BARE, _count(chosen), len(records))
-        rate, work = rates(race(sides, len(records), sizes), len(records)), f"{work} into Kafka"
+        rate, work = rates(race(sides, len(records), sizes.repeated()), len(records)), f"{work} into Kafka"
         yield Row(work, "events/s", rate[OURS], BARE, rate[BARE], at_least=0.5, plot=(work, None))
     with bench.connector() as chosen:
         finished = command("run", table, "--once", settings=chosen | {"metrics.listen": None})
