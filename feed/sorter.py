@@ -129,7 +129,7 @@ def _read(run: IO[bytes], size: int) -> Iterator[pa.Table]:
     """In pieces of about that many bytes."""
     batches = iter(pa.ipc.open_stream(run))
     for first in batches:
-        yield pa.Table.from_batches([first, *islice(batches, max(size // first.nbytes - 1, 0))])
+        yield pa.Table.from_batches([first, *islice(batches, max(size // max(first.nbytes, 1) - 1, 0))])
 
 
 def _cut(rows: pa.Table, size: int) -> Iterator[pa.Table]:

@@ -76,6 +76,13 @@ def translate(error: BaseException, what: str, root: str) -> OmnifeedError:
         return Halt(
             Reason.UNKNOWN_FORMAT, f"A newer Lance wrote {what}: {text}. Upgrade omnifeed and pylance."
         )
+    if "Offset overflow" in words:
+        return Halt(
+            Reason.LIMIT,
+            f"Neighbouring rows of {what} hold over 2 GiB in one column, far more than a sample of it showed. "
+            "Leave the property out with select.exclude_properties, or shorten those values and pass this "
+            "version with `omnifeed reset --to after:COMMIT --bridge`.",
+        )
     if status != 416 and (status or number or remote or _PASSING.search(words)):
         return Unreachable(f"Cannot read {what}: {text}. Check the storage, then try again.")
     return corrupt(f"Cannot decode {what}: {text}")

@@ -1,15 +1,16 @@
-"""What was read or opened lately. Data files never change, so it never goes out of date."""
+"""What was read or opened lately. Data files never change, so it lasts as long as its table."""
 
 import threading
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
+import lance
 import pyarrow as pa
 from cachetools import LRUCache
 
-_ROWS_BYTES = 32 << 20
-_COLUMN_BYTES = 2048  # What Arrow needs for a column, however short.
+_BYTES = 32 << 20
+_ARRAY_BYTES = 2048  # What Arrow needs for an array, however short.
 _READERS = 8
 
 _Item = TypeVar("_Item")
@@ -35,9 +36,22 @@ class Kept(Generic[_Item]):
             self._items[key] = item
 
 
-def kept_rows() -> Kept[pa.Table]:
-    return Kept(_ROWS_BYTES, lambda rows: rows.nbytes + _COLUMN_BYTES * rows.num_columns)
+class Caches:
+    """What the tables of one source share: Lance's own caches, small fragments' rows, and open readers."""
+
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        """For when a table is made again, since its writer may use the names of its files again too."""
+        self.session = lance.Session(index_cache_size_bytes=_BYTES, metadata_cache_size_bytes=_BYTES)
+        self.rows = Kept[pa.Table](_BYTES, _size)
+        self.readers = Kept[Any](_READERS, lambda _: 1)
 
 
-def kept_readers() -> Kept[Any]:
-    return Kept(_READERS, lambda _: 1)
+def _size(rows: pa.Table) -> int:
+    return rows.nbytes + _ARRAY_BYTES * sum(map(_arrays, rows.schema.types))
+
+
+def _arrays(type: pa.DataType) -> int:
+    return 1 + sum(_arrays(type.field(at).type) for at in range(type.num_fields))

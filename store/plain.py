@@ -68,6 +68,8 @@ class PlainTable(Source):
                 version, continues = self._tip.advance()
                 if not continues:  # What is cached may belong to an earlier life of the table.
                     self._tip.dataset.forget()
+                    if self._head:
+                        self._storage.caches.renew()
                     self._verified, self._later_key = None, (range(0), [])
                 self._head = version and self._commit(version)
                 self.dropped = version is None  # Its folder can outlast it, or be filling again.
@@ -240,6 +242,8 @@ class Folder(Source):
             known = self._tables.get(name)
             if table := known if known and not known.dropped else self._table(name):
                 tables[name] = table
+        if self._tables.keys() - tables.keys():
+            self._storage.caches.renew()
         self._tables = tables
         return tables
 

@@ -11,17 +11,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-import lance
 from lance.file import LanceFileSession
 
 from .errors import OmnifeedError, Unreachable, UsageError
 from .failures import Missing, describe, hides_its_cause, is_about_options, translate
-from .kept import kept_readers, kept_rows
+from .kept import Caches
 
 # Lance would retry for minutes in silence. The connector retries too, and says so.
 # OBJECT_STORE_CLIENT_MAX_RETRIES and OBJECT_STORE_CLIENT_RETRY_TIMEOUT override these inside Lance.
 _RETRIES = {"client_max_retries": "3", "client_retry_timeout": "10"}
-_CACHE_BYTES = 32 << 20
 
 _ENDPOINT = ("aws_endpoint", "aws_endpoint_url", "endpoint", "endpoint_url")
 _KEY_ID = ("aws_access_key_id", "access_key_id")
@@ -49,10 +47,7 @@ class Storage:
         self.root = root
         self.remote = "://" in root
         self.options = _with_defaults(options or {}) if self.remote else None
-        self.session = lance.Session(
-            index_cache_size_bytes=_CACHE_BYTES, metadata_cache_size_bytes=_CACHE_BYTES
-        )
-        self.rows, self.readers = kept_rows(), kept_readers()
+        self.caches = Caches()
         # Lance drops a connection pool with the last handle that uses it.
         self.last_handle: object = None
         self._buckets: dict[str, LanceFileSession] = {}

@@ -42,8 +42,11 @@ def kafka(bench):
     with bench.connector() as chosen:
         finished = command("run", table, "--once", settings=chosen | {"metrics.listen": None})
         expect("omnifeed run", _count(chosen), sizes.snapshot_rows)
+        verified = command("verify", table, settings=chosen)
     work = f"Snapshot of {sizes.snapshot_rows:,} rows into Kafka, peak memory"
     yield Row(work, "MB", finished.peak_mb, under=LIMIT_MB)
+    yield Row("Verifying that topic, peak memory", "MB", verified.peak_mb, under=LIMIT_MB)
+    yield Row("Verifying that topic, time", "s", verified.seconds)
 
 
 def _records(path, start):

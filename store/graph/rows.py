@@ -18,7 +18,7 @@ _BATCH_ROWS = 32_768
 
 def read_rows(manifest: Version, fragments: Sequence[Fragment], names: Collection[str]) -> Iterator[pa.Table]:
     """The live rows, in order. Most fragments hold a few, so they are joined into batches worth a pass of Arrow's."""
-    table, kept = LanceTable.as_stored(MANIFEST, manifest), manifest.dataset.storage.rows
+    table, kept = LanceTable.as_stored(MANIFEST, manifest), manifest.dataset.storage.caches.rows
     columns = [column for column in table.columns if column.name in names]
     for group in _groups(fragments):
         if group[0].rows > _BATCH_ROWS:

@@ -26,7 +26,7 @@ def open_handle(
         version,
         serialized_manifest=manifest,
         storage_options=storage.options,
-        session=storage.session,
+        session=storage.caches.session,
     )
     storage.last_handle = handle
     return handle

@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import cached_property
+from itertools import groupby
 
 import lance
 import numpy as np
@@ -26,11 +27,13 @@ from .schema import Field
 from .taking import Addresses, fragment_ids, take_stored
 from .values import handed_over
 from .whole_file import read_whole_file
+from .widths import fixed_width, guess_width
 
 _FEW_ROWS = 256
 _BATCH_ROWS = 32_768
 _BATCH_BYTES = 4 << 20
-_COLUMN_OVERHEAD = 400
+_UNSAMPLED_ROWS = 1024
+_SAMPLES = 8
 _CLEANUP_WAITS = (0.0, 0.5, 1.5)
 
 
@@ -51,7 +54,8 @@ class LanceTable(Table):
         self.rows = version.rows  # pyright: ignore[reportIncompatibleVariableOverride]
         self.label = f"{type.name} at version {version.number}"
         self.remote = version.dataset.storage.remote
-        self._fields, self._storage = fields, version.dataset.storage
+        self._fields, self._caches = fields, version.dataset.storage.caches
+        self._sampled: dict[Hashable, int] = {}
 
     @classmethod
     def as_stored(cls, type: Type, version: Version) -> LanceTable:
@@ -77,19 +81,18 @@ class LanceTable(Table):
         field = self._fields.get(column.name)
         return field is None or fragment.holds(field.ids)
 
-    def width(self, column: Column) -> int:
-        """A guess at the bytes per value, from the type or else from the size of the largest file."""
-        if (fixed := _fixed_width(column.type)) is not None:
-            return fixed
-        if self._largest is None or column.type == BLOB:
-            return 64
-        size, fields = self._largest.file_of(self._fields[column.name].ids)
-        per_row = (size - fields * _COLUMN_OVERHEAD) // max(self._largest.physical_rows, 1)
-        return max(per_row - sum(_fixed_width(other.type) or 0 for other in self.columns), 16)
+    def width(self, column: Column, fragment: Fragment | None = None) -> int:
+        """A guess at the bytes per value, in that fragment or else in the largest."""
+        field = self._fields.get(column.name)
+        return guess_width(field, fragment or self._largest, self.version.fields) if field else 8
 
     def weigh(self, addresses: Addresses, columns: Sequence[Column], cost: Cost) -> NDArray[np.int64]:
-        """The bytes that `take` would return for each row: exact for blobs, a guess for the rest."""
-        sizes = np.full(len(addresses), sum(map(self.width, columns)), np.int64)
+        """The bytes that `take` would return for each row: exact for blobs, an estimate for the rest."""
+        ids, owners = np.unique(addresses >> np.uint64(32), return_inverse=True)
+        fragments = map(self.version.fragment, ids.tolist())
+        sizes = np.array([self._row_bytes(f, columns, len(addresses), cost) for f in fragments], np.int64)[
+            owners
+        ]
         if (wanted := [c for c in columns if holds_blobs(c.type)]) and len(addresses):
             with self._reading():
                 _, descriptors = self._take_stored(addresses, wanted, cost)
@@ -106,7 +109,7 @@ class LanceTable(Table):
         owners, unread = addresses >> np.uint64(32), np.ones(len(addresses), bool)
         for id in fragment_ids(addresses):
             fragment = self.version.fragment(id)
-            if (whole := self._storage.rows.get(self._kept_as(fragment, columns))) is not None:
+            if (whole := self._caches.rows.get(self._kept_as(fragment, columns))) is not None:
                 places.append(here := np.flatnonzero(owners == id))
                 pieces.append(whole.take(addresses[here] & np.uint64(0xFFFFFFFF)))
                 unread[here] = False
@@ -125,27 +128,19 @@ class LanceTable(Table):
         live = sum(fragment.rows for fragment in fragments)
         if not live:
             return
-        few = live <= _FEW_ROWS or (len(fragments) == 1 and live <= self._batch_rows(columns))
-        if few and not any(fragment.deletion_file for fragment in fragments):
-            # Planning a scan takes longer than reading a few rows.
-            addresses = np.concatenate([np.arange(f.rows, dtype=np.uint64) + (f.id << 32) for f in fragments])
-            if len(fragments) == 1 and not any(holds_blobs(column.type) for column in columns):
-                yield addresses, self._whole(fragments[0], addresses, columns, cost)
-            else:
-                yield addresses, self._fetch(addresses, columns, cost)
+        if live <= _FEW_ROWS and not any(fragment.deletion_file for fragment in fragments):
+            yield self._all_at_once(fragments, columns, cost)
             return
-        with self._reading():
-            handle = self.version.open_bare(fragments, deletions=True)
-            ahead = 2 if live > _FEW_ROWS * len(fragments) else 16
-            for batch in self._batches(handle, columns, ahead):
-                addresses = batch["_rowaddr"].to_numpy()
-                live -= len(addresses)
-                yield (
-                    addresses,
-                    self._finish(handle, pa.Table.from_batches([batch]), addresses, columns, cost),
-                )
-        if live:
-            raise self._miscounted()
+        sized = [
+            (f, self._batch_rows(f, columns, cost)) for f in sorted(fragments, key=lambda f: f.id) if f.rows
+        ]
+        # One scan has one batch size, so fragments with rows of another order of size get their own.
+        for _, run in groupby(sized, lambda pair: pair[1].bit_length() // 3):
+            alike, sizes = zip(*run, strict=True)
+            if len(alike) == 1 and alike[0].rows <= sizes[0] and not alike[0].deletion_file:
+                yield self._all_at_once(alike, columns, cost)
+            else:
+                yield from self._scan(alike, columns, min(sizes), cost)
 
     def scan_some(
         self, fragment: Fragment, offsets: NDArray[np.uint32], columns: Sequence[Column], cost: Cost
@@ -156,7 +151,7 @@ class LanceTable(Table):
         start = 0
         with self._reading():
             handle = self.version.open_bare([fragment], deletions=False)
-            for batch in self._batches(handle, columns, 1):
+            for batch in self._batches(handle, columns, self._batch_rows(fragment, columns, cost), 1):
                 keep, start = wanted[start : start + batch.num_rows], start + batch.num_rows
                 if len(keep) == batch.num_rows and keep.any():
                     rows = pa.Table.from_batches([batch if keep.all() else batch.filter(keep)])
@@ -188,18 +183,37 @@ class LanceTable(Table):
             if hits.any():
                 yield addresses[hits], rows.filter(hits)
 
-    def _whole(
-        self, fragment: Fragment, addresses: Addresses, columns: Sequence[Column], cost: Cost
-    ) -> pa.Table:
-        """All the rows of a small fragment. They are kept, as the likely before images of a later commit."""
+    def _scan(
+        self, fragments: Sequence[Fragment], columns: Sequence[Column], batch_rows: int, cost: Cost
+    ) -> Iterator[tuple[Addresses, pa.Table]]:
+        live = sum(fragment.rows for fragment in fragments)
+        with self._reading():
+            handle = self.version.open_bare(fragments, deletions=True)
+            ahead = 2 if live > _FEW_ROWS * len(fragments) else 16
+            for batch in self._batches(handle, columns, batch_rows, ahead):
+                addresses, rows = batch["_rowaddr"].to_numpy(), pa.Table.from_batches([batch])
+                live -= len(addresses)
+                yield addresses, self._finish(handle, rows, addresses, columns, cost)
+        if live:
+            raise self._miscounted()
+
+    def _all_at_once(
+        self, fragments: Sequence[Fragment], columns: Sequence[Column], cost: Cost
+    ) -> tuple[Addresses, pa.Table]:
+        """Planning a scan takes longer than reading one batch. The fragments must have no deleted rows."""
+        addresses = np.concatenate([np.arange(f.rows, dtype=np.uint64) + (f.id << 32) for f in fragments])
+        if len(fragments) > 1 or any(holds_blobs(column.type) for column in columns):
+            return addresses, self._fetch(addresses, columns, cost)
+        (fragment,) = fragments
         aliases = self._aliases(columns)
         every = len(aliases) == len(columns) == len(self.version.fields)  # What is hidden is never read.
         if every and (stored := read_whole_file(self.version, fragment, cost)):
             rows = pa.Table.from_arrays([stored[alias] for alias in aliases], [c.name for c in columns])
         else:
             rows = self._fetch(addresses, columns, cost)
-        self._storage.rows.put(self._kept_as(fragment, columns), rows)
-        return rows
+        # What one commit wrote is likely to be the before images of another.
+        self._caches.rows.put(self._kept_as(fragment, columns), rows)
+        return addresses, rows
 
     def _fetch(self, addresses: Addresses, columns: Sequence[Column], cost: Cost) -> pa.Table:
         with self._reading():
@@ -207,21 +221,34 @@ class LanceTable(Table):
             return self._finish(handle, stored, addresses, columns, cost)
 
     def _batches(
-        self, handle: lance.LanceDataset, columns: Sequence[Column], fragments_ahead: int
+        self, handle: lance.LanceDataset, columns: Sequence[Column], rows: int, fragments_ahead: int
     ) -> Iterator[pa.RecordBatch]:
         # Lance may decode `batch_size` rows at once, and only then cut them to `batch_size_bytes`.
         return handle.scanner(
             columns=self._aliases(columns),
             with_row_address=True,
-            batch_size=self._batch_rows(columns),
+            batch_size=rows,
             batch_size_bytes=_BATCH_BYTES,
             io_buffer_size=32 << 20,
             batch_readahead=2,
             fragment_readahead=fragments_ahead,
         ).to_batches()
 
-    def _batch_rows(self, columns: Sequence[Column]) -> int:
-        return min(max(_BATCH_BYTES // (sum(map(self.width, columns)) + 1), 16), _BATCH_ROWS)
+    def _batch_rows(self, fragment: Fragment, columns: Sequence[Column], cost: Cost) -> int:
+        fitting = _BATCH_BYTES // (self._row_bytes(fragment, columns, fragment.physical_rows, cost) + 1)
+        return _BATCH_ROWS if fitting >= fragment.physical_rows else min(max(fitting, 16), _BATCH_ROWS)
+
+    def _row_bytes(self, fragment: Fragment, columns: Sequence[Column], count: int, cost: Cost) -> int:
+        """Compressed or repeated values can be far larger than their file, so a few are read before many are."""
+        guess = sum(self.width(column, fragment) for column in columns)
+        varying = tuple(c for c in columns if fixed_width(c.type) is None and not holds_blobs(c.type))
+        if not varying or min(count, fragment.physical_rows) <= _UNSAMPLED_ROWS:
+            return guess
+        if (fragment, varying) not in self._sampled:
+            offsets = np.linspace(0, fragment.physical_rows - 1, _SAMPLES).astype(np.uint64)
+            sample = self._fetch(offsets + (fragment.id << 32), varying, cost)
+            self._sampled[fragment, varying] = sample.nbytes // _SAMPLES
+        return max(guess, self._sampled[fragment, varying])
 
     def _take_stored(
         self, addresses: Addresses, columns: Sequence[Column], cost: Cost
@@ -301,14 +328,3 @@ class LanceTable(Table):
                 if again is None or again.fingerprint != version.fingerprint:
                     raise Gap(f"A cleanup removed {version.label} while it was being read.") from missing
             raise corrupt(str(missing)) from missing
-
-
-@lru_cache(maxsize=1024)
-def _fixed_width(type: pa.DataType) -> int | None:
-    if pa.types.is_fixed_size_list(type):
-        item = _fixed_width(type.value_type)
-        return item and item * type.list_size
-    try:
-        return max(type.bit_width // 8, 1)
-    except ValueError:
-        return None

@@ -42,7 +42,7 @@ def _take_run(
     version: Version, fragment: Fragment, offsets: range, fields: Sequence[Field]
 ) -> tuple[lance.LanceDataset, pa.Table]:
     """A fragment's reader plans less than the dataset does, and stays open for the rest of its rows."""
-    readers = version.dataset.storage.readers
+    readers = version.dataset.storage.caches.readers
     key = fragment.files, *((field.alias, field.type, fragment.storage(field.ids)) for field in fields)
     # It is put back only if it works, since a file on a network volume can go stale for good.
     handle, reader = readers.pop(key) or _open(version, fragment, fields)

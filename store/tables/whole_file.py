@@ -19,7 +19,9 @@ def read_whole_file(version: Version, fragment: Fragment, cost: Cost) -> dict[st
     """
     storage, fields = version.dataset.storage, version.fields
     file = fragment.sole_file([id for field in fields for id in field.ids])
-    if file is None or "://" in file[0] or any(holds_blobs(field.type) for field in fields):
+    if file is None or not all(fragment.holds(field.ids[-1:]) for field in fields):
+        return None
+    if "://" in file[0] or any(holds_blobs(field.type) for field in fields):
         return None
     with suppress(OmnifeedError), storage.translating(version.label):
         rows = LanceFileReader(file[0]).read_all(batch_size=fragment.physical_rows).to_table()

@@ -1,6 +1,7 @@
 """`omnifeed verify` finds what was done to the topics behind the connector's back, and mends it."""
 
 import threading
+from contextlib import nullcontext
 from itertools import count
 
 import lance
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pytest
 from confluent_kafka import Producer
 
+from omnifeed.feed import sorter
 from tests.support.cli import Connector
 from tests.support.graphs import Player
 from tests.support.kafka import admin, read_topic
@@ -59,6 +61,21 @@ def test_missing_extra_and_differing_rows_are_found_and_only_they_are_mended(rec
     assert differences(connector, "--repair", status=0) == wrong
     assert differences(connector, status=0) == {}
     assert Published(connector).values("transaction")[-1]["event_count"] == 6
+
+
+def test_it_sorts_on_disk_what_outgrows_its_memory_and_tells_its_progress(recorded, kafka, name, monkeypatch):
+    connector = Connector(recorded("basics").graph, kafka.brokers, name, {"select.types": ["Person"]})
+    connector.once()
+    damage(connector, "node.Person", b'"name":"', b'"name":"x')
+    gauges, shown, spill = [], [], sorter._spill
+    monkeypatch.setattr("omnifeed.connector.follow.replay._MEMORY", 1)
+    monkeypatch.setattr(
+        "omnifeed.connector.cli.verify.progress", lambda gauge: nullcontext(gauges.append(gauge))
+    )
+    monkeypatch.setattr(sorter, "_spill", lambda *arguments: shown.append(gauges[0]()) or spill(*arguments))
+    assert differences(connector, status=1) == {"Person": (1, 1, 1)}
+    assert len(shown) >= 2  # The topic, and the table.
+    assert all("Person" in what and 0 <= done <= total > 0 for what, done, total in shown)
 
 
 def test_a_record_of_someone_elses_is_a_difference_and_is_removed(recorded, kafka, name):

@@ -8,7 +8,7 @@ import pytest
 from omnifeed.feed.emit import Op, Reading
 from omnifeed.feed.interval import diff_tables, table_rows
 from omnifeed.store import Halt, open_source
-from omnifeed.store.kept import kept_rows
+from omnifeed.store.kept import Caches
 from omnifeed.store.model import Cost
 from tests.support.writer import GraphWriter
 
@@ -84,8 +84,23 @@ def test_rows_that_a_commit_wrote_are_not_read_again_when_a_later_one_changes_th
     assert 0 < warm.bytes < 0.6 * cold.bytes
 
 
+@pytest.mark.parametrize("repeated", [False, True], ids=["in a large file", "in a small file"])
+def test_long_values_come_in_small_batches_whatever_the_other_fragments_hold(tmp_path, repeated):
+    path, random = tmp_path / "t.lance", np.random.default_rng(0)
+    texts = ["word " * 2000 if repeated else random.bytes(5000).hex() for _ in range(2000)]
+    lance.write_dataset(pa.table({"id": range(5000), "text": ["x"] * 5000}), path)
+    lance.write_dataset(pa.table({"id": range(5000, 7000), "text": texts}), path, mode="append")
+    source = open_source(path, key=["id"])
+    opened = source.snapshot(source.head()).pin("t").open()
+    batches = list(opened.scan(opened.fragments, opened.columns, Cost()))
+    assert len(batches[0][1]) == 5000
+    assert max(rows.nbytes for _, rows in batches) < 5 << 20
+    long = np.concatenate([addresses for addresses, _ in batches[1:]])
+    assert opened.weigh(long, opened.columns, Cost()).sum() == pytest.approx(2000 * 10_000, rel=0.1)
+
+
 def test_kept_rows_stay_within_their_budget():
-    kept, rows = kept_rows(), pa.table({"n": np.zeros(1 << 17, np.int64)})
+    kept, rows = Caches().rows, pa.table({"n": np.zeros(1 << 17, np.int64)})
     for key in range(100):
         kept.put(key, rows)
     held = [key for key in range(100) if kept.get(key) is not None]

@@ -47,6 +47,12 @@ def test_sorting_by_eight_bytes_first_equals_a_stable_sort_of_whole_keys(seed, t
     assert sorted_places(sliced).tolist() == sorted(range(len(keys)), key=keys.__getitem__)
 
 
+def test_an_empty_batch_may_come_first():
+    pairs = [(b"%03d" % n, n) for n in range(200)]
+    some = list(batches(pairs, random.Random(0)))
+    assert flat(sort_batches([some[0].schema.empty_table(), *some], 500)) == pairs
+
+
 def test_a_key_met_again_in_another_run_is_reported():
     pairs = [(b"%03d" % n, n) for n in [*range(200), 7]]
     repeated = []

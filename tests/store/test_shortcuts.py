@@ -1,10 +1,12 @@
 """The quick ways to a few rows: that they are taken, and that they give what a dataset would."""
 
+import shutil
+
 import lance
 import pyarrow as pa
 import pytest
 from lance import LanceOperation as Operation
-from lance.fragment import FragmentMetadata
+from lance.fragment import DataFile, FragmentMetadata
 
 from omnifeed import feed
 from omnifeed.store import open_source
@@ -58,8 +60,24 @@ def append_in_another_order(dataset):
     commit(dataset, Operation.Append([FragmentMetadata(0, [file], 2)]))
 
 
+def leave_a_column_unlisted(dataset):
+    dataset.delete("true")
+    file = data_file(dataset, ROWS)
+    dataset.drop_columns(["b"])
+    listed = DataFile(file.path, [0, 1], [0, 1], file.file_major_version, file.file_minor_version)
+    commit(dataset, Operation.Append([FragmentMetadata(0, [listed], 2)])).add_columns(
+        pa.field("c", pa.int64())
+    )
+
+
 @pytest.mark.parametrize(
-    ("change", "direct"), [(swap_names, True), (drop_and_add, False), (append_in_another_order, False)]
+    ("change", "direct"),
+    [
+        (swap_names, True),
+        (drop_and_add, False),
+        (append_in_another_order, False),
+        (leave_a_column_unlisted, False),
+    ],
 )
 def test_a_file_is_read_directly_only_if_its_columns_are_the_tables(path, change, direct):
     change(write(path, ROWS))
@@ -86,6 +104,30 @@ def test_what_is_kept_of_a_fragment_is_not_used_under_other_columns(path, count)
     assert before_image(0) == [{"id": 0, "a": 10, "b": 30}]
     swap_names(lance.dataset(path))
     assert before_image(1) == [{"id": 1, "a": 30, "b": 10}]
+
+
+@pytest.mark.parametrize("count", [5, 50_000], ids=["kept rows", "an open reader"])
+@pytest.mark.parametrize("seen_gone", [False, True])
+def test_a_table_made_again_with_the_same_file_names_gives_its_new_rows(path, count, seen_gone):
+    folder = None
+    for value in (111, 222):
+        shutil.rmtree(path, ignore_errors=True)
+        if folder and seen_gone:
+            assert not folder.parts()
+        rows = pa.table({"id": range(count), "v": [value] * count})
+        dataset = write(path, rows[:0])
+        (path / "data").mkdir(exist_ok=True)
+        (path / "data" / data_file(dataset, rows).path).rename(path / "data/part.lance")
+        commit(
+            dataset, Operation.Append([FragmentMetadata(0, [DataFile.create(dataset, "part.lance")], count)])
+        )
+        folder = folder or open_source(path.parent, key=["id"])
+        table = folder.parts()["t"]
+        before = head(table)
+        assert next(feed.rows(before)).after["v"][0].as_py() == value
+        lance.dataset(path).delete("id = 3")
+        (emit,) = feed.changes(before, head(table))
+        assert emit.before.to_pylist() == [{"id": 3, "v": value}]
 
 
 def test_fragments_that_begin_alike_are_told_apart(path, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from omnifeed.store import open_source, storage
 from omnifeed.store.errors import Halt, NoSource, Reason, Unreachable, UsageError
-from omnifeed.store.failures import Missing
+from omnifeed.store.failures import Missing, translate
 from omnifeed.store.storage import Storage
 from omnifeed.store.tables.dataset import Dataset
 from tests.support.http_proxy import Stall, Status
@@ -212,3 +212,8 @@ def test_a_listing_goes_past_its_first_page(s3, proxy, name):
         s3.put(f"{name}/{each}", b"")
     assert Storage(s3.uri(name), options(proxy.reader)).list(s3.uri(name)) == names
     assert len(proxy.requests) == 2
+
+
+def test_a_batch_beyond_what_arrow_holds_is_a_limit_and_no_damage():
+    failure = translate(OSError("LanceError(Arrow): Offset overflow error: 2280108890"), "t", "/t")
+    assert failure.reason == "limit"
