@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import repeat
 from typing import Any
@@ -20,7 +20,7 @@ from ..follow.destination import OMITTED_HEADER, SEQ_HEADER
 from ..records.events import OVERHEAD, Events, Message
 from ..records.formats import FORMATS
 from .clients import TIMEOUT, KafkaUnreachable, library_log
-from .topics import Topics
+from .topics import Place, Topics
 
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 _PURGED = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT)
@@ -137,6 +137,15 @@ class Transactions:
 
     def abort(self) -> None:
         self._end(self._producer.abort_transaction, "abort a transaction")
+
+    def abort_on(self, places: Sequence[Place]) -> None:
+        """Has an abort marker written to each partition, which takes a record there that no one will see."""
+        self.begin()
+        with self._trying("abort what an earlier transaction left"):
+            for topic, partition in places:
+                self._put(topic, None, b"aborted", None, partition)
+        self.require_delivered()
+        self.abort()
 
     def listen(self) -> None:
         """Takes in the client's log, which piles up until then. A fatal error is left to the next `begin`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from .clients import Fenced, KafkaUnreachable
 from .producer import Renew, Transactions
 from .topics import Topics
 
+log = logging.getLogger("omnifeed")
+
 # A commit is held back until it is seen to be small, and then shares a transaction with others.
 # A larger one starts a transaction of its own, so that it is split only if it must be.
 _HELD_EVENTS = 10_000
@@ -31,7 +34,7 @@ class Publisher:
 
     def __init__(self, topics: Topics, own_topics: Sequence[Topic], metrics: Metrics) -> None:
         self._topics, self._own, self._metrics = topics, own_topics, metrics
-        self._transactions = Transactions(topics)
+        self._transactions = _start_clean(topics)
         self._max_events = topics.clients.settings.kafka.max_transaction_events
         self.committed: Checkpoint | None = None
         self.read_up_to: int | None = None  # The checkpoint topic's end, from when that was read.
@@ -164,3 +167,25 @@ class Publisher:
         return time.monotonic() - self._began > (
             longest if self._inside_commit() else min(longest, _SHARED_SECONDS)
         )
+
+
+def _start_clean(topics: Topics) -> Transactions:
+    """A new producer should end its predecessor's transaction, but a broker that crashed in it can miss a partition.
+
+    Records that are left open there would be committed with our first transaction, and so be seen twice.
+    """
+    transactions = Transactions(topics)
+    try:
+        unsettled = topics.unsettled()
+        if unsettled:
+            log.warning(
+                "A transaction is still open on %s. Aborting it, if it is this connector's.", unsettled[0][0]
+            )
+            transactions.abort_on(unsettled)
+    except BaseException:
+        transactions.discard()
+        raise
+    if not unsettled:
+        return transactions
+    transactions.discard()
+    return Transactions(topics)  # Which waits for the markers.

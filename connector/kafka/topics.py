@@ -19,6 +19,7 @@ from confluent_kafka import (
 from confluent_kafka.admin import ConfigResource, NewTopic, OffsetSpec, ResourceType
 
 from ...store.errors import Halt, Reason
+from ...store.model import Kind
 from ..follow.checkpoint import Topic
 from ..follow.destination import Destination, Stored
 from ..records.events import Limit
@@ -57,6 +58,7 @@ _MAY_NOT = (
 )
 
 Ends = dict[int, int]
+Place = tuple[str, int]  # A topic and one of its partitions.
 _Shape = tuple[int, Mapping[str, object]]  # A topic's partitions and settings.
 
 
@@ -211,23 +213,33 @@ class Topics(Destination):
 
     def ends(self, topic: Topic, *, stable: bool = False) -> Ends:
         """Each partition's true end, or with `stable` the offset up to which every transaction has ended."""
+        places = [(topic.name, partition) for partition in range(topic.partitions)]
+        return {partition: end for (_, partition), end in self._ends(places, stable=stable).items()}
+
+    def unsettled(self) -> list[Place]:
+        """The partitions of the topics that this connector's transactions write, on which one is open."""
+        kinds = tuple(self.own(f"{kind}.") for kind in Kind)
+        own = {self.own(suffix) for suffix in OWN_TOPICS}
+        found = self.describe([name for name in self.names() if name in own or name.startswith(kinds)])()
+        places = [(name, partition) for name, topic in found.items() for partition in range(topic.partitions)]
+        ends, stable = self._ends(places, stable=False), self._ends(places, stable=True)
+        return [place for place in places if stable[place] < ends[place]]
+
+    def _ends(self, places: Sequence[Place], *, stable: bool) -> dict[Place, int]:
         isolation = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
-        query: dict[TopicPartition, Any] = {
-            TopicPartition(topic.name, partition): OffsetSpec.latest()
-            for partition in range(topic.partitions)
-        }
+        query: dict[TopicPartition, Any] = {TopicPartition(*place): OffsetSpec.latest() for place in places}
         deadline = time.monotonic() + TIMEOUT
         while True:
             try:
                 answers = self.admin.list_offsets(query, isolation_level=isolation, request_timeout=TIMEOUT)
-                ends = {place.partition: future.result().offset for place, future in answers.items()}
+                ends = {(at.topic, at.partition): future.result().offset for at, future in answers.items()}
                 # When the request to a leader fails whole, librdkafka gives no error, only negative offsets.
                 if any(end < 0 for end in ends.values()):
                     raise KafkaException(KafkaError(KafkaError._TRANSPORT, "a leader did not answer"))
                 return ends
             except KafkaException as error:
                 if time.monotonic() > deadline or error.args[0].code() in _MAY_NOT:
-                    raise self.clients.translate(error, f"find the end of {topic.name}") from error
+                    raise self.clients.translate(error, f"find the end of {places[0][0]}") from error
                 time.sleep(0.05)  # A new partition has no leader at first.
 
     def replay(self, topic: str, ends: Ends | None = None) -> Iterator[list[Stored]]:
