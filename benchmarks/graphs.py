@@ -37,6 +37,14 @@ class Graph:
     def path(self):
         return self.folder / GRAPH
 
+    def warm(self):
+        """Brings its files into the page cache, which would otherwise favour a small graph or a later side."""
+        for path in self.path.rglob("*"):
+            if path.is_file():
+                with path.open("rb") as file:
+                    while file.read(1 << 20):
+                        pass
+
     def index(self, label):
         return [name for name, _ in self.steps].index(label)
 

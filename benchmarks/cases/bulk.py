@@ -62,6 +62,7 @@ def catch_up(bench):
     """A backlog of one-row commits, through `omnifeed changes`."""
     sizes, count = bench.sizes, bench.sizes.backlog_commits
     graph = graphs.backlog(sizes.history_rows, count, sizes.backlog_optimize_every)
+    graph.warm()
     backlog, delta = _backlog(graph), Delta(graph.path)
     sides = {OURS: partial(command, "changes", graph.path, "--start", f"after:{backlog[0].parent_id}")}
     rate = rates(race(sides, count, sizes), count)

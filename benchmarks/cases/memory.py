@@ -32,21 +32,12 @@ def blobs_memory(bench):
     return _measure(bench, work, lambda count: graphs.heavy(count, "photo"), rows, "load")
 
 
-def _cache(folder):
-    """Or the smaller graph would be in the page cache, and the larger not."""
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("rb") as file:
-                while file.read(1 << 20):
-                    pass
-
-
 def _measure(bench, work, make, rows, step):
     def run(count, start=None):
         graph = make(count)
         path = bench.play(graph, graph.index(step)).path
         own = "snapshot" if step == "load" else f"after:{open_source(str(path)).head().parent_id}"
-        _cache(graph.path)
+        graph.warm()
         finished = command("changes", path, "--start", start or own)
         expect(work, finished.changes, 0 if start else count)
         return finished

@@ -32,7 +32,9 @@ class _Times(defaultdict):
 def one_row(bench):
     """Commits as they are written, against every peer."""
     for rows in bench.sizes.live_rows:
-        times, largest = _live(bench, rows), rows == bench.sizes.live_rows[-1]
+        times, largest = _Times(), rows == bench.sizes.live_rows[-1]
+        for _ in range(bench.sizes.repeats):
+            _live(bench, rows, times)
         for kind, work in _WORK.items():
             row = partial(Row, f"{work}, {rows:,} rows", "ms", times.ms(OURS, kind), listed=largest)
             yield row(ENGINE, times.ms(ENGINE, kind), at_least=_OVER_ENGINE[kind], plot=(work, rows))
@@ -40,8 +42,8 @@ def one_row(bench):
                 yield row(peer, times.ms(peer, kind))
 
 
-def _live(bench, rows):
-    times = _Times()
+def _live(bench, rows, times):
+    """On a new graph each time, since the engine slows down with every commit."""
     with best_author()(bench.folder()) as author:
         author.load(rows)
         author.optimize()
@@ -56,7 +58,6 @@ def _live(bench, rows):
             sides[DELTA] = partial(timed, delta.between, *delta.pins()[-2:])
             for name, side in rotated(sides.items(), len(times[OURS, label])):
                 times.add(name, label, side())
-    return times
 
 
 def scale(bench):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from confluent_kafka import Message
+
 from ...store.errors import Halt, Reason
 from ..follow.checkpoint import Checkpoint, NewerCheckpoint, parse_checkpoint
 from .topics import Topics
@@ -37,15 +39,16 @@ def require_checkpoint(topics: Topics, *, settled: bool = False) -> Checkpoint:
 
 
 def checkpoint_before(topics: Topics, end: int) -> Checkpoint | None:
-    value = next(_newest_first(topics, end), None)
+    last = next(newest_first(topics, end), None)
+    value = None if last is None else last.value()
     return None if value is None else parse_checkpoint(value)
 
 
 def salvage_checkpoint(topics: Topics, *, settled: bool = True) -> tuple[Checkpoint | None, bool]:
     """The last checkpoint that can be read, and whether it is the topic's last record."""
-    for at, value in enumerate(_newest_first(topics, checkpoint_end(topics, settled=settled))):
+    for at, record in enumerate(newest_first(topics, checkpoint_end(topics, settled=settled))):
         try:
-            return parse_checkpoint(value or b""), at == 0
+            return parse_checkpoint(record.value() or b""), at == 0
         except NewerCheckpoint:
             raise
         except Halt:
@@ -64,14 +67,12 @@ def require_no_history(topics: Topics) -> None:
             )
 
 
-def _newest_first(topics: Topics, end: int) -> Iterator[bytes | None]:
+def newest_first(topics: Topics, end: int) -> Iterator[Message]:
     """Reads backwards in windows, since the topic can be long before it is compacted."""
     name, window = topics.own("checkpoint"), _FIRST_WINDOW
     while end > 0:
         start = max(end - window, 0)
-        values = [
-            message.value() for messages in topics.read(name, {0: start}, {0: end}) for message in messages
-        ]
-        yield from reversed(values)
+        records = [record for batch in topics.read(name, {0: start}, {0: end}) for record in batch]
+        yield from reversed(records)
         # Offsets with nothing committed in them cost nothing to hold, so those are crossed faster.
-        end, window = start, min(window * 4, _LARGEST_WINDOW) if values else window * 4
+        end, window = start, min(window * 4, _LARGEST_WINDOW) if records else window * 4

@@ -82,14 +82,14 @@ class Clients:
     def producer(self, defaults: dict[str, Any], fixed: dict[str, Any]) -> Producer:
         return self._make(Producer, defaults, {"enable.idempotence": True, **fixed})
 
-    def consumer(self, defaults: dict[str, Any] | None = None) -> Consumer:
+    def consumer(self, defaults: dict[str, Any] | None = None, *, committed: bool = True) -> Consumer:
         """It is assigned its partitions and never joins its group."""
         quick = {"fetch.wait.max.ms": 10, "fetch.queue.backoff.ms": 10, "fetch.error.backoff.ms": 100}
         small = {"queued.max.messages.kbytes": 16_384, "fetch.max.bytes": 16 << 20}
         # A batch comes whole however little is asked for, and by default one over 100 MB is refused.
         whole = {"receive.message.max.bytes": 2**31 - 1}
         fixed = {
-            "isolation.level": "read_committed",
+            "isolation.level": "read_committed" if committed else "read_uncommitted",
             "enable.auto.commit": False,
             "enable.partition.eof": True,
             "auto.offset.reset": "earliest",

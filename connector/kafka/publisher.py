@@ -16,6 +16,7 @@ from ..metrics import Metrics, Tally
 from ..records.events import Events, Message
 from .checkpoints import KEY
 from .clients import Fenced, KafkaUnreachable
+from .leftovers import uncommitted_leftovers
 from .producer import Renew, Transactions
 from .topics import Topics
 
@@ -170,22 +171,18 @@ class Publisher:
 
 
 def _start_clean(topics: Topics) -> Transactions:
-    """A new producer should end its predecessor's transaction, but a broker that crashed in it can miss a partition.
-
-    Records that are left open there would be committed with our first transaction, and so be seen twice.
-    """
+    """A producer whose first commit takes no record of an aborted transaction along."""
     transactions = Transactions(topics)
     try:
-        unsettled = topics.unsettled()
-        if unsettled:
+        if leftovers := uncommitted_leftovers(topics):
             log.warning(
-                "A transaction is still open on %s. Aborting it, if it is this connector's.", unsettled[0][0]
+                "A transaction is still open on %s. Aborting it, if it is this connector's.", leftovers[0][0]
             )
-            transactions.abort_on(unsettled)
+            transactions.abort_on(leftovers)
     except BaseException:
         transactions.discard()
         raise
-    if not unsettled:
+    if not leftovers:
         return transactions
     transactions.discard()
     return Transactions(topics)  # Which waits for the markers.

@@ -19,7 +19,6 @@ from confluent_kafka import (
 from confluent_kafka.admin import ConfigResource, NewTopic, OffsetSpec, ResourceType
 
 from ...store.errors import Halt, Reason
-from ...store.model import Kind
 from ..follow.checkpoint import Topic
 from ..follow.destination import Destination, Stored
 from ..records.events import Limit
@@ -214,18 +213,9 @@ class Topics(Destination):
     def ends(self, topic: Topic, *, stable: bool = False) -> Ends:
         """Each partition's true end, or with `stable` the offset up to which every transaction has ended."""
         places = [(topic.name, partition) for partition in range(topic.partitions)]
-        return {partition: end for (_, partition), end in self._ends(places, stable=stable).items()}
+        return {partition: end for (_, partition), end in self.offsets(places, stable=stable).items()}
 
-    def unsettled(self) -> list[Place]:
-        """The partitions of the topics that this connector's transactions write, on which one is open."""
-        kinds = tuple(self.own(f"{kind}.") for kind in Kind)
-        own = {self.own(suffix) for suffix in OWN_TOPICS}
-        found = self.describe([name for name in self.names() if name in own or name.startswith(kinds)])()
-        places = [(name, partition) for name, topic in found.items() for partition in range(topic.partitions)]
-        ends, stable = self._ends(places, stable=False), self._ends(places, stable=True)
-        return [place for place in places if stable[place] < ends[place]]
-
-    def _ends(self, places: Sequence[Place], *, stable: bool) -> dict[Place, int]:
+    def offsets(self, places: Sequence[Place], *, stable: bool = False) -> dict[Place, int]:
         isolation = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
         query: dict[TopicPartition, Any] = {TopicPartition(*place): OffsetSpec.latest() for place in places}
         deadline = time.monotonic() + TIMEOUT

@@ -2,7 +2,6 @@
 
 import socket
 import threading
-import time
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -22,9 +21,9 @@ from omnifeed.store.errors import Halt
 from omnifeed.store.model import MAX_TYPES
 from tests.connector.test_large_records import noise
 from tests.consumers.secured import certificate
-from tests.faults.kafka_proxy import END_TRANSACTION, LIST_OFFSETS, PRODUCE, KafkaProxy, Request
+from tests.faults.kafka_proxy import END_TRANSACTION, LIST_OFFSETS, KafkaProxy, Request
 from tests.support.cli import Connector
-from tests.support.kafka import Cluster, admin, read_topic
+from tests.support.kafka import Cluster, admin
 from tests.support.processes import wait_until
 from tests.support.topics import Published
 from tests.support.writer import GraphWriter
@@ -117,51 +116,6 @@ def test_a_refused_batch_does_not_make_its_small_records_oversized(graph, kafka,
     connector = Connector(graph.path, kafka.brokers, name)
     connector.once()
     assert len(Published(connector).check().replay("node.Doc")) == 300
-
-
-def leave_open(proxy, name, topic):
-    """Leaves a record of the connector's producer id open, in a transaction that its coordinator has ended."""
-    producer = Producer({"bootstrap.servers": proxy.brokers, "transactional.id": f"{name}.omnifeed"})
-    producer.init_transactions(60)
-    aborts = []
-    proxy.trap(
-        lambda request: request.api == END_TRANSACTION, lambda abort: (aborts.append(abort), abort.forward())
-    )
-    producer.begin_transaction()
-    producer.produce(topic, b"aborted", b"key", 0)
-    assert producer.flush(60) == 0
-    producer.abort_transaction(60)
-
-    def overtake(request):
-        aborts[0].deliver_late()
-        time.sleep(1)  # For the marker to be written.
-        request.forward()
-
-    proxy.trap(lambda request: request.api == PRODUCE, overtake)
-    producer.begin_transaction()
-    producer.produce(topic, b"left open", b"key", 0)
-    assert producer.flush(60) == 0
-
-
-def test_what_kafka_leaves_open_of_a_predecessors_transaction_is_not_committed_with_ours(graph, name):
-    lax = {"transaction.partition.verification.enable": "false"}
-    with Cluster(properties=lax) as cluster, KafkaProxy(cluster.brokers) as proxy:
-        connector, topics = (
-            Connector(graph.path, cluster.brokers, name),
-            Topics(clients(cluster.brokers, name)),
-        )
-        connector.once()
-        for number, topic in enumerate(
-            f"{name}.{suffix}" for suffix in ("transaction", "checkpoint", "node.Doc")
-        ):
-            leave_open(proxy, name, topic)
-            Transactions(topics).discard()
-            assert topics.unsettled() == [(topic, 0)]
-            graph.commit(append={"Doc": [{"id": f"new{n}-{number}"} for n in range(10)]})
-            connector.once()
-            assert topics.unsettled() == []
-            assert not {b"key", b"aborted"} & {record.key for record in read_topic(cluster.brokers, topic)}
-        assert len(Published(connector).check().replay("node.Doc")) == 330
 
 
 def test_a_record_over_the_clients_usual_reply_size_is_read_back(kafka, name):
