@@ -9,3 +9,9 @@ pytest_plugins = ["tests.support.fixtures"]
 def recorded(tmp_path_factory):
     """Unpacks a recorded graph by name, into a folder of the test's own."""
     return lambda name: Recording(name, tmp_path_factory.mktemp("recorded"))
+
+
+@pytest.fixture(autouse=True)
+def own_secrets(monkeypatch):
+    """Or one test's password would be blanked in the messages of the next."""
+    monkeypatch.setattr("omnifeed.connector.secrets._secrets", set())

@@ -67,7 +67,8 @@ def _record(topics: Topics, place: Place, offset: int) -> Message:
     with closing(topics.clients.consumer(committed=False)) as consumer:
         consumer.assign([TopicPartition(*place, offset)])
         for _ in range(3):  # A refusal of the group, which is never joined, comes as a message too.
-            if (record := consumer.poll(TIMEOUT)) is not None and not record.error():
+            record = consumer.poll(TIMEOUT)
+            if record is not None and not record.error() and record.offset() == offset:
                 return record
     raise KafkaUnreachable(f"Cannot read the open transaction on {place[0]}. Check the brokers.")
 
@@ -80,7 +81,9 @@ def _committed_after(topics: Topics, stable: Mapping[Place, int], since: int) ->
     for start in starts:
         if start.error:
             raise KafkaException(start.error)
+        # It may have found a marker that was written late, with older records behind it.
         bounds = {start.partition: start.offset}, {start.partition: stable[start.topic, start.partition]}
-        if start.offset >= 0 and any(topics.read(start.topic, *bounds)):
+        batches = topics.read(start.topic, *bounds) if start.offset >= 0 else ()
+        if any(not _sent_at(record) <= since for batch in batches for record in batch):
             return True
     return False

@@ -87,8 +87,10 @@ def test_only_what_was_never_committed_is_aborted_before_the_connector_writes_ag
 
         # The checkpoint is open, but a newer record elsewhere is committed.
         leave_open(proxy, name, checkpoints)
-        assert uncommitted_leftovers(topics) == [(checkpoints, 0)]
         plain = Producer({"bootstrap.servers": cluster.brokers})
+        plain.produce(data, None, b"older, behind a newer marker", timestamp=1)
+        assert plain.flush(60) == 0
+        assert uncommitted_leftovers(topics) == [(checkpoints, 0)]
         plain.produce(data, None, b"committed")
         assert plain.flush(60) == 0
         assert uncommitted_leftovers(topics) == []
