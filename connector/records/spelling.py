@@ -251,14 +251,12 @@ def _floats(values: pa.Array) -> pa.Array:
 def _vectors(values: pa.Array) -> pa.Array:
     """Row by row, which for long vectors is quicker than cutting one large text apart."""
     rows = _numbers(values.flatten()).reshape(len(values), -1)
-    text = pa.allocate_buffer(
-        rows.size * _LONGEST_FLOAT + 2 * len(rows)
-    )  # Only what is written takes memory.
+    # Only the part that is written takes memory.
+    text = pa.allocate_buffer(rows.size * _LONGEST_FLOAT + 2 * len(rows))
     target, ends = memoryview(text).cast("B"), [0]
     for row in rows:
         dumped = orjson.dumps(row, option=orjson.OPT_SERIALIZE_NUMPY)
         ends.append(ends[-1] + len(dumped))
         target[ends[-2] : ends[-1]] = dumped
-    return pa.Array.from_buffers(
-        TEXT, len(rows), [None, pa.py_buffer(np.array(ends, np.int64)), text[: ends[-1]]]
-    )
+    offsets = pa.py_buffer(np.array(ends, np.int64))
+    return pa.Array.from_buffers(TEXT, len(rows), [None, offsets, text[: ends[-1]]])

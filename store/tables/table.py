@@ -89,10 +89,10 @@ class LanceTable(Table):
     def weigh(self, addresses: Addresses, columns: Sequence[Column], cost: Cost) -> NDArray[np.int64]:
         """The bytes that `take` would return for each row: exact for blobs, an estimate for the rest."""
         ids, owners = np.unique(addresses >> np.uint64(32), return_inverse=True)
-        fragments = map(self.version.fragment, ids.tolist())
-        sizes = np.array([self._row_bytes(f, columns, len(addresses), cost) for f in fragments], np.int64)[
-            owners
+        each = [
+            self._row_bytes(self.version.fragment(id), columns, len(addresses), cost) for id in ids.tolist()
         ]
+        sizes = np.array(each, np.int64)[owners]
         if (wanted := [c for c in columns if holds_blobs(c.type)]) and len(addresses):
             with self._reading():
                 _, descriptors = self._take_stored(addresses, wanted, cost)
@@ -205,10 +205,10 @@ class LanceTable(Table):
         if len(fragments) > 1 or any(holds_blobs(column.type) for column in columns):
             return addresses, self._fetch(addresses, columns, cost)
         (fragment,) = fragments
-        aliases = self._aliases(columns)
-        every = len(aliases) == len(columns) == len(self.version.fields)  # What is hidden is never read.
+        fields = self._stored(columns)
+        every = len(fields) == len(columns) == len(self.version.fields)  # What is hidden is never read.
         if every and (stored := read_whole_file(self.version, fragment, cost)):
-            rows = pa.Table.from_arrays([stored[alias] for alias in aliases], [c.name for c in columns])
+            rows = pa.Table.from_arrays([stored[f.alias] for f in fields], [c.name for c in columns])
         else:
             rows = self._fetch(addresses, columns, cost)
         # What one commit wrote is likely to be the before images of another.
@@ -225,7 +225,7 @@ class LanceTable(Table):
     ) -> Iterator[pa.RecordBatch]:
         # Lance may decode `batch_size` rows at once, and only then cut them to `batch_size_bytes`.
         return handle.scanner(
-            columns=self._aliases(columns),
+            columns=[field.alias for field in self._stored(columns)],
             with_row_address=True,
             batch_size=rows,
             batch_size_bytes=_BATCH_BYTES,
@@ -253,7 +253,7 @@ class LanceTable(Table):
     def _take_stored(
         self, addresses: Addresses, columns: Sequence[Column], cost: Cost
     ) -> tuple[lance.LanceDataset, pa.Table]:
-        fields = [self._fields[column.name] for column in columns if column.name in self._fields]
+        fields = self._stored(columns)
         handle, stored = take_stored(self.version, addresses, fields)
         charge(handle, cost)
         if fields and stored.num_rows != len(addresses):
@@ -261,9 +261,14 @@ class LanceTable(Table):
         return handle, stored
 
     def _kept_as(self, fragment: Fragment, columns: Sequence[Column]) -> Hashable:
-        fields = [self._fields.get(column.name) for column in columns]
-        stored = fragment.storage([id for field in fields if field for id in field.ids])
-        return fragment.files, tuple(columns), stored, all(fields) or fragment.row_ids
+        fields = self._stored(columns)
+        storage = fragment.storage([id for field in fields for id in field.ids])
+        return (
+            fragment.files,
+            tuple(columns),
+            storage,
+            fragment.row_ids if len(fields) < len(columns) else None,
+        )
 
     def _miscounted(self) -> Halt:
         return corrupt(f"The files of {self.label} do not hold the rows that its manifest counts")
@@ -306,8 +311,8 @@ class LanceTable(Table):
             ids[here] = sequence[addresses[here] & np.uint64(0xFFFFFFFF)]
         return pa.array(ids)
 
-    def _aliases(self, columns: Sequence[Column]) -> list[str]:
-        return [self._fields[column.name].alias for column in columns if column.name in self._fields]
+    def _stored(self, columns: Sequence[Column]) -> list[Field]:
+        return [self._fields[column.name] for column in columns if column.name in self._fields]
 
     @cached_property
     def _largest(self) -> Fragment | None:

@@ -21,12 +21,10 @@ def split(message: bytes | memoryview, numbers: Container[int]) -> tuple[bytes, 
         if tag & 7 == _SIZED:
             length, start = _varint(data, start)
             end = start + length
+        elif tag & 7 == _VARINT:
+            _, end = _varint(data, start)
         else:
-            end = (
-                _varint(data, start)[1]
-                if tag & 7 == _VARINT
-                else start + _FIXED_BYTES.get(tag & 7, len(data))
-            )
+            end = start + _FIXED_BYTES.get(tag & 7, len(data))
         if end > len(data):
             raise DecodeError("a field runs past the end of its message")
         if tag & 7 == _SIZED and tag >> 3 in numbers:

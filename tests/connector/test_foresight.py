@@ -56,13 +56,13 @@ def test_the_records_and_the_rows_scanned_are_those_from_a_disk(recorded, s3, na
 
 
 def test_an_excluded_property_is_not_read_ahead_under_a_later_name(recorded, s3, name, monkeypatch):
-    uri, read, aliases = s3.upload(recorded("schema").graph, f"{name}/g.omni"), set(), LanceTable._aliases
+    uri, read, stored = s3.upload(recorded("schema").graph, f"{name}/g.omni"), set(), LanceTable._stored
 
     def spy(table, columns):
         read.update((table.type.name, column.name) for column in columns)
-        return aliases(table, columns)
+        return stored(table, columns)
 
-    monkeypatch.setattr(LanceTable, "_aliases", spy)
+    monkeypatch.setattr(LanceTable, "_stored", spy)
     options = {"source.storage_options": s3.reader.storage_options}
     changes(uri, **options, **{"select.exclude_properties": ["Human.full_name"]})
     assert ("Person", "id") in read
