@@ -24,7 +24,7 @@ from .backlog import Backlog, Parsed
 from .fragment import Bases, Fragment
 from .handles import open_handle
 from .manifest import Transaction, parse_manifest, parse_transaction
-from .schema import Field, aliased, describe
+from .schema import Field, aliased, describe, ids_by_path
 
 DETACHED = 1 << 63
 _NEWEST_FIRST = (1 << 64) - 1
@@ -297,6 +297,14 @@ class Version:
     @property
     def fields(self) -> tuple[Field, ...]:
         return self._schema[1]
+
+    @cached_property
+    def field_ids(self) -> dict[tuple[str, ...], int]:
+        """The id of every field at any depth, in the schema's order, by its path of Lance's own names.
+
+        A path includes the names of a list's item and of a map's entries, as in `("roles", "entries", "value")`.
+        """
+        return ids_by_path(self._proto.fields)
 
     @cached_property
     def transaction(self) -> Transaction | None:

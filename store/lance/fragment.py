@@ -89,6 +89,16 @@ class Fragment:
         places = self._places
         return tuple(places.get(field) for field in fields), self._overlays(fields)
 
+    def place_of(self, field_id: int) -> tuple[str, int] | None:
+        """The name of the data file that holds a leaf field, and the field's column in it. None if no file does.
+
+        The name has no folder, so it stays the same when the table is copied or moved. Overlays are not considered.
+        """
+        if field_id not in self._places:
+            return None
+        path, column = self._places[field_id]
+        return path.rpartition("/")[2], column
+
     def holds(self, fields: Sequence[int]) -> bool:
         return any(field in self._places for field in fields) or bool(self._overlays(fields))
 

@@ -12,16 +12,27 @@ from ..errors import corrupt
 from . import protos
 from .wire import split
 
-# By their field numbers.
+# By their field numbers in Lance's transaction.proto.
 _OPERATIONS = {
     100: "append",
+    101: "delete",
+    102: "overwrite",
     103: "index",
     104: "rewrite",
+    105: "merge",
+    106: "restore",
     107: "reserve",
     108: "update",
     109: "project",
     110: "config",
+    111: "data_replacement",
+    112: "mem_wal_state",
     113: "clone",
+    114: "bases",
+    115: "data_overlay",
+    116: "acquire_lease",
+    117: "renew_lease",
+    118: "release_lease",
 }
 _UNREADABLE = (struct.error, DecodeError, ValueError)
 

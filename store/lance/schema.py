@@ -36,6 +36,15 @@ def aliased(raw_fields: Sequence[bytes]) -> list[bytes]:
     return [field.SerializeToString() for field in fields]
 
 
+def ids_by_path(raw_fields: Sequence[bytes]) -> dict[tuple[str, ...], int]:
+    """The id of every field at any depth, by the names that lead to it."""
+    paths: dict[int, tuple[str, ...]] = {}
+    for field in map(protos.Field.FromString, raw_fields):  # Parents come before their children.
+        parent = () if field.parent_id < 0 else paths[field.parent_id]
+        paths[field.id] = (*parent, field.name)
+    return {path: id for id, path in paths.items()}
+
+
 def describe(raw_fields: Sequence[bytes], schema: pa.Schema) -> tuple[Field, ...]:
     """Joins the manifest's field ids to the Arrow schema that Lance makes of the aliased fields."""
     parsed = [protos.Field.FromString(raw) for raw in raw_fields]
