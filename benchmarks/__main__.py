@@ -17,7 +17,7 @@ from benchmarks.results import Results
 from benchmarks.sizes import FULL, QUICK
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-_LIST = "\n".join(f"{name:<26}{case.__doc__}" for name, case in CASES.items())
+_LIST = "\n".join(f"{name:<26}{case.__doc__.splitlines()[0]}" for name, case in CASES.items())
 
 
 @click.command(epilog=f"\b\n{_LIST}")

@@ -1,4 +1,10 @@
-"""What omnifeed is compared with. Each peer is spared whatever work it fairly can be."""
+"""What omnifeed is compared with. Each peer is spared whatever work it fairly can be.
+
+OmniGraph's feed is `GET /changes` over one loopback connection, in the largest pages that it allows, and its
+responses are parsed off the clock. Lance's `delta()` is given the versions, and is timed for opening one,
+reading its changes and encoding each with orjson. The bare loop passes records that are in memory already to
+omnifeed's own producer, 100,000 in each transaction.
+"""
 
 import time
 from contextlib import contextmanager

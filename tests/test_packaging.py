@@ -92,7 +92,7 @@ def test_the_sdist_holds_every_file_and_its_demo_runs_elsewhere(repository, tmp_
 
 def test_the_chart_and_the_changelog_are_at_the_version_of_pyproject():
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
-    releases = re.findall(r"^## (\S+)", (CHECKOUT / "CHANGELOG.md").read_text(), re.MULTILINE)
+    releases = re.findall(r"^## (\d\S+)", (CHECKOUT / "CHANGELOG.md").read_text(), re.MULTILINE)
     assert (chart["version"], chart["appVersion"], releases[0]) == (VERSION,) * 3
 
 

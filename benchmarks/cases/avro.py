@@ -28,14 +28,23 @@ def _formats():
 
 
 def avro_vectors(bench):
-    """Rows with vectors into Kafka, as Avro and as JSON."""
+    """Rows with vectors into Kafka, as Avro and as JSON.
+
+    Two running connectors, one with `format: debezium-avro`, follow the same plain table. Times each one's
+    poll after an append of 20,000 wide rows, until Kafka has committed them, six times after a warm-up. The
+    registry is a stand-in, which is asked only during the warm-up.
+    """
     rate = _into_kafka(bench, bench.sizes.vector_rows, "embedding")
     work = f"Avro rows with a {people.DIMENSIONS}-float vector into Kafka"
     yield Row(work, "rows/s", rate[AVRO], _PEER, rate[JSON], at_least=3)
 
 
 def avro_narrow(bench):
-    """Narrow rows into Kafka, and one-row commits, as Avro and as JSON."""
+    """Narrow rows into Kafka, and one-row commits, as Avro and as JSON.
+
+    Measured as `avro-vectors` is, with appends of 200,000 narrow rows. One-row commits are timed as in
+    `one-row`, 30 of each kind on 10,000 rows.
+    """
     rate = _into_kafka(bench, bench.sizes.bulk_rows)
     yield Row("Narrow Avro rows into Kafka", "rows/s", rate[AVRO], _PEER, rate[JSON], at_least=1)
     for kind, ms in _one_row(bench).items():

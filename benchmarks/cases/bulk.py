@@ -20,7 +20,13 @@ _S3_LATENCY = 0.02
 
 
 def stdout(bench):
-    """A load and an update of every row, through `omnifeed changes`."""
+    """A load and an update of every row, through `omnifeed changes`.
+
+    Times `omnifeed changes` piped to `wc -l`, including starting Python. There are 200,000 inserts and then
+    an update of every row, in commits of 8,000. The table is not optimized, because OmniGraph's feed would
+    then answer these updates with an error. The rows fit in omnifeed's 32 MiB cache of recently written rows.
+    In a larger table, before images have to be read again.
+    """
     graph, changes = graphs.bulk(bench.sizes.bulk_rows), 2 * bench.sizes.bulk_rows
     delta = Delta(graph.path)
     sides = {
@@ -39,7 +45,11 @@ def stdout(bench):
 
 
 def vectors(bench):
-    """Reading and encoding rows with vectors, against encoding the vectors alone."""
+    """Reading and encoding rows with vectors, against encoding the vectors alone.
+
+    Times opening, reading and encoding 20,000 wide rows. The peer encodes only the vectors, which it already
+    has in memory.
+    """
     rows = bench.sizes.vector_rows
     graph = graphs.heavy(rows, "embedding")
     (table,) = (graph.path / "nodes").iterdir()
@@ -59,7 +69,12 @@ def vectors(bench):
 
 
 def catch_up(bench):
-    """A backlog of one-row commits, through `omnifeed changes`."""
+    """A backlog of one-row commits, through `omnifeed changes`.
+
+    Times `omnifeed changes` over alternating inserts and updates, optimized every 100 commits. The peers
+    would take minutes, so their rates come from 5 samples spread evenly over that history. A sample is one
+    whole poll for OmniGraph, and 16 commits for `delta()`.
+    """
     sizes, count = bench.sizes, bench.sizes.backlog_commits
     graph = graphs.backlog(sizes.history_rows, count, sizes.backlog_optimize_every)
     graph.warm()
@@ -107,7 +122,11 @@ def _engine_poll(feed, backlog, at):
 
 
 def s3(bench):
-    """A backlog of one-row commits in object storage that is slow to answer."""
+    """A backlog of one-row commits in object storage that is slow to answer.
+
+    Times `omnifeed changes` on MinIO, behind a proxy that delays and counts requests. omnifeed's figures
+    include its startup. OmniGraph's server is restarted for each run, and its startup is not counted.
+    """
     sizes, count = bench.sizes, bench.sizes.s3_commits
     graph = graphs.backlog(sizes.history_rows, count, sizes.backlog_optimize_every)
     start, requests = f"after:{_backlog(graph)[0].parent_id}", {}

@@ -13,7 +13,12 @@ _FEWEST_ROWS = 5000  # In a smaller table, the files' metadata outweighs the row
 
 
 def filtered(bench):
-    """The bytes that a commit of wide rows costs when a filter passes 1% of them, against those rows' vectors."""
+    """The bytes that a commit of wide rows costs when a filter passes 1% of them, against those rows' vectors.
+
+    Counts the bytes that Lance reads for one commit of rows with a 768-float vector, under a `select.where`
+    that passes 1% of them. The peer is the size of the vectors that pass, plus the two integer columns of
+    every row.
+    """
     count, path = max(bench.sizes.vector_rows, _FEWEST_ROWS), bench.folder() / "docs.lance"
     floats = np.random.default_rng(0).random(count * _FLOATS, np.float32)
     ids = np.arange(count)

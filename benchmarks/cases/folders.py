@@ -76,7 +76,12 @@ def _delay(consumer, write):
 
 
 def turns(bench):
-    """One-row commits to one table of a folder while another table is loaded."""
+    """One-row commits to one table of a folder while another table is loaded.
+
+    Moves a table of 2 million rows into the folder that `omnifeed run` follows. Until its snapshot is
+    published, another table gets a one-row commit four times a second, and each is timed from the write to a
+    `read_committed` consumer. Loads with and without these commits alternate.
+    """
     rows = bench.sizes.loaded_rows
     ids = np.random.default_rng(0).permutation(rows)
     large = bench.folder() / "large.lance"
@@ -103,7 +108,12 @@ def turns(bench):
 
 
 def many_tables(bench):
-    """A folder of narrow tables on a disk: the first start, a commit's checkpoint, and idling."""
+    """A folder of narrow tables on a disk: the first start, a commit's checkpoint, and idling.
+
+    Times `omnifeed run` from the start of its process until the row of each table is in Kafka, including
+    creating the topics, on a broker that has just started. It then counts the bytes that one commit adds to
+    the checkpoint topic, and measures the idle process.
+    """
     tables = bench.sizes.tables
     folder = _folder(bench, tables, 1)
     with _run(bench, _folder(bench, 1, 1), 1):  # The broker starts, and makes its own topics.
@@ -130,7 +140,10 @@ def many_tables(bench):
 
 
 def many_wide_tables(bench):
-    """Thousands of tables of 30 columns, with the default settings."""
+    """Thousands of tables of 30 columns, with the default settings.
+
+    Measured as the first start of `many-tables` is, but without starting Python.
+    """
     tables = bench.sizes.wide_tables
     folder = _folder(bench, tables, 29)
     # A broker of its own, since deleting so many topics would hold up the next case for a minute.
@@ -146,7 +159,11 @@ def many_wide_tables(bench):
 
 
 def many_tables_s3(bench):
-    """A folder of many tables in object storage that is slow to answer."""
+    """A folder of many tables in object storage that is slow to answer.
+
+    Times one-row commits from the write to a `read_committed` consumer, on MinIO behind a proxy that delays
+    and counts requests. The commits fall at different moments between two polls.
+    """
     tables = bench.sizes.tables
     with S3() as server, server.proxy() as proxy:
         root = server.upload(_folder(bench, tables, 1), "db")

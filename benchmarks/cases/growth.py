@@ -24,7 +24,11 @@ _DIMENSIONS = 768
 
 
 def long_values_memory(bench):
-    """One commit whose few long values lie side by side, into Kafka."""
+    """One commit whose few long values lie side by side, into Kafka.
+
+    Measures the peak resident size of `omnifeed run --once` on a plain table, with its heap limited to 1 GiB
+    by `prlimit --data`. The commit has 750 values of 400 kB among 100,000 rows.
+    """
     path, long = bench.folder() / "t.lance", bench.sizes.long_values
     texts, random = [f"note {n}" for n in range(100_000)], np.random.default_rng(0)
     texts[3001 : 3001 + long] = [random.bytes(200_000).hex() for _ in range(long)]
@@ -40,7 +44,10 @@ def long_values_memory(bench):
 
 
 def dropped_column_memory(bench):
-    """A load of vectors and then a dropped column, which publishes them all again, into Kafka."""
+    """A load of vectors and then a dropped column, which publishes them all again, into Kafka.
+
+    Measured as `long-values-memory` is. The table gets vectors of 768 floats, and then loses another column.
+    """
     path, count, random = (
         bench.folder() / "t.lance",
         bench.sizes.republished_vectors,
@@ -62,7 +69,11 @@ def _peak_into_kafka(bench, path, events):
 
 
 def many_columns(bench):
-    """The reads of a one-row update, in a table of 500 columns and in one of 50."""
+    """The reads of a one-row update, in a table of 500 columns and in one of 50.
+
+    Counts Lance's reads for one updated row of 2,000, after a snapshot. Columns of up to 64 KiB in a fragment
+    are read together, and larger ones take one or two reads each.
+    """
     values, reads = np.random.default_rng(0).random(2000), {}
     for columns in (50, 500):
         path = bench.folder() / "t.lance"
@@ -79,7 +90,11 @@ def many_columns(bench):
 
 
 def appends(bench):
-    """What catching up on one-row appends reads, against what the table stores."""
+    """What catching up on one-row appends reads, against what the table stores.
+
+    Counts the bytes that a restarted connector reads while it publishes 3,000 one-row appends to a plain
+    table. Most of what is stored is manifests, since each lists every fragment.
+    """
     path, count = bench.folder() / "t.lance", bench.sizes.appends
     dataset = lance.write_dataset(pa.table({"id": [0], "text": ["note"]}), path)
     with bench.connector() as chosen:
@@ -108,7 +123,11 @@ def _bytes_read():
 
 
 def storage_order(bench):
-    """What a snapshot into Kafka reads before its first record and after a restart, against key order."""
+    """What a snapshot into Kafka reads before its first record and after a restart, against key order.
+
+    Stops a snapshot of 400,000 rows of 200 bytes halfway, and starts it again, in each order. It counts the
+    bytes that Lance reads before the first record, and after the restart.
+    """
     path, count, random = bench.folder() / "t.lance", bench.sizes.streamed_rows, np.random.default_rng(0)
     rows = pa.table({"id": random.permutation(count), "payload": [random.bytes(200) for _ in range(count)]})
     lance.write_dataset(rows, path)

@@ -12,21 +12,32 @@ LIMIT_MB = 600
 
 
 def rows_memory(bench):
-    """A snapshot, an overwrite and a delete of a table of narrow rows."""
+    """A snapshot, an overwrite and a delete of a table of narrow rows.
+
+    Measures the peak resident size of `omnifeed changes`, in one run. The overwrite changes every row, and
+    the delete removes every row. The tenth-size case runs before and after the full-size one, and startup
+    time is subtracted from both.
+    """
     rows = bench.sizes.memory_rows
     for work, step in (("Snapshot", "load"), ("Overwrite", "overwrite"), ("Delete", "delete")):
         yield from _measure(bench, f"{work} of {rows:,} rows", graphs.churned, rows, step)
 
 
 def vectors_memory(bench):
-    """A snapshot of rows with vectors."""
+    """A snapshot of rows with vectors.
+
+    Measured as `rows-memory` is.
+    """
     rows = bench.sizes.memory_vectors
     work = f"Snapshot of {rows:,} rows with vectors"
     return _measure(bench, work, lambda count: graphs.heavy(count, "embedding"), rows, "load")
 
 
 def blobs_memory(bench):
-    """A snapshot of rows with blobs."""
+    """A snapshot of rows with blobs.
+
+    Measured as `rows-memory` is. Each blob is 500 kB of random bytes.
+    """
     rows = bench.sizes.memory_blobs
     work = f"Snapshot of {rows * people.BLOB_BYTES / 1e9:g} GB of blobs"
     return _measure(bench, work, lambda count: graphs.heavy(count, "photo"), rows, "load")

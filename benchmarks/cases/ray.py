@@ -49,7 +49,14 @@ class Spent(NamedTuple):
 
 
 def ray(bench):
-    """CPU per row of a sharded snapshot on Ray against the local pool, and the share that stays in the connector."""
+    """CPU per row of a sharded snapshot on Ray against the local pool, and the share that stays in the connector.
+
+    Counts the CPU time of `omnifeed run` and its workers for a snapshot of 500,000 wide rows from MinIO, in
+    two shards, after a small one as a warm-up. On Ray, it counts every process of a two-node cluster, and the
+    connector's share includes the process that holds its `ray://` connection. The broker and MinIO are not
+    counted. The connector's cost is mostly for each second that it waits, so its share rises on a busy
+    machine.
+    """
     if not can_isolate():
         raise RuntimeError(NO_NAMESPACE)
     java(), classpath(), program("minio")  # Nothing can be fetched from inside.

@@ -18,7 +18,12 @@ _SHARES = (0.001, 0.01, 0.1, 0.5, 1)
 
 
 def wide(bench):
-    """The selectivity gate, against always taking rows and always scanning fragments."""
+    """The selectivity gate, against always taking rows and always scanning fragments.
+
+    Times one update of a random share of 40,000 wide rows, as far as Arrow batches, in up to nine runs.
+    omnifeed normally chooses between fetching the changed rows by their addresses (*take*) and scanning the
+    column (*scan*). The peers are omnifeed forced to use each.
+    """
     rows = bench.sizes.wide_rows
     for share in _SHARES:
         changed = round(rows * share)
@@ -38,7 +43,12 @@ def _diff(graph, fetch):
 
 
 def views(bench):
-    """Installing a one-edge view, with and without the as-of drop."""
+    """Installing a one-edge view, with and without the as-of drop.
+
+    Times the first snapshot of the view `Person -WorksAt-> Company`, as far as Arrow batches, with and
+    without the as-of drop. The two outputs must be equal. The published gains for this technique are 1.1
+    times (dense) and 2 times (sparse). In omnifeed, the update paths that it drops would read only keys.
+    """
     for density, (persons, companies, edges) in (
         ("dense", bench.sizes.dense),
         ("sparse", bench.sizes.sparse),

@@ -27,7 +27,12 @@ _WARM_UP_COMMITS = 20
 
 
 def kafka(bench):
-    """A snapshot in each order, and bulk commits, against the bare producer loop."""
+    """A snapshot in each order, and bulk commits, against the bare producer loop.
+
+    Times the connector's first poll, including connecting and creating topics, on a snapshot of a million
+    rows in each order, and on the commits of `stdout`. The broker is one node on the same cores, without
+    replication. Peak memory is measured for `omnifeed run --once` and for `omnifeed verify`.
+    """
     sizes = bench.sizes
     table = bench.play(graphs.churned(sizes.snapshot_rows), 0).path
     bulk = graphs.bulk(sizes.bulk_rows)
@@ -118,7 +123,12 @@ def _run(bench, path):
 
 
 def latency(bench):
-    """From a commit's manifest appearing to its event reaching a `read_committed` consumer."""
+    """From a commit's manifest appearing to its event reaching a `read_committed` consumer.
+
+    Runs `omnifeed run` and a consumer over 300 one-row commits. There is one commit in each tenth of a
+    second, at a random moment. A "bare transaction" is the median time to commit one record to Kafka at the
+    same pace. Linux notifies omnifeed of each commit. Where it cannot, add up to one poll interval.
+    """
     graph = graphs.aged(bench.sizes, bench.sizes.history_commits[-1])
     playback, count = bench.play(graph, graph.index("loaded")), _WARM_UP_COMMITS + bench.sizes.latency_commits
     record = _records(playback.path, {})[:1]
@@ -165,7 +175,12 @@ def _arrivals(consumer, count):
 
 
 def idle(bench):
-    """A connector with nothing to do, on the longest history."""
+    """A connector with nothing to do, on the longest history.
+
+    Measures the processor time of `omnifeed run` over 10 seconds, on the history of 10,000 commits. To
+    measure memory growth, a new process polls without pausing, and its final resident size is compared with
+    its size after 50,000 earlier polls.
+    """
     sizes = bench.sizes
     path = graphs.aged(sizes, sizes.history_commits[-1]).path
     with _run(bench, path) as (_, child):

@@ -35,7 +35,12 @@ class _Times(defaultdict):
 
 
 def one_row(bench):
-    """Commits as they are written, against every peer."""
+    """Commits as they are written, against every peer.
+
+    Times one poll of a running connector after each write, from looking for a new commit to having the
+    encoded records. After a warm-up, there are 10 commits of each kind and 3 optimizes, on each of three
+    graphs. The OmniGraph server that is timed also made the one-row writes, so its caches are warm.
+    """
     for rows in bench.sizes.live_rows:
         times, largest = _Times(), rows == bench.sizes.live_rows[-1]
         for _ in range(bench.sizes.repeats):
@@ -66,7 +71,12 @@ def _live(bench, rows, times):
 
 
 def scale(bench):
-    """The same commits as the table grows."""
+    """The same commits as the table grows.
+
+    Times the poll of `one-row` on tables of 10,000 to 10 million rows, which advance one commit at a time
+    together. This is repeated three times. The peers then get 3 commits of each kind. `strategy: full` is run
+    only up to a million rows.
+    """
     sizes = bench.sizes
     tables = {rows: graphs.sized(rows, sizes.rounds, sizes.optimizes) for rows in sizes.table_rows}
     times = _played(bench, tables, lambda graph: graph.index("loaded"))
@@ -112,7 +122,12 @@ def _peers(bench, graph, with_full):
 
 
 def s3_requests(bench):
-    """The requests of the poll that finds a one-row commit in object storage."""
+    """The requests of the poll that finds a one-row commit in object storage.
+
+    Counts the requests of the poll that finds a one-row commit, through the proxy of `s3`, for 3 commits of
+    each kind after a warm-up. The smaller table's data file is read in one request. In the larger, a before
+    image takes a request for each column.
+    """
     sizes = bench.sizes
     with S3() as server, server.proxy() as proxy:
         for rows in sizes.s3_rows:
@@ -140,7 +155,10 @@ def _requests(bench, server, proxy, rows):
 
 
 def log_start(bench):
-    """A short command, which is mostly imports, against importing Lance alone."""
+    """A short command, which is mostly imports, against importing Lance alone.
+
+    Times both commands from the start of their processes, on a graph of 10,000 rows and about 140 commits.
+    """
     path = graphs.aged(bench.sizes, bench.sizes.history_commits[0]).path
     lines = {OURS: [OMNIFEED, "log", "-n", "1", path], _IMPORT: [sys.executable, "-c", "import lance"]}
 
@@ -157,7 +175,12 @@ def log_start(bench):
 
 
 def history(bench):
-    """The same commits, and a restart, as the history grows."""
+    """The same commits, and a restart, as the history grows.
+
+    Times the poll of `one-row` on a short and a long history, optimized every 500 commits. Both end 100
+    commits after an optimize. "Start" means opening the source, checking a stored checkpoint and encoding one
+    new commit. It excludes Kafka and starting Python.
+    """
     sizes = bench.sizes
     few, many = sizes.history_commits
     aged = {commits: graphs.aged(sizes, commits) for commits in (few, many)}

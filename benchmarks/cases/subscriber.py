@@ -34,7 +34,12 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 
 def subscribe_bulk(bench):
-    """A load and an update of every row, as Arrow."""
+    """A load and an update of every row, as Arrow.
+
+    Times `subscribe` over the commits of `stdout`, from the call to having each batch's `upserts`, `deletes`
+    and `position`. It reads them as a graph, and as the plain table inside that graph. Here `delta()` stops
+    at Arrow too.
+    """
     graph, changes = graphs.bulk(bench.sizes.bulk_rows), 2 * bench.sizes.bulk_rows
     graph.warm()
     delta, (table,) = Delta(graph.path, encode=False), (graph.path / "nodes").iterdir()
@@ -55,7 +60,12 @@ def _consume(path):
 
 
 def subscribe_latency(bench):
-    """From a one-row commit on a disk to its batch, with an `ack` after each."""
+    """From a one-row commit on a disk to its batch, with an `ack` after each.
+
+    Times 150 one-row commits to a graph and 150 to a table, at the pace of `latency`, with an `ack()` after
+    each batch. The graph's clock starts when a manifest appears. The table is written by another process, and
+    its clock starts at the time in the manifest.
+    """
     sizes = bench.sizes
     graph, count = (
         graphs.aged(sizes, sizes.history_commits[-1]),
@@ -107,14 +117,21 @@ def _latency(bench, source, path, settings, start_writing, count):
 
 
 def subscribe_memory(bench):
-    """A subscriber's peak memory in a snapshot and an overwrite of narrow rows."""
+    """A subscriber's peak memory in a snapshot and an overwrite of narrow rows.
+
+    Measures the peak resident size of a Python process that only iterates over `subscribe`, on the graphs of
+    `rows-memory`.
+    """
     rows = bench.sizes.memory_rows
     for work, step in (("a snapshot", "load"), ("an overwrite", "overwrite")):
         yield _peak(bench, f"{work} of {rows:,} rows", graphs.churned(rows), step, rows)
 
 
 def subscribe_vectors_memory(bench):
-    """A subscriber's peak memory in a snapshot of rows with vectors."""
+    """A subscriber's peak memory in a snapshot of rows with vectors.
+
+    Measured as `subscribe-memory` is, on the graph of `vectors-memory`.
+    """
     rows = bench.sizes.memory_vectors
     yield _peak(
         bench, f"a snapshot of {rows:,} rows with vectors", graphs.heavy(rows, "embedding"), "load", rows

@@ -18,7 +18,11 @@ _ONE = "itself with `workers: 1`"
 
 
 def workers(bench):
-    """Encoding vectors as JSON with two workers against one, and the workers' memory."""
+    """Encoding vectors as JSON with two workers against one, and the workers' memory.
+
+    Times opening, reading and encoding a snapshot of 100,000 wide rows, with two workers that are already
+    running, and with none.
+    """
     rows = bench.sizes.worker_vectors
     path = graphs.heavy(rows, "embedding").path
     with closing(Workers(settings_of(path, {"workers": 2}), Metrics("bench"))) as two:
@@ -41,7 +45,11 @@ def _peak_mb(pid):
 
 
 def shards(bench):
-    """A snapshot of vectors into Kafka in two shards against one producer, and `verify` with two workers."""
+    """A snapshot of vectors into Kafka in two shards against one producer, and `verify` with two workers.
+
+    Times `omnifeed run --once` on the rows of `workers`, and `omnifeed verify` on the rows of the `kafka`
+    case. Starting Python and the workers is included, and the broker shares the two cores.
+    """
     rows = bench.sizes.worker_vectors
     path, sharded = graphs.heavy(rows, "embedding").path, {"workers": 2, "snapshot.shards": 2}
     sides = {count: partial(_publish, bench, path, rows, how) for count, how in ((2, sharded), (1, {}))}

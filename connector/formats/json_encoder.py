@@ -1,4 +1,4 @@
-"""Encodes Arrow columns as JSON, a column at a time. docs/lance.md lists how each type is written."""
+"""Encodes Arrow columns as JSON, a column at a time. docs/records.md lists how each type is written."""
 
 from __future__ import annotations
 

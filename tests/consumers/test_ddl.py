@@ -13,7 +13,7 @@ from tests.support.processes import free_port
 from tests.support.standin import StandIn
 from tests.support.standin_graphs import recorded as served
 
-DOCS = Path(__file__).parents[2] / "docs/flink.md"
+DOCS = Path(__file__).parents[2] / "docs/consuming.md"
 
 
 def ddl(*arguments, **options):

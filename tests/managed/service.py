@@ -40,7 +40,7 @@ class Service:
 
     def documented(self, heading):
         """The `kafka` settings under this heading of the manual, for this broker."""
-        page = (CHECKOUT / "docs/managed-kafka.md").read_text()
+        page = (CHECKOUT / "docs/kafka.md").read_text()
         block = re.search(rf"^#+ {heading}\n.*?```yaml\n(.*?)```", page, re.DOTALL | re.MULTILINE)[1]
         kafka = yaml.safe_load(block)["kafka"] | {"brokers": self.secure, "replication_factor": 1}
         return kafka | {"client": kafka.get("client", {}) | {"ssl.ca.location": str(self.authority)}}

@@ -21,7 +21,6 @@ from tests.support.processes import free_port
 from tests.support.writer import GraphWriter
 
 PAGE = CHECKOUT / "docs/history.md"
-PYTHON_PAGE = CHECKOUT / "docs/python.md"
 
 
 def in_any_order(lines):
@@ -290,9 +289,9 @@ def test_the_pages_commands_print_what_it_shows(as_on_the_page):
 
 @pytest.mark.slow
 def test_the_pages_python_does_what_it_shows(as_on_the_page):
-    text = "\n".join(re.findall(r"```pycon\n(.*?)```", PYTHON_PAGE.read_text(), re.DOTALL))
+    text = "\n".join(re.findall(r"```pycon\n(.*?)```", PAGE.read_text(), re.DOTALL))
     failed, tried = doctest.DocTestRunner().run(
-        doctest.DocTestParser().get_doctest(text, {}, PYTHON_PAGE.name, None, 0)
+        doctest.DocTestParser().get_doctest(text, {}, PAGE.name, None, 0)
     )
     assert tried > 10
     assert not failed

@@ -191,7 +191,7 @@ def test_each_type_has_its_spelling(table, format, start):
 
 
 def test_the_manual_gives_those_spellings():
-    section = (CHECKOUT / "docs/lance.md").read_text().split("\n## Types\n")[1].split("\n## ")[0]
+    section = (CHECKOUT / "docs/records.md").read_text().split("\n## Types\n")[1].split("\n#")[0]
     lines = [line for line in section.split("\n") if line.startswith("| ")][1:]
     known = [
         [case.spelled(f) for f in ("debezium", "omnigraph", "debezium-schema")] for case in CASES.values()
