@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 from urllib.parse import quote, unquote, urlsplit
 
 from lance.file import LanceFileSession
 
 from .cache import Caches
-from .errors import OmnifeedError, Unreachable, UsageError
+from .errors import Halt, OmnifeedError, Reason, Unreachable, UsageError
+from .login import Login, LoginRenewed, as_login
 from .storage_errors import Missing, describe, is_about_options, is_bodyless_400, translate
 
 # Lance would retry for minutes in silence. The connector retries too, and says so.
@@ -28,6 +31,10 @@ _TOKEN = ("aws_session_token", "aws_token", "session_token", "token")
 _PLAIN = re.compile(r"[A-Za-z0-9_.=-]*")
 _SIGNED = re.compile(r"\?(.*&)?sig=")
 _URL_SYNTAX = re.compile(r"[%#?]")
+
+Options = Mapping[str, str] | None
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 def require_path(source: object) -> None:
@@ -49,22 +56,50 @@ def normalize(uri: str | os.PathLike[str]) -> str:
     return f"{scheme.lower()}://{rest.rstrip('/')}"
 
 
+def _require_readable(root: str) -> None:
+    """Refuses a URI that Lance would not take as it is meant, or through which it would write."""
+    place = root.partition("?")[0]
+    if root.startswith("s3+ddb://"):
+        raise UsageError(
+            "Through s3+ddb://, Lance writes to DynamoDB even to read, and omnifeed never writes to a source. "
+            f"Use s3://{place.partition('://')[2].rstrip('/')}, which has the same files."
+        )
+    if _SIGNED.search(root):
+        raise UsageError(
+            f"The URI of {place} ends in a shared access signature, which Lance would "
+            "ignore. Move it to azure_storage_sas_key in source.storage_options."
+        )
+
+
+def _again_after_renewal(request: Callable[_P, _T]) -> Callable[_P, _T]:
+    @functools.wraps(request)
+    def retrying(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        try:
+            return request(*args, **kwargs)
+        except LoginRenewed:
+            return request(*args, **kwargs)
+
+    return retrying
+
+
 class Storage:
     """The files under `root`, and Lance's caches for them. Paths are normalized URIs."""
 
-    def __init__(self, root: str, options: Mapping[str, str] | None = None) -> None:
+    def __init__(self, root: str, options: Options | Login[Options] = None) -> None:
         self.root = root
         self.remote = "://" in root
-        if self.remote and _SIGNED.search(root):
-            raise UsageError(
-                f"The URI of {root.partition('?')[0]} ends in a shared access signature, which Lance would "
-                "ignore. Move it to azure_storage_sas_key in source.storage_options."
-            )
-        self.options = _with_defaults(options or {}) if self.remote else None
+        if self.remote:
+            _require_readable(root)
+        self.login: Login[Options] = as_login(options)
         self.caches = Caches()
         # Lance closes a connection pool when its last handle is dropped, so one handle is kept alive.
         self.last_handle: object = None
-        self._buckets: dict[str, LanceFileSession] = {}
+        self._buckets: dict[str, tuple[Options, LanceFileSession]] = {}  # Each with the login that it has.
+
+    @property
+    def options(self) -> dict[str, str] | None:
+        """The options for Lance, with the newest login."""
+        return _with_defaults(self.login.value or {}) if self.remote else None
 
     @property
     def location(self) -> str:
@@ -76,7 +111,7 @@ class Storage:
 
     def fresh(self) -> Storage:
         """The same files with empty caches and I/O counters of their own."""
-        return Storage(self.root, self.options)
+        return Storage(self.root, self.login)
 
     def under(self, name: str) -> Storage:
         """A folder of this one, with the same caches and connections."""
@@ -85,6 +120,7 @@ class Storage:
         inner.root = f"{self.root}/{escaped}"
         return inner
 
+    @_again_after_renewal
     def read(self, path: str) -> bytes | None:
         """The whole file, or None if the storage says that there is none."""
         try:
@@ -102,6 +138,7 @@ class Storage:
         except Missing:
             return None
 
+    @_again_after_renewal
     def read_range(self, path: str, start: int, length: int) -> bytes:
         """Part of a file. Raises `Missing` if there is no such file."""
         with self.translating(path):
@@ -111,6 +148,7 @@ class Storage:
             bucket, key = self._bucket(path)
             return bytes(bucket.read_range(key, start, length))
 
+    @_again_after_renewal
     def exists(self, path: str) -> bool:
         try:
             with self.translating(path):
@@ -121,6 +159,7 @@ class Storage:
         except Missing:
             return False
 
+    @_again_after_renewal
     def list(self, path: str) -> list[str]:
         """The names of the files and folders directly under `path`."""
         try:
@@ -143,6 +182,7 @@ class Storage:
     @contextmanager
     def translating(self, what: str) -> Iterator[None]:
         """Turns any error from reading `what` into the matching `OmnifeedError`."""
+        login = self.login.value
         try:
             yield
         except (OmnifeedError, KeyboardInterrupt, SystemExit, GeneratorExit, MemoryError):
@@ -150,7 +190,14 @@ class Storage:
         except BaseException as error:  # A Rust panic in Lance is not an `Exception`.
             if is_bodyless_400(error):
                 self.list(self.root)  # A listing fails for the same reason, and its reply says why.
-            raise translate(error, what, self.root) from error
+            failure = translate(error, what, self.root)
+            is_denied = isinstance(failure, Halt) and failure.reason is Reason.DENIED
+            # The listing above may have renewed the login.
+            if (is_denied and self.login.renew(login)) or (
+                is_bodyless_400(error) and self.login.value != login
+            ):
+                failure = LoginRenewed(f"The login was replaced during a read of {what}. Try again.")
+            raise failure from error
 
     def _bucket(self, path: str) -> tuple[LanceFileSession, str]:
         scheme, _, rest = path.partition("://")
@@ -161,16 +208,17 @@ class Storage:
         bucket, key = f"{scheme}://{'/'.join(parts[:cut])}", "/".join(parts[cut:])
         if bucket.startswith(f"{self.root}/"):  # The root is a URL, and the rest are names as stored.
             bucket = self.root + quote(bucket.removeprefix(self.root))
-        if bucket not in self._buckets:
+        login = self.login.value
+        if bucket not in self._buckets or self._buckets[bucket][0] is not login:
             try:
-                self._buckets[bucket] = LanceFileSession(bucket, storage_options=self.options)
+                self._buckets[bucket] = login, LanceFileSession(bucket, storage_options=self.options)
             except (OSError, ValueError) as error:
                 if not is_about_options(error, self.root):
                     raise
                 raise UsageError(
                     f"Cannot use {bucket}: {describe(error)}. Check source.uri and source.storage_options."
                 ) from error
-        return self._buckets[bucket], key
+        return self._buckets[bucket][1], key
 
 
 def _with_defaults(options: Mapping[str, str]) -> dict[str, str]:

@@ -3,12 +3,12 @@
 Every scalar stays a string, so a type named `On` or a password `0123` is not read as a boolean or a number.
 """
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
+from yaml.reader import Reader, ReaderError
 
 from ...store.errors import UsageError
 
@@ -34,12 +34,13 @@ def read_file(path: str) -> Any:
     if len(data) > MAX_BYTES:
         raise UsageError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes. Is it the settings file?")
     try:
-        # YAML allows the same encodings as JSON. PyYAML's own decoder refuses UTF-32 and a final Ctrl-Z.
-        text = data.decode(json.detect_encoding(data)).removesuffix("\x1a")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"Line {line} of {path} is not UTF-8 text. Save the file as UTF-8.") from None
-    return parse_yaml(_LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text), path)
+        text = Reader(data).prefix(len(data)).removesuffix("\0")  # The reader marks the end with a NUL.
+    except ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise UsageError(
+            f"Line {line} of {path} is not UTF-8 text, or has a control character. Save the file as UTF-8."
+        ) from None
+    return parse_yaml(_LAYOUT.sub(lambda found: found[0].replace("\xa0", " "), text.lstrip("\ufeff")), path)
 
 
 def parse_yaml(text: str, where: str) -> Any:

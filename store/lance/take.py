@@ -46,8 +46,10 @@ def _take_run(
     version: Version, fragment: Fragment, offsets: range, fields: Sequence[Field]
 ) -> tuple[lance.LanceDataset, pa.Table]:
     """Reads consecutive rows. A fragment's reader is cheaper than a dataset, and is cached for later reads."""
-    readers = version.dataset.storage.caches.readers
-    key = fragment.files, *((field.alias, field.type, fragment.storage(field.ids)) for field in fields)
+    storage = version.dataset.storage
+    readers = storage.caches.readers
+    columns = ((field.alias, field.type, fragment.storage(field.ids)) for field in fields)
+    key = storage.login.renewals, fragment.files, *columns  # A reader keeps the login that opened it.
     # The reader returns to the cache only after a successful read, because a file handle on a network volume
     # can become permanently stale.
     handle, reader = readers.pop(key) or _open(version, fragment, fields)

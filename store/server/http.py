@@ -15,6 +15,7 @@ import httpx
 import tenacity
 
 from ..errors import Halt, OmnifeedError, Reason, Unreachable, UsageError
+from ..login import Login, as_login
 from .replies import ErrorReply, parse_problem
 
 MAX_REPLY_BYTES = 256 << 20
@@ -23,6 +24,8 @@ FIRST_WAIT = 0.2
 _LONGEST_WAIT = 10.0
 _MAX_REDIRECTS = 5
 _MAX_PROBLEM_BYTES = 1 << 20
+# Release 0.17.0 answers 404 to a token that has no permission at all.
+_TOKEN_REFUSALS = (401, 403, 404)
 
 # From release 0.12 a server refuses a request that does not name the server's own HTTP contract.
 _CONTRACT_HEADER = "Omnigraph-Http-Api"
@@ -64,11 +67,14 @@ class Client:
     outage and not as a mistake in the settings.
     """
 
-    def __init__(self, root: str, token: str | None, ca_file: str | None, timeout: float) -> None:
+    def __init__(
+        self, root: str, token: str | Login[str | None] | None, ca_file: str | None, timeout: float
+    ) -> None:
         self._url = _check_url(root)
         self.root = root
         self.opened = False
-        self._token = _check_token(token)
+        self._login: Login[str | None] = as_login(token)
+        _check_token(self._login.value)
         self._contract: str | None = None
         self._http = httpx.Client(
             verify=_trust(ca_file),
@@ -77,6 +83,10 @@ class Client:
             headers={"User-Agent": "omnifeed"},
         )
         weakref.finalize(self, self._http.close)
+
+    @property
+    def _token(self) -> str | None:
+        return _check_token(self._login.value)
 
     @property
     def pages_commits(self) -> bool:
@@ -117,10 +127,11 @@ class Client:
         try:
             # The first request, its redirects, and one to learn the contract.
             for _ in range(_MAX_REDIRECTS + 2):
-                headers = self._headers(url)
+                token, headers = self._login.value, self._headers(url)
                 with self._http.stream(method, url, json=body, headers=headers) as reply:
                     if reply.status_code == 200:
                         return read(reply.iter_bytes())
+                    self._renew_if_refused(token, reply)
                     if reply.next_request:
                         url = self._redirect(url, reply.next_request.url)
                     elif not self._adopt_contract(reply, headers.get(_CONTRACT_HEADER)):
@@ -133,6 +144,10 @@ class Client:
                 ) from None
             raise Retryable(self._sanitize(f"{type(error).__name__} {error}".strip())) from None
         raise UsageError(f"{self.root} redirects more than {_MAX_REDIRECTS} times. Use the final address.")
+
+    def _renew_if_refused(self, token: str | None, reply: httpx.Response) -> None:
+        if reply.status_code in _TOKEN_REFUSALS and self._login.renew(token):
+            raise Retryable(f"{reply.status_code} {reply.reason_phrase}", reply.status_code)
 
     def _headers(self, url: httpx.URL) -> dict[str, str]:
         headers = {_CONTRACT_HEADER: self._contract} if self._contract else {}

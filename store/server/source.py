@@ -13,6 +13,7 @@ import pyarrow as pa
 from cachetools import LRUCache
 
 from ..errors import NotServed, Unreachable
+from ..login import Login
 from ..model import MAIN, Commit, CommitLike, Kind, Partition, Pin, ServedTable, Snapshot, Type
 from ..retry import retry_while_none
 from .baseline import Baseline, Download
@@ -51,7 +52,7 @@ class Server(Partition):
         name: str,
         branch: str = MAIN,
         *,
-        token: str | None = None,
+        token: str | Login[str | None] | None = None,
         ca_file: str | None = None,
         timeout: float = 30.0,
         needs_type_ids: bool = False,

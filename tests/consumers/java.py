@@ -15,6 +15,7 @@ from tests.support.kafka import VERSION
 
 FLINK = "2.2.1"
 FLINK_KAFKA = "org.apache.flink:flink-sql-connector-kafka:5.0.0-2.2"
+FLINK_AVRO = "org.apache.flink:flink-sql-avro-confluent-registry:2.1.0"
 
 _HERE = Path(__file__).parent
 _QUICK = ["-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"]
@@ -32,7 +33,7 @@ def flink_jars():
         tools._run([sys.executable, "-m", "pip", "install", *options, f"apache-flink-libraries=={FLINK}"])
 
     home = tools._cached(f"flink-{FLINK}", fetch) / "pyflink"
-    return [*sorted((home / "lib").glob("*.jar")), *tools.maven_jars(FLINK_KAFKA)]
+    return [*sorted((home / "lib").glob("*.jar")), *tools.maven_jars(FLINK_KAFKA, FLINK_AVRO)]
 
 
 def compiled(program, jars, folder):

@@ -57,8 +57,6 @@ def test_a_clean_file_is_read_as_written(load):
         codecs.BOM_UTF8 + CLEAN.encode(),
         CLEAN.encode("utf-16"),
         codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
-        CLEAN.encode("utf-32"),
-        CLEAN + "\x1a",
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "  \n").rstrip(),
         CLEAN.replace(": ", ":\xa0").replace("  ", "\xa0 "),
@@ -70,7 +68,7 @@ def test_a_clean_file_is_read_as_written(load):
         CLEAN.replace('sasl.password: "0123"', "sasl: {password: 0123}"),
         CLEAN.replace("team/zoë", "team/zoë/") + "on_gap:\n",
     ],
-    ids=range(15),
+    ids=range(13),
 )
 def test_other_ways_of_saving_it_give_the_same_settings(load, saved):
     assert load(saved) == load(CLEAN)
@@ -172,6 +170,8 @@ def test_lists_maps_and_null_are_still_yaml(load):
         ("kafka: {client: {transactional.id: mine}}", "exactly-once"),
         ("format: upsert\nkafka: {tombstones: false}", "tombstone"),
         ("name: zoë".encode("latin-1"), "Save the file as UTF-8"),
+        ("name: a".encode("utf-32"), "Save the file as UTF-8"),
+        ("name: a\n\x1a", "Line 2"),
     ],
 )
 def test_wrong_settings_are_refused_with_the_cause(load, text, words):
