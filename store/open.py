@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from .errors import Halt, NoSource, Reason, UsageError
 from .graph.format_version import USE_THE_SERVER
 from .graph.graph import Graph
+from .login import Login
 from .model import MAIN, Source
 from .plain.folder import open_plain
 from .plain.keys import NamedKeys, OptionalKeys
@@ -21,8 +22,8 @@ class SourceOptions:
 
     branch: str = MAIN
     key: NamedKeys = ()
-    storage_options: Mapping[str, str] | None = None
-    token: str | None = None
+    storage_options: Mapping[str, str] | Login[Mapping[str, str] | None] | None = None
+    token: str | Login[str | None] | None = None
     ca_file: str | None = None
     timeout: float = 30.0
     #: Whether a table that has no key is read without one, instead of being refused.

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Literal, Self
+from operator import attrgetter
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
 from ...store.errors import UsageError
+from ...store.login import Login
 from ...store.model import MAIN, Source, tidy_branch
 from ...store.open import SourceOptions, open_with, source_name
 from ...store.storage import normalize
@@ -215,6 +217,7 @@ class Settings(Section):
     takeover_after: Seconds = 60.0
     kafka: KafkaSettings = KafkaSettings()
     metrics: MetricsSettings = MetricsSettings()
+    _logins: dict[str, Login[Any]] = {}
     _key_is_optional: bool = False
 
     @field_validator("name")
@@ -267,14 +270,26 @@ class Settings(Section):
         settings._key_is_optional = True
         return settings
 
+    def login(self, key: str) -> Login[Any]:
+        """The credentials in a setting such as `kafka.client`. Those that come from files can be renewed."""
+        if key in self._logins:
+            return self._logins[key]
+        value = attrgetter(key)(self)
+        return Login(value.get_secret_value() if isinstance(value, SecretStr) else value)
+
+    def with_logins(self, logins: dict[str, Login[Any]]) -> Self:
+        settings = self.model_copy()
+        settings._logins = logins
+        return settings
+
     def open_source(self) -> Source:
         source = self.source
         options = SourceOptions(
             branch=source.branch,
             key=source.key,
             key_is_optional=self._key_is_optional,
-            storage_options=source.storage_options,
-            token=source.token.get_secret_value() if source.token else None,
+            storage_options=self.login("source.storage_options"),
+            token=self.login("source.token"),
             ca_file=source.ca_file,
             timeout=source.timeout,
             needs_type_ids=self.format == "omnigraph",
