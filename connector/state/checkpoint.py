@@ -135,6 +135,29 @@ class Partitioning:
 
 
 @dataclass(frozen=True)
+class Verdicts:
+    """Which field ids were public and which hidden, for as long as a plain table gave no id another meaning."""
+
+    files: tuple[str, ...]  # Some of the table's data files in that time, the newest last.
+    public: tuple[int, ...] = ()
+    hidden: tuple[int, ...] = ()
+    rules: dict[str, tuple[int, ...]] = field(default_factory=dict)  # The fields that each hiding rule had.
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What outlives the versions of a plain table that were judged. `catalog/evidence.py` explains its use."""
+
+    version: int
+    created_at: int
+    shape: str  # A digest of that version's names, types, order and field ids.
+    ids: tuple[int, ...] = ()  # The id of each column and of each field inside one, in order.
+    verdicts: tuple[Verdicts, ...] = ()  # The newest first.
+    hidden_names: tuple[str, ...] = ()  # Of every column and field that has been hidden, in lower case.
+    spent_rules: tuple[str, ...] = ()  # The entries of the allow-list whose columns have gone.
+
+
+@dataclass(frozen=True)
 class Stream:
     """What fills one topic: a graph's type, a plain table or a view."""
 
@@ -164,6 +187,7 @@ class Stream:
     filters: tuple[Filter, ...] = ()
     former_filters: tuple[Filter, ...] = ()  # Those that go with `former_columns`.
     partitioning: Partitioning | None = None  # None leaves it to the whole key.
+    evidence: Evidence | None = None  # For a plain table that a rule restricts.
 
     def type(self, id: str) -> Type:
         return Type(self.kind, id, self.name, self.public_id)
@@ -251,6 +275,7 @@ class Checkpoint:
     requests: tuple[str, ...] = ()  # The ids of the latest requests taken from the control topic.
     location: str | None = None  # Where a table or folder was last followed. Release 0.1.0 did not store it.
     topic_template: str | None = None  # What named the data topics. Release 0.1.0 had only the default.
+    follows_namespaces: bool = False  # Releases before 0.3 left out the tables of a folder's namespaces.
 
     @property
     def unfinished(self) -> bool:

@@ -2,6 +2,7 @@
 
 The stored names are all listed here, so renaming a field of a class cannot change the format. Format 1 had one open
 transaction, beside `lines`. In format 2 each partition has its own, and `checkpoint_records` splits the whole up.
+Format 3 only adds fields. It has a number of its own because a release that ignored them could publish hidden values.
 """
 
 from collections import Counter
@@ -15,6 +16,7 @@ from ...store.errors import Halt, Reason
 from ...store.model import WHOLE, Commit, Identity
 from .checkpoint import (
     Checkpoint,
+    Evidence,
     Filter,
     Offset,
     OpenTransaction,
@@ -24,11 +26,12 @@ from .checkpoint import (
     Stream,
     StructField,
     Topic,
+    Verdicts,
     ViewPath,
 )
 from .shards import Generation, Shard, ShardProgress
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def _names(stored: str, **renamed: str) -> dict[str, str]:
@@ -39,7 +42,7 @@ def _names(stored: str, **renamed: str) -> dict[str, str]:
 _NAMES: dict[type, dict[str, str]] = {
     Checkpoint: _names(
         "source route format seq serial newest replay_until lines streams rules hash_key_id requests location "
-        "topic_template", lines="offsets"
+        "topic_template follows_namespaces", lines="offsets"
     ),
     Identity: _names("kind id branch domain witness"),
     Offset: _names("commit bridge recheck open", open="transaction"),
@@ -50,7 +53,7 @@ _NAMES: dict[type, dict[str, str]] = {
     ShardProgress: _names("start events dead_letters omitted"),
     Stream: _names(
         "kind name line public_id selected gone topic phase reason position after partial ops rules key columns "
-        "former path filters former_filters size_limit progress key_schema_id partitioning",
+        "former path filters former_filters size_limit progress key_schema_id partitioning evidence",
         line="partition", gone="dropped", position="stale_since", after="resume_key", former="former_columns",
     ),
     Progress: _names("order rows published resumed_ms resumed_at shards"),
@@ -59,8 +62,30 @@ _NAMES: dict[type, dict[str, str]] = {
     StructField: _names("path rules treatment", treatment="redaction"),
     Filter: _names("written sql reads input"),
     Partitioning: _names("columns rules node node_topic"),
+    Evidence: _names("version created_at shape ids verdicts hidden_names spent_rules"),
+    Verdicts: _names("files public hidden rules"),
     ViewPath: _names("written types"),
 }  # fmt: skip
+
+#: The stored fields that hold a value of one of those classes, or a list of them.
+_NESTED: dict[type, dict[str, type]] = {
+    Checkpoint: {"source": Identity},
+    Offset: {"commit": Commit, "bridge": Commit, "open": OpenTransaction},
+    OpenTransaction: {"commit": Commit, "generation": Generation},
+    Stream: {
+        "topic": Topic,
+        "columns": Property,
+        "former": Property,
+        "path": ViewPath,
+        "progress": Progress,
+        "filters": Filter,
+        "former_filters": Filter,
+        "partitioning": Partitioning,
+        "evidence": Evidence,
+    },
+    Property: {"fields": StructField},
+    Evidence: {"verdicts": Verdicts},
+}
 
 
 class NewerCheckpoint(Halt):
@@ -138,45 +163,23 @@ def validator() -> TypeAdapter[Checkpoint]:
 
 
 def _attributes_of_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
-    offsets = {
-        line or WHOLE: _attributes(Offset, offset, commit=Commit, bridge=Commit)
-        | {
-            "transaction": _attributes(
-                OpenTransaction, offset.get("open"), commit=Commit, generation=Generation
-            )
-        }
-        for line, offset in stored.get("lines", {}).items()
-    }
+    offsets = {line or WHOLE: _attributes(Offset, offset) for line, offset in stored.get("lines", {}).items()}
     if stored["format_version"] == 1 and (open := stored.get("open")) is not None:
-        offsets[open["line"] or WHOLE]["transaction"] = _attributes(OpenTransaction, open, commit=Commit)
-    streams = {
-        id: _attributes(
-            Stream,
-            stream,
-            topic=Topic,
-            columns=Property,
-            former=Property,
-            path=ViewPath,
-            progress=Progress,
-            filters=Filter,
-            partitioning=Partitioning,
-            former_filters=Filter,
-        )
-        | {
-            "partition": stream.get("line") or WHOLE,
-            "resume_key": None if stream.get("after") is None else bytes.fromhex(stream["after"]),
-        }
-        for id, stream in stored.get("streams", {}).items()
-    }
-    return _attributes(Checkpoint, stored, source=Identity) | {"offsets": offsets, "streams": streams}
+        offsets[open["line"] or WHOLE]["transaction"] = _attributes(OpenTransaction, open)
+    streams = {id: _attributes_of_stream(stream) for id, stream in stored.get("streams", {}).items()}
+    return _attributes(Checkpoint, stored) | {"offsets": offsets, "streams": streams}
 
 
-def _attributes(of: type, stored: Any, **nested: type) -> Any:
-    """Stored JSON under the names of a class's attributes. `nested` gives the classes of the fields that hold one."""
+def _attributes_of_stream(stored: dict[str, Any]) -> dict[str, Any]:
+    resume_key = None if stored.get("after") is None else bytes.fromhex(stored["after"])
+    return _attributes(Stream, stored) | {"partition": stored.get("line") or WHOLE, "resume_key": resume_key}
+
+
+def _attributes(of: type, stored: Any) -> Any:
+    """Stored JSON under the names of a class's attributes."""
     if stored is None or isinstance(stored, list):
         return stored and [_attributes(of, item) for item in stored]
-    if of is Property:
-        nested = {"fields": StructField}
+    nested = _NESTED.get(of, {})
     return {
         attribute: _attributes(nested[name], stored[name]) if name in nested else stored[name]
         for name, attribute in _NAMES[of].items()

@@ -8,7 +8,7 @@ import pytest
 
 from omnifeed.connector.state import codec
 from omnifeed.connector.state.checkpoint_records import ROOT, CheckpointWriter, assemble
-from omnifeed.connector.state.codec import decode_checkpoint, encode_checkpoint
+from omnifeed.connector.state.codec import FORMAT_VERSION, decode_checkpoint, encode_checkpoint
 from omnifeed.store.errors import Halt
 from tests.compat.format_1 import in_format_1
 from tests.compat.recordings import recorded_checkpoints
@@ -26,7 +26,9 @@ def test_every_checkpoint_of_the_release_keeps_every_value_in_the_newest_format(
         assert (
             assemble(root[1], dict(parts)) == decode_checkpoint(encode_checkpoint(checkpoint)) == checkpoint
         )
-        assert in_format_1(Checkpoints(records).all[-1]) == json.loads(data) | {"format_version": 2}
+        assert in_format_1(Checkpoints(records).all[-1]) == json.loads(data) | {
+            "format_version": FORMAT_VERSION
+        }
 
 
 def test_each_write_holds_only_what_changed_and_the_topic_always_gives_the_whole():
@@ -38,7 +40,7 @@ def test_each_write_holds_only_what_changed_and_the_topic_always_gives_the_whole
         *parts, (key, root) = writer.records(checkpoint)
         assert key == ROOT
         assert all(topic.get(key) != value for key, value in parts)
-        assert all(json.loads(value)["format_version"] == 2 for _, value in parts if value)
+        assert all(json.loads(value)["format_version"] == FORMAT_VERSION for _, value in parts if value)
         topic = {key: value for key, value in (topic | dict(parts)).items() if value}
         assert assemble(root, topic) == checkpoint
     for key in topic:
