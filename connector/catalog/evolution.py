@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from ...store.columns import match_columns
 from ...store.errors import Halt, Reason
 from ...store.model import Commit, Kind
 from ..settings.model import Settings
@@ -166,7 +167,7 @@ def _with_next_phase(old: Stream, new: Stream, change: SchemaChange, situation: 
         return new
     policy = situation.settings.on_schema_change
     if in_commit:
-        again = change.alters if policy == "resnapshot" else change.outdates_rows and policy != "announce"
+        again = _needs_snapshot_after_commit(old, new, change, policy)
         return transition(new, Trigger.ROWS_OUTDATED, "schema_change") if again else new
     rehashed = situation.new_hash_key and Redaction.HASH in redactions_of(new.columns).values()
     if not (change.alters_columns or rehashed):
@@ -178,6 +179,16 @@ def _with_next_phase(old: Stream, new: Stream, change: SchemaChange, situation: 
     reason = "schema_change" if new.is_diffing else new.reason
     trigger = Trigger.ROWS_OUTDATED if new.key else Trigger.KEYS_OUTDATED
     return transition(new, trigger, reason or ("view" if new.path else "selection"))
+
+
+def _needs_snapshot_after_commit(old: Stream, new: Stream, change: SchemaChange, policy: str) -> bool:
+    if policy != "auto":
+        return policy == "resnapshot" and change.alters
+    if new.kind is Kind.TABLE and "update" in new.ops:
+        # The commit's diff updates each row in which a new column has a value. For a required column, that is all.
+        existed = match_columns(old.columns or (), new.columns or ())
+        change = replace(change, added=[column for column in change.added if column.name in existed])
+    return change.outdates_rows
 
 
 def _warn_of_old_values(stream: Stream, cause: Cause) -> None:
