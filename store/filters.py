@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from itertools import accumulate
+from itertools import accumulate, dropwhile, takewhile
 from typing import TYPE_CHECKING
 
 import lance
@@ -33,6 +33,8 @@ _SYSTEM_COLUMNS = frozenset(
     {"_rowid", "_rowaddr", "_rowoffset", "_row_created_at_version", "_row_last_updated_at_version"}
 )
 _ROW_NUMBER = "omnifeed row number"
+_AS_JSON = " (omnifeed json)"  # Ends the name of a column's copy.
+_NO_FIELD = frozenset({"DOT", "L_BRACKET", "R_BRACKET", "NUMBER"})
 # DataFusion's advice is wrong here, since Lance reads double quotes as text.
 _ADVICE = re.compile(r" Valid fields are| You can use double quotes")
 _PLACE_IN_RUST = re.compile(r",? (location: )?/\S+\.rs:\d+:\d+")
@@ -84,7 +86,12 @@ def check_filter(sql: str, columns: Sequence[Column]) -> None:
             )
     if blobs := [column.name for column in columns_in(sql, columns) if holds_blobs(column.type)]:
         raise BadFilter(f"it reads the blob {blobs[0]}")
-    _evaluate(sql, pa.schema([(c.name, c.type) for c in columns_in(sql, columns)]).empty_table(), 0)
+    no_rows = pa.schema([(c.name, c.type) for c in columns_in(sql, columns)]).empty_table()
+    try:
+        _evaluate(sql, no_rows, 0)
+    except (ValueError, OSError, pa.ArrowException) as error:  # Lance has seen no value that it could quote.
+        text = _PLACE_IN_RUST.sub("", str(error)).replace("Invalid user input: ", "")
+        raise BadFilter(_ADVICE.split(text)[0].strip().rstrip(".").replace(_AS_JSON, "")) from None
 
 
 def columns_in(sql: str, columns: Sequence[Column]) -> list[Column]:
@@ -144,27 +151,75 @@ def matching(sql: str, rows: pa.Table, count: int, label: str) -> NDArray[np.boo
     """Which of the `count` rows match. `rows` has the columns that the condition reads, and `label` names their table."""
     try:
         return _evaluate(sql, rows, count)
-    except BadFilter as error:
-        # Lance's message can quote a value, which may be from a hidden column.
-        problem = re.sub(r"'.*'", "a value", str(error))
-        raise Halt(
-            Reason.SETTINGS,
-            f"The filter {sql!r} fails on a row of {label}: {problem}. Change it in select.where, and restart.",
-        ) from None
+    except (KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException:  # A Rust panic in Lance is not an `Exception`.
+        # Lance's error can quote a value of a hidden column. Ours is raised outside this block, so that it does not
+        # even have Lance's as its context.
+        pass
+    raise Halt(
+        Reason.SETTINGS,
+        f"The filter {sql!r} fails on a row of {label}. Usual causes are a CAST of a value that does not fit, a "
+        "division by zero, and text that is no date or no JSON. The value is not shown, since it may be hidden. "
+        "Change the filter in select.where, such as to TRY_CAST, which gives null for such a value, and restart.",
+    )
 
 
 def _evaluate(sql: str, rows: pa.Table, count: int) -> NDArray[np.bool_]:
     """Lance evaluates conditions on datasets only, so the rows are written to one in memory."""
     numbered = pa.table([np.arange(count), *rows.columns], [_ROW_NUMBER, *rows.column_names])
-    try:
-        dataset = lance.write_dataset(numbered, "memory://filter", data_storage_version="2.2")
-        found = dataset.to_table(columns=[_ROW_NUMBER], filter=_enclosed(sql))
-    except (ValueError, OSError, pa.ArrowException) as error:
-        text = _PLACE_IN_RUST.sub("", str(error)).replace("Invalid user input: ", "")
-        raise BadFilter(_ADVICE.split(text)[0].strip().rstrip(".")) from None
+    sql, numbered = _with_json_columns(sql, numbered)
+    dataset = lance.write_dataset(numbered, "memory://filter", data_storage_version="2.2")
+    found = dataset.to_table(columns=[_ROW_NUMBER], filter=_enclosed(sql))
     matches = np.zeros(count, bool)
     matches[found[_ROW_NUMBER].to_numpy()] = True
     return matches
+
+
+def _with_json_columns(sql: str, rows: pa.Table) -> tuple[str, pa.Table]:
+    """Gives each JSON function a copy of its column that is typed as JSON, and names that copy in the condition.
+
+    Images hold JSON as text, which these functions refuse. The rest of the condition still reads the text.
+    """
+    names, copies = rows.column_names, dict[tuple[str, ...], str]()
+    for reference, fields in reversed(_json_arguments(sql)):
+        name = resolve(reference.path[0], names)
+        if name is None:
+            continue
+        if (path := (name, *fields)) not in copies:
+            copies[path] = name + _AS_JSON * (len(copies) + 1)
+            rows = rows.append_column(copies[path], rows[name].cast(_as_json(rows[name].type, fields)))
+        sql = sql[: reference.start] + quoted(copies[path]) + sql[reference.ends[0] :]
+    return sql, rows
+
+
+@lru_cache(maxsize=1024)
+def _json_arguments(sql: str) -> tuple[tuple[Reference, tuple[str, ...]], ...]:
+    """Each reference that a JSON function starts with, and the names of the fields after it, also beyond a list."""
+    tokens, by_start = _tokens(sql), {reference.start: reference for reference in references(sql)}
+    found = list[tuple[Reference, tuple[str, ...]]]()
+    for at, token in enumerate(tokens):
+        if not token.text.lower().startswith("json_") or _kind(tokens, at + 1) != "L_PAREN":
+            continue
+        argument = list(dropwhile(lambda each: each.token_type.name == "L_PAREN", tokens[at + 1 :]))
+        if reference := by_start.get(argument[0].start):
+            path = takewhile(lambda each: each.token_type.name not in ("COMMA", "R_PAREN"), argument[1:])
+            found.append(
+                (reference, tuple(each.text for each in path if each.token_type.name not in _NO_FIELD))
+            )
+    return tuple(found)
+
+
+def _as_json(type: pa.DataType, fields: Sequence[str]) -> pa.DataType:
+    """The type with JSON in place of the text that these fields lead to."""
+    if pa.types.is_string(type) or pa.types.is_large_string(type):
+        return pa.json_(type)
+    if pa.types.is_list(type) or pa.types.is_large_list(type):
+        return pa.list_(_as_json(type.value_type, fields))
+    if pa.types.is_struct(type) and fields:
+        name = resolve(fields[0], [field.name for field in type])
+        return pa.struct([f.with_type(_as_json(f.type, fields[1:])) if f.name == name else f for f in type])
+    return type
 
 
 def _enclosed(sql: str) -> str:

@@ -326,3 +326,62 @@ def test_a_filter_that_passes_one_row_in_a_hundred_reads_no_other_vector(tmp_pat
     assert sum("vector" in (event["after"] or ()) for event in memory.published.events()) == count // 100
     # The narrow columns and the files' metadata take less than another 30 vectors.
     assert 30 * 4 * width <= spent < 60 * 4 * width
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "CAST(tag AS int) > 1",
+        "to_timestamp(tag) IS NULL",
+        "regexp_like('a', concat(tag, '('))",
+        "json_exists(tag, '$.a')",
+        "abs(n) > 1",
+    ],
+)
+def test_a_failing_filter_quotes_no_value_anywhere(tmp_path, capfd, sql):
+    write(tmp_path / "t.lance", {"id": [1], "n": [-(2**63)], "tag": ["ada'@example.org\n"]})
+    with pytest.raises(Halt, match="fails on a row of t") as halt:
+        following(tmp_path / "t.lance", sql).run()
+    assert (halt.value.__cause__, halt.value.__context__) == (None, None)
+    said = str(halt.value) + "".join(capfd.readouterr())
+    assert "example.org" not in said and str(2**63) not in said
+
+
+def test_the_advice_for_a_failing_cast_works(tmp_path):
+    write(tmp_path / "t.lance", {"id": [1, 2], "tag": ["a", "7"]})
+    assert summary(changes(tmp_path / "t.lance", settings=where("TRY_CAST(tag AS int) > 1")).lines) == "c2"
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "json_get_string(meta, 'tenant') = 'a'",
+        "JSON_GET_INT((`meta`), 'n') > 1 OR json_get_bool(meta, 'ok')",
+        "json_get_float(json_get(meta, 'in'), 'x') = 0.5",
+        "json_extract(meta, '$.in.x') IS NULL",
+        "json_exists(meta, '$.ok') AND json_array_contains(meta, '$.tags', 'x')",
+        "json_array_length(meta, '$.tags') = 2",
+        "json_get_string(s.doc, 'tenant') = 'b' AND s.text = 'no json'",
+        "json_get_string(docs[1], 'tenant') = 'a'",
+    ],
+)
+def test_json_functions_match_the_rows_that_lance_finds(tmp_path, sql):
+    texts = [
+        '{"tenant": "a", "n": 1, "ok": true, "tags": ["x", "y"]}',
+        '{"tenant": "b", "n": 2, "in": {"x": 0.5}, "tags": []}',
+        None,
+    ]
+    meta = pa.array(texts, pa.json_())
+    inner = pa.StructArray.from_arrays([meta, pa.array(["no json"] * 3)], ["doc", "text"])
+    docs = pa.ListArray.from_arrays([0, 1, 2, 3], meta)
+    table = write(tmp_path / "t.lance", {"id": [1, 2, 3], "meta": meta, "s": inner, "docs": docs})
+    expected = table.to_table(["id"], filter=sql)["id"].to_pylist()
+    events = changes(tmp_path / "t.lance", settings=where(sql)).lines
+    assert 0 < len(expected) < 3 and [event["after"]["id"] for event in events] == expected
+
+
+def test_a_json_column_is_text_to_the_rest_of_a_filter_and_null_before_it_is_added(tmp_path):
+    table = write(tmp_path / "t.lance", {"id": [1, 2]})
+    table.merge(pa.table({"id": [1, 2], "meta": pa.array(['{"a":"x"}', '{"a":"y"}'], pa.json_())}), "id")
+    sql = "json_get_string(meta, 'a') IS NULL OR meta LIKE '%x%'"
+    assert summary(changes(tmp_path / "t.lance", settings=where(sql)).lines) == "c1 c2 u1 d2"
