@@ -1,19 +1,26 @@
 """The proof that two versions of a table differ only by compaction."""
 
+import re
+
 import pyarrow as pa
 
 from ..errors import Gap
-from ..model import BLOB
+from ..model import BLOB, holds_blobs
 from .dataset import DETACHED, Version
 
 _MAX_STEPS = 1024
+# Earlier releases, and the betas of this one, damage the blobs around an empty or a null one when they compact, in
+# every file format. See lance-format/lance#7955 and #8069.
+_KEEPS_BLOBS_SINCE = (10, 0, 0)
+_RELEASE = re.compile(r"(\d+)\.(\d+)\.(\d+)(-.+)?")
 
 
 def only_compacted(before: Version, after: Version) -> bool:
     """True if each version from `after` back to `before` is a `Rewrite` or changes no fragment.
 
-    This trusts the writer that a `Rewrite` preserved the values. The answer is False after any other change
-    to the fragments or the schema, and if a transaction or a version in between cannot be read.
+    This trusts the writer that a `Rewrite` preserved the values, except where one is known not to. The answer is
+    False after any other change to the fragments or the schema, and if a transaction or a version in between cannot
+    be read.
     """
     if before.dataset.root != after.dataset.root or before.is_cut or after.is_cut:
         return False
@@ -36,7 +43,7 @@ def only_compacted(before: Version, after: Version) -> bool:
         if parent.fields != version.fields:
             return False
         if transaction and transaction.operation == "rewrite":
-            if _fills_in_a_struct(parent, version):
+            if may_damage_blobs(version) or _fills_in_a_struct(parent, version):
                 return False
         elif not _same_fragments(parent, version):
             return False
@@ -44,6 +51,18 @@ def only_compacted(before: Version, after: Version) -> bool:
             return True
         version = parent
     return False
+
+
+def may_damage_blobs(rewritten: Version) -> bool:
+    """Whether the table has blobs, and the writer of this compaction is not known to keep them."""
+    if not any(holds_blobs(field.type) for field in rewritten.fields):
+        return False
+    library, release = rewritten.writer
+    parts = _RELEASE.fullmatch(release)
+    if library != "lance" or parts is None:
+        return True
+    numbers, is_prerelease = tuple(map(int, parts.group(1, 2, 3))), bool(parts[4])
+    return numbers <= _KEEPS_BLOBS_SINCE if is_prerelease else numbers < _KEEPS_BLOBS_SINCE
 
 
 def _fills_in_a_struct(parent: Version, rewritten: Version) -> bool:

@@ -24,6 +24,7 @@ from .backlog import Backlog, Parsed
 from .fragment import Bases, Fragment
 from .handles import open_handle
 from .manifest import Transaction, parse_manifest, parse_transaction
+from .mem_wal import Generation, unmerged_generations
 from .schema import Field, aliased, describe, ids_by_path
 
 DETACHED = 1 << 63
@@ -32,6 +33,7 @@ _STABLE_ROW_IDS = 2
 _CACHED_VERSIONS = 4
 _PREFIX_BYTES = 512
 _WIDE_FIELDS = 32
+_OLD_PYLANCE = int(lance.__version__.partition(".")[0]) < 15
 _ID, _ROWS = attrgetter("id"), attrgetter("rows")
 
 
@@ -214,6 +216,21 @@ class Version:
         return protos.DataFormat.FromString(self._proto.data_format).version
 
     @property
+    def writer(self) -> tuple[str, str]:
+        """The library that committed this version, and its release, as in `("lance", "10.0.0-beta.6")`."""
+        writer = self._proto.writer
+        return (
+            writer.library,
+            f"{writer.version}-{writer.prerelease}" if writer.prerelease else writer.version,
+        )
+
+    def unmerged_generations(self) -> frozenset[Generation]:
+        """What waits in the table's MemWAL, and is not in this version. Without a MemWAL, nothing is read."""
+        if not self._proto.HasField("mem_wal"):
+            return frozenset()
+        return unmerged_generations(self.dataset.storage, self.dataset.location, self._proto.mem_wal)
+
+    @property
     def fragment_count(self) -> int:
         return len(self._raw_fragments)
 
@@ -282,6 +299,11 @@ class Version:
             raise Halt(
                 Reason.UNKNOWN_FORMAT, f"A newer Lance wrote {self.label}. Upgrade omnifeed and pylance."
             )
+        if proto.reader_flags & protos.INLINE_DELETIONS and _OLD_PYLANCE:
+            raise Halt(
+                Reason.UNKNOWN_FORMAT,
+                f"pylance {lance.__version__} cannot read the inline deletions of {self.label}. Install pylance 15.",
+            )
         if not proto.data_format:  # Such manifests may lack the counts of their rows, or have them wrong.
             raise Halt(
                 Reason.UNKNOWN_FORMAT,
@@ -297,6 +319,16 @@ class Version:
     @property
     def fields(self) -> tuple[Field, ...]:
         return self._schema[1]
+
+    @cached_property
+    def fields_and_leaves(self) -> tuple[Field, ...]:
+        """What a key can name: the columns, each followed by its `leaves`, such as `owner.id`."""
+        return tuple(each for field in self.fields for each in (field, *field.leaves))
+
+    def fields_for_key(self, key: Collection[str]) -> tuple[Field, ...]:
+        """The columns of images. A key field inside a struct is a column too, since a key is made of columns."""
+        inner = [leaf for field in self.fields for leaf in field.leaves if leaf.name in key]
+        return (*inner, *self.fields) if inner else self.fields
 
     @cached_property
     def field_ids(self) -> dict[tuple[str, ...], int]:

@@ -45,6 +45,7 @@ class Fragment:
 
     @cached_property
     def deletion_file(self) -> str | None:
+        """The path of the deleted offsets. Those that are inline, in the manifest, get such a name too."""
         if not self._proto.HasField("deletion_file"):
             return None
         file = self._proto.deletion_file
@@ -164,13 +165,10 @@ class Fragment:
         return deleted
 
     def _read_deleted(self, path: str, storage: Storage, cost: Cost) -> FrozenBitMap:
-        data = storage.read(path)
-        if data is None:
-            raise Missing(f"The deletion file {path} is missing")
-        cost.reads += 1
-        cost.bytes += len(data)
+        file = self._proto.deletion_file
+        data = file.inline or _read_deletion_file(path, storage, cost)
         try:
-            if self._proto.deletion_file.file_type == _BITMAP:
+            if file.inline or file.file_type == _BITMAP:
                 deleted = FrozenBitMap.deserialize(data)
             else:
                 offsets = pa.ipc.open_file(data, options=_ON_THIS_THREAD).read_all()
@@ -211,3 +209,12 @@ class Fragment:
         if base is None:
             raise corrupt(f"A manifest of {self._bases[None][0]} names a base path that it does not list")
         return base
+
+
+def _read_deletion_file(path: str, storage: Storage, cost: Cost) -> bytes:
+    data = storage.read(path)
+    if data is None:
+        raise Missing(f"The deletion file {path} is missing")
+    cost.reads += 1
+    cost.bytes += len(data)
+    return data

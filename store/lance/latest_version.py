@@ -3,6 +3,7 @@
 import time
 
 from .dataset import Dataset, Version
+from .mem_wal import Generation
 
 _LOCAL_RECHECK_SECONDS = 1.0
 _REMOTE_RECHECK_SECONDS = 15.0
@@ -25,6 +26,11 @@ class LatestVersionPoller:
     @property
     def number(self) -> int | None:
         return self._known and self._known.number
+
+    def unmerged_generations(self) -> frozenset[Generation]:
+        """What waits in the MemWAL, and is not in the version that was found last."""
+        known = self._known
+        return known.unmerged_generations() if known else frozenset()
 
     def is_unchanged(self) -> bool:
         """True if there is no sign of a new version. If False, call `advance()`."""

@@ -34,6 +34,7 @@ _OPERATIONS = {
     117: "renew_lease",
     118: "release_lease",
 }
+_MEM_WAL = "__lance_mem_wal"
 _UNREADABLE = (struct.error, DecodeError, ValueError)
 
 
@@ -55,6 +56,7 @@ def parse_manifest(data: bytes, number: int, label: str) -> tuple[Any, list[byte
         proto = protos.Manifest.FromString(_section(data, start))
         if proto.version != number or not proto.fields:
             raise ValueError("it describes another version")
+        _copy_mem_wal(data, proto)
     except _UNREADABLE as error:
         raise corrupt(f"Cannot decode the manifest of {label}: {error}") from error
     fragments = proto.fragments[:]
@@ -76,6 +78,15 @@ def parse_transaction(data: bytes, start: int | None = None) -> Transaction | No
         return None
     operation = next((_OPERATIONS[number] for number in operations), "other")
     return Transaction(parsed.uuid, parsed.read_version, operation)
+
+
+def _copy_mem_wal(data: bytes, proto: Any) -> None:
+    """Keeps the details of the table's MemWAL, if it has one. Lance lists it among the indexes."""
+    if not proto.HasField("index_section") or data.find(_MEM_WAL.encode(), proto.index_section) < 0:
+        return
+    for index in protos.IndexSection.FromString(_section(data, proto.index_section)).indexes:
+        if index.name == _MEM_WAL:
+            proto.mem_wal = index.details.value
 
 
 def _section(data: bytes, start: int) -> memoryview:

@@ -4,10 +4,11 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+INLINE_DELETIONS = 1 << 19
 #: The reader feature flags under which the fields below fully describe a version's rows. Bit 12 is excluded,
 #: because it moves the fragments out of the manifest. omnifeed checks the flags itself, since Lance checks them
 #: only when it reads rows, and a diff may read none.
-KNOWN_FLAGS = ((1 << 17) - 1) & ~(1 << 12)
+KNOWN_FLAGS = ((1 << 17) - 1) & ~(1 << 12) | INLINE_DELETIONS
 
 LZ4 = 1
 #: The layers of a page that are no list: an item that is never null, and one that may be.
@@ -31,16 +32,21 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "fragments": (2, "*bytes"),
         "version": (3, "uint64"),
         "schema_metadata": (5, "*Entry"),
+        "index_section": (6, "uint64"),
         "timestamp": (7, "Timestamp"),
         "reader_flags": (9, "uint64"),
         "writer_flags": (10, "uint64"),
         "transaction_file": (12, "string"),
+        "writer": (13, "Writer"),
         "data_format": (15, "bytes"),
         "config": (16, "*Entry"),
         "base_paths": (18, "*BasePath"),
         "former_transaction_section": (21, "uint64"),
         "transaction_section": (23, "uint64"),
+        # No field of Lance's: `parse_manifest` copies these details here from the index section.
+        "mem_wal": (100_000, "bytes"),
     },
+    "Writer": {"library": (1, "string"), "version": (2, "string"), "prerelease": (3, "string")},
     "Field": {
         "name": (2, "string"),
         "id": (3, "int32"),
@@ -64,6 +70,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "id": (3, "uint64"),
         "rows": (4, "uint64"),
         "base_id": (7, "uint32"),
+        "inline": (8, "bytes"),
     },
     "Fragment": {
         "id": (1, "uint64"),
@@ -79,6 +86,17 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "overlays": (11, "*Overlay"),
     },
     "Transaction": {"read_version": (1, "uint64"), "uuid": (2, "string")},
+    "IndexSection": {"indexes": (1, "*Index")},
+    "Index": {"name": (3, "string"), "details": (6, "Entry")},  # The details are an `Any`.
+    "MemWalDetails": {"merged": (9, "*MergedGeneration"), "dir_id": (13, "string")},
+    "MergedGeneration": {"shard": (1, "Uuid"), "generation": (2, "uint64")},
+    "Uuid": {"uuid": (1, "bytes")},
+    "ShardManifest": {
+        "flushed_position": (3, "uint64"),
+        "next_generation": (6, "uint64"),
+        "sstables": (8, "*SsTable"),
+    },
+    "SsTable": {"generation": (1, "uint64")},
     # The rest describe the pages of a data file.
     "ColumnMetadata": {"pages": (2, "*Page")},
     "Page": {
@@ -136,6 +154,9 @@ DataFormat: Any = _CLASSES["DataFormat"]
 Field: Any = _CLASSES["Field"]
 Fragment: Any = _CLASSES["Fragment"]
 Transaction: Any = _CLASSES["Transaction"]
+IndexSection: Any = _CLASSES["IndexSection"]
+MemWalDetails: Any = _CLASSES["MemWalDetails"]
+ShardManifest: Any = _CLASSES["ShardManifest"]
 ColumnMetadata: Any = _CLASSES["ColumnMetadata"]
 PageLayout: Any = _CLASSES["PageLayout"]
 ArrayEncoding: Any = _CLASSES["ArrayEncoding"]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +16,11 @@ _PRIMARY_KEY = "lance-schema:unenforced-primary-key"
 
 @dataclass(frozen=True)
 class Field:
-    """A top-level column as stored. `alias` names it in handles, so no name ever needs quoting."""
+    """A top-level column as stored. `alias` names it in handles, so no name ever needs quoting.
+
+    One of a column's `leaves` is read as if it were a column. Its `name` is its path, joined by dots, which Lance
+    allows in no column's name. Its `ids` end with those of the structs around it, since a file may pack a struct whole.
+    """
 
     name: str
     alias: str
@@ -25,6 +29,10 @@ class Field:
     nullable: bool
     metadata: dict[str, str]
     key_position: int | None
+    #: The fields without children that only required structs lead to. Those can be part of a key.
+    leaves: tuple[Field, ...] = ()
+    #: For such a leaf, the alias of its column and then the names that lead to it.
+    route: tuple[str, ...] = ()
 
 
 def aliased(raw_fields: Sequence[bytes]) -> list[bytes]:
@@ -54,15 +62,43 @@ def describe(raw_fields: Sequence[bytes], schema: pa.Schema) -> tuple[Field, ...
         top[field.id] = field.id if field.parent_id < 0 else top[field.parent_id]
         ids.setdefault(top[field.id], []).append(field.id)
     positions = {field.id: _key_position(field) for field in parsed}
+    children = {(field.parent_id, field.name): field for field in parsed}
     fields: list[Field] = []
     for field in (field for field in parsed if field.parent_id < 0):
         arrow = schema.field(f"c{field.id}")
         metadata = {entry.key: entry.value.decode(errors="replace") for entry in field.metadata}
         own = tuple(ids[field.id])
-        # A key field inside a struct marks the whole struct, so that no part of a declared key is ignored.
-        position = next((positions[id] for id in own if positions[id] is not None), None)
-        fields.append(Field(field.name, arrow.name, own, _plain(arrow), arrow.nullable, metadata, position))
+        column = Field(field.name, arrow.name, own, _plain(arrow), arrow.nullable, metadata, None)
+        leaves = tuple(_leaves(replace(column, ids=own[:1], route=(arrow.name,)), arrow, children))
+        # Any other key field marks the whole column, so that no part of a declared key is ignored.
+        others = set(own).difference(leaf.ids[0] for leaf in leaves)
+        position = next((positions[id] for id in own if id in others and positions[id] is not None), None)
+        fields.append(replace(column, key_position=position, leaves=leaves))
     return tuple(fields)
+
+
+def _leaves(parent: Field, arrow: pa.Field, children: Mapping[tuple[int, str], Any]) -> Iterator[Field]:
+    if arrow.nullable or not pa.types.is_struct(arrow.type) or parent.type == BLOB:
+        return
+    for inner in arrow.type:
+        stored = children.get((parent.ids[0], inner.name))
+        if stored is None:
+            continue
+        quoted = inner.name.replace("`", "``")
+        child = Field(
+            name=f"{parent.name}.{inner.name}",
+            alias=f"{parent.alias}.`{quoted}`",
+            ids=(stored.id, *parent.ids),
+            type=_plain(inner),
+            nullable=inner.nullable,
+            metadata={},
+            key_position=_key_position(stored),
+            route=(*parent.route, inner.name),
+        )
+        if child.type.num_fields:
+            yield from _leaves(child, inner, children)
+        else:
+            yield child
 
 
 def _key_position(field: Any) -> int | None:

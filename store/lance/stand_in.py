@@ -7,6 +7,7 @@ less any fragments that it appended, if one of the two proofs below holds. Both 
 
 from itertools import accumulate
 
+from .compaction import may_damage_blobs
 from .dataset import DETACHED, Dataset, Version
 
 _KEEPS_ROWS = ("reserve", "rewrite", "index", "config")
@@ -38,6 +39,8 @@ def by_transaction(dataset: Dataset, number: int, rows: int, later: int) -> Vers
     if following and operation == "append":
         totals = [0, *accumulate(fragment.rows for fragment in following.fragments)]
         return following.without_appended(totals.index(rows)) if rows in totals else None
+    if following and operation == "rewrite" and may_damage_blobs(following):
+        return None
     return following if following and operation in _KEEPS_ROWS and following.rows == rows else None
 
 

@@ -179,3 +179,23 @@ def test_an_overlay_on_an_older_blob(path, monkeypatch):
     group = Operation.DataOverlayGroup(0, [Operation.DataOverlayFile(fragment.files[0], [1])])
     commit(dataset, Operation.DataOverlay([group]))
     assert images(changes(path, "--start", "after:1"), "b") == [("u", "base64:aG8=", "base64:aGE=")]
+
+
+@pytest.mark.skipif(lance.__version__.startswith("14."), reason="pylance 14 has no inline deletions")
+@pytest.mark.parametrize("stable_row_ids", [False, True])
+def test_deletions_that_are_kept_in_the_manifest(path, stable_row_ids):
+    dataset = write(path, {"id": range(400), "n": [0] * 400}, enable_stable_row_ids=stable_row_ids)
+    dataset.delete("id = 1")
+    dataset.update_config({"lance.deletions.inline_max_bytes": "64"})
+    dataset.optimize.inline_deletions()
+    dataset.delete("id = 2")
+    dataset.update({"n": "1"}, "id = 3")
+    assert len(list((path / "_deletions").iterdir())) == 1
+    inline = dataset.version
+    assert summary(changes(path, "--start", "after:1").lines) == "d1 d2 u3"
+    assert len(changes(path, "--start", "snapshot").lines) == 398
+    dataset.delete("id > 100 AND id % 2 = 0")  # Too many to stay inline.
+    assert len(list((path / "_deletions").iterdir())) == 2
+    dataset.checkout_version(inline).restore()
+    expected = [f"{op}{id}" for op in "dc" for id in range(102, 400, 2)]
+    assert summary(changes(path, "--start", f"after:{inline}").lines).split() == expected
