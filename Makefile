@@ -10,7 +10,7 @@ WORKERS ?= 4
 # The tests start omnifeed hundreds of times, and each start would otherwise compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-systems test-pylance15 test-flink test-ray lint bench soak fuzz wheel dist java
+.PHONY: demo test test-fast test-systems test-pylance14 test-flink test-ray lint bench soak fuzz wheel dist java
 
 demo: $(VENV)/.product
 	$(BIN)/omnifeed demo
@@ -36,12 +36,12 @@ test-ray: java $(VENV)/.ray
 test-flink: java $(VENV)/.tools
 	$(BIN)/pytest -m flink $(ARGS)
 
-# The Lance tests again, with the newest supported pylance ahead of the pinned one on the path.
-test-pylance15: java $(VENV)/.tools
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/pylance15 pylance==15.0.0
-	export PYTHONPATH=$(CURDIR)/$(VENV)/pylance15 && $(BIN)/python -c 'import lance; assert lance.__version__ == "15.0.0"' && \
+# The Lance tests again, with the oldest supported pylance ahead of the pinned one on the path.
+test-pylance14: java $(VENV)/.tools
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/pylance14 pylance==14.0.3
+	export PYTHONPATH=$(CURDIR)/$(VENV)/pylance14 && $(BIN)/python -c 'import lance; assert lance.__version__ == "14.0.3"' && \
 		$(BIN)/pytest -n $(WORKERS) $(ARGS) tests/store/lance tests/feed/diff tests/connector/pipeline/test_cleanups.py \
-		$(patsubst %,tests/connector/pipeline/plain_tables/test_%.py,layouts operations types)
+		$(patsubst %,tests/connector/pipeline/plain_tables/test_%.py,layouts operations types compactions)
 
 # pyright reads Ray's types.
 lint: $(VENV)/.ray
