@@ -197,6 +197,7 @@ class Version:
         self.label = f"version {number} of {dataset.location}"
         parsed = parse_manifest(data, number, self.label) if isinstance(data, bytes) else data
         self._proto, self._raw_fragments, self._inline_transaction = parsed
+        self._full_handle: tuple[int, lance.LanceDataset] | None = None
         self.stable_row_ids = bool(self._proto.reader_flags & _STABLE_ROW_IDS)
         self.created_at: int = self._proto.timestamp.seconds * 1_000_000 + self._proto.timestamp.nanos // 1000
 
@@ -250,6 +251,7 @@ class Version:
             if isinstance(attribute, cached_property):
                 vars(cut).pop(name, None)
         cut._raw_fragments, cut.is_cut = self._raw_fragments[:fragments], True
+        cut._full_handle = None
         return cut
 
     @cached_property
@@ -361,13 +363,16 @@ class Version:
         )
         return self._open(manifest)
 
-    @cached_property
+    @property
     def full_handle(self) -> lance.LanceDataset:
         """A pylance dataset of the whole version, with its indexes."""
-        manifest = protos.Manifest()
-        manifest.CopyFrom(self._proto)
-        manifest.fragments.extend(self._raw_fragments)
-        return self._open(manifest)
+        renewals = self.dataset.storage.login.renewals  # A handle keeps the login that opened it.
+        if self._full_handle is None or self._full_handle[0] != renewals:
+            manifest = protos.Manifest()
+            manifest.CopyFrom(self._proto)
+            manifest.fragments.extend(self._raw_fragments)
+            self._full_handle = renewals, self._open(manifest)
+        return self._full_handle[1]
 
     def _open(self, manifest: Any) -> lance.LanceDataset:
         for base in manifest.base_paths:
