@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import lance
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from lance.fragment import FragmentSession
 from numpy.typing import NDArray
 
@@ -28,10 +29,23 @@ def take_stored(
     is_run = len(addresses) == 1 or (np.diff(addresses) == 1).all()
     if fields and is_run and not any(holds_blobs(field.type) for field in fields):
         start = int(addresses[0]) & 0xFFFFFFFF
-        return _take_run(version, fragments[0], range(start, start + len(addresses)), fields)
+        handle, stored = _take_run(version, fragments[0], range(start, start + len(addresses)), fields)
+        return handle, _with_leaves(stored, fields)
     handle = version.open_fragments(fragments, deletions=False)
     aliases = [field.alias for field in fields]
-    return handle, take_addresses(handle, addresses.tolist(), aliases) if aliases else pa.table({})
+    stored = take_addresses(handle, addresses.tolist(), aliases) if aliases else pa.table({})
+    return handle, _with_leaves(stored, fields)
+
+
+def _with_leaves(stored: pa.Table, fields: Sequence[Field]) -> pa.Table:
+    """A scan gives a field of a struct as a column of its own, but a take leaves it in the struct."""
+    if not any(field.route for field in fields):
+        return stored
+    columns: dict[str, pa.ChunkedArray] = {}
+    for field in fields:
+        column, *path = field.route or (field.alias,)
+        columns[field.alias] = pc.struct_field(stored[column], path) if path else stored[column]
+    return pa.table(columns)
 
 
 def fragment_ids(addresses: Addresses) -> list[int]:
