@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from ...store.concurrently import for_each
-from ...store.errors import Halt, Replaced
-from ...store.model import Commit, Source
+from ...store.errors import Halt, Replaced, Unreachable
+from ...store.model import Commit, Partition, Source
 from ..catalog.rules import selected_by
 from ..state.checkpoint import Checkpoint
+
+_LOOKING_SHARE = 0.05  # The largest share of the time that a running connector spends on looking at MemWALs.
+_NAMES_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -56,5 +60,78 @@ def measure_lag(source: Source, checkpoint: Checkpoint, among: Collection[str] |
     lags = for_each(names, lag_of, remote=source.remote).values()
     return Lag(
         sum(count for count, _ in lags),
-        min((time / 1e6 for _, time in lags if time is not None), default=None),
+        min((made / 1e6 for _, made in lags if made is not None), default=None),
+    )
+
+
+class Unmerged:
+    """The writes that a source has accepted and not yet committed, as those in a Lance table's MemWAL.
+
+    The connector can do nothing about them, so they never make it count as stuck. But they are lag, and while there
+    are any, no command may say that everything is published. Their age counts from when they were first seen.
+    """
+
+    def __init__(self) -> None:
+        self._since: dict[tuple[str, Hashable], float] = {}
+        self._tables: list[str] = []
+        self._look_at = 0.0
+
+    @classmethod
+    def in_source(cls, source: Source, checkpoint: Checkpoint | None) -> Unmerged:
+        """For a command that looks once."""
+        with suppress(Halt):  # A table whose head cannot be read is reported in other ways.
+            heads_of(source)
+        unmerged = cls()
+        unmerged.look(source.partitions(), checkpoint)
+        return unmerged
+
+    def look(self, partitions: Mapping[str, Partition], checkpoint: Checkpoint | None) -> None:
+        """Looks at the partitions that the connector follows, unless the last look took too long to repeat it yet."""
+        started, now = time.monotonic(), time.time()
+        if started < self._look_at:
+            return
+        found = unmerged_writes(partitions, checkpoint)
+        writes = [(name, write) for name, writes in found.items() for write in writes]
+        self._since = {write: self._since.get(write, now) for write in writes}
+        self._tables = sorted(partitions[name].name for name in found)
+        self._look_at = started + (time.monotonic() - started) / _LOOKING_SHARE
+
+    def added_to(self, lag: Lag) -> Lag:
+        """Each write counts as the commit that will merge it."""
+        since = self._since
+        times = [*since.values(), *([] if lag.oldest is None else [lag.oldest])]
+        return Lag(lag.commits + len(since), min(times, default=None))
+
+    @property
+    def message(self) -> str | None:
+        return describe_unmerged(self._tables) if self._tables else None
+
+    def require_none(self) -> None:
+        if message := self.message:
+            raise Unreachable(message)
+
+
+def unmerged_writes(
+    partitions: Mapping[str, Partition], checkpoint: Checkpoint | None
+) -> dict[str, frozenset[Hashable]]:
+    """The writes that wait, for each followed partition that has any."""
+    left_out = unfollowed(checkpoint) if checkpoint else set[str]()
+    found = {name: _writes_of(partition) for name, partition in partitions.items() if name not in left_out}
+    return {name: writes for name, writes in found.items() if writes}
+
+
+def _writes_of(partition: Partition) -> frozenset[Hashable]:
+    try:
+        return partition.unmerged_writes()
+    except Halt:  # A damaged log may hold rows, and is no reason to stop publishing the table's commits.
+        return frozenset({"unreadable"})
+
+
+def describe_unmerged(tables: list[str]) -> str:
+    names = ", ".join(tables[:_NAMES_SHOWN])
+    if len(tables) > _NAMES_SHOWN:
+        names += f" and {len(tables) - _NAMES_SHOWN} more"
+    return (
+        f"Rows wait in the MemWAL (Lance's write-ahead log) of {names}, and are not published. They will be once "
+        "they are merged into the table: have its writer flush them, and run the job that compacts its SSTables."
     )
