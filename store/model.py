@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from numbers import Integral
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import pyarrow as pa
 
 from .errors import UsageError
+
+if TYPE_CHECKING:
+    from .plain.keys import DefaultKeys
 
 _Value = TypeVar("_Value")
 
@@ -241,6 +244,8 @@ class Source(ABC):
     opened_empty: bool = False
     #: Whether the `key` option chooses the key columns, so that they can differ from one run to the next.
     takes_key: bool = False
+    #: With `takes_key`, what becomes of a table that has no key of its own, and for which none is named.
+    default_keys: DefaultKeys | None = None
 
     @abstractmethod
     def partitions(self) -> Mapping[str, Partition]:
@@ -301,6 +306,13 @@ class Source(ABC):
 
     def forget(self, partition: str) -> None:  # noqa: B027
         """Drops a partition's cached data, so that the next attempt sees what an operator has fixed."""
+
+    def admit_from_namespaces(self, admits: Callable[[str], bool] | None) -> None:  # noqa: B027
+        """Limits `partitions` to those tables of namespaces whose names pass the test. None admits them all."""
+
+    def not_admitted(self) -> Collection[str]:
+        """The names of the tables that `admit_from_namespaces` keeps out."""
+        return ()
 
     def commit_folders(self) -> list[str]:
         """The folders on a disk in which each new commit makes a `.manifest` file. It reads nothing."""

@@ -1,7 +1,7 @@
 """Detects what kind of source a path or URI names."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import unquote
 
@@ -10,8 +10,9 @@ from .graph.format_version import USE_THE_SERVER
 from .graph.graph import Graph
 from .login import Login
 from .model import MAIN, Source
+from .plain.catalog import CATALOG, Catalog
 from .plain.folder import open_plain
-from .plain.keys import NamedKeys, OptionalKeys
+from .plain.keys import Keys, NamedKeys
 from .storage import Storage, normalize, require_path
 from .storage_errors import NoBucket, WrongEndpoint
 
@@ -100,11 +101,19 @@ def _open_files(root: str, name: str, options: SourceOptions) -> Source:
             Reason.UNKNOWN_FORMAT,
             f"{root} is an overlay on another graph, so its files are not the whole of it. {USE_THE_SERVER}",
         )
-    # A LanceDB folder with namespaces has a `__manifest` too.
-    has_tables = "nodes" not in entries and any(e.endswith(".lance") and e[0] not in "_." for e in entries)
-    if "__manifest" in entries and not has_tables:
+    if _is_graph(storage, entries):
         if key:
             raise UsageError(f"{root} is a graph, whose key is always `id`. Remove source.key.")
         return Graph(storage, name, branch)
     key = [key] if isinstance(key, str) else key
-    return open_plain(storage, name, entries, branch, OptionalKeys(key) if options.key_is_optional else key)
+    return open_plain(storage, name, entries, branch, Keys(key, options.key_is_optional))
+
+
+def _is_graph(storage: Storage, entries: Sequence[str]) -> bool:
+    """A LanceDB folder can have a `__manifest` too, which is Lance's catalog of namespaces."""
+    if CATALOG not in entries:
+        return False
+    if "nodes" in entries:
+        return True
+    has_tables = any(entry.endswith(".lance") and entry[0] not in "_." for entry in entries)
+    return not (has_tables or Catalog(storage).is_lances())

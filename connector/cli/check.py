@@ -13,6 +13,8 @@ from ...store.open import has_random_access
 from ..formats.by_name import open_format
 from ..ops.indexes import index_advice
 from ..ops.rehearsal import Rehearsal
+from ..pipeline.namespaces import left_out_notice
+from ..runtime.lag import heads_of
 from ..runtime.session import open_followed, validate
 from ..settings.model import Settings
 from ..sinks.kafka.checkpoints import read_checkpoint, require_no_history
@@ -73,9 +75,7 @@ def command(settings: Settings, against: str | None, commits: int, as_json: bool
 def _checks(settings: Settings) -> Results:
     yield "settings", f"connector {settings.connector}, format {settings.format}"
     source = open_followed(settings, lambda: Topics(Clients(settings)))
-    heads = ", ".join(
-        commit_label(source, name, partition.head().id) for name, partition in source.partitions().items()
-    )
+    heads = ", ".join(commit_label(source, name, head.id) for name, head in heads_of(source).items())
     yield "source", f"{source.identity.kind} {settings.uri} at {heads}"
     topics = Topics(Clients(settings))
     yield "brokers", settings.kafka.brokers
@@ -98,6 +98,8 @@ def _checks(settings: Settings) -> Results:
         names = [topic.name for topic in begun.data_topics]
         named = f", named {settings.topic_template}" * ("topic" in settings.kafka.model_fields_set)
         yield "selection", f"{len(names)} data topics{named}"
+        if notice := left_out_notice(source):
+            yield "left out", notice
         yield from (("index", advice) for advice in index_advice(settings, source, begun))
         yield from _topic_checks(topics, checkpoint, begun)
         with progress(rehearsal.metrics.work):

@@ -23,6 +23,7 @@ log = logging.getLogger("omnifeed")
 _M_ARENA_MAX = -8
 _COMMANDS = {
     "demo": "Play a bundled graph through the connector, and show what it publishes.",
+    "init": "Look at a source, and print a settings file that fits it.",
     "run": "Follow a source and publish its changes to Kafka.",
     "changes": "Print a source's changes on standard output, without Kafka.",
     "log": "List commits, newest first, with counts per type.",

@@ -1,6 +1,7 @@
 """What the tasks work with: the source, the sink, and the state between them."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from ...feed.emit import Emit, ScanOptions
 from ...store.errors import Halt, Reason
@@ -16,6 +17,8 @@ from ..state.checkpoint import Checkpoint, Topic
 from ..state.state import State
 from ..telemetry.metrics import Metrics
 from .cursors import Cursors
+from .default_keys import choose_key, keep_keys
+from .namespaces import limit_namespaces
 from .planner import is_to_be_divided
 from .scanner import Scanner
 from .schemas import SchemaTracker
@@ -42,7 +45,11 @@ class Context(Sequencer):
         cursors: Cursors | None = None,
     ) -> None:
         checkpoint = checkpoint or Checkpoint(
-            source.identity, source.route, settings.format, topic_template=settings.topic_template
+            source.identity,
+            source.route,
+            settings.format,
+            topic_template=settings.topic_template,
+            follows_namespaces=True,
         )
         state = State(checkpoint, shards=settings.snapshot.shards if sink.shards else 1)
         super().__init__(settings, source.name, state, sink)
@@ -51,6 +58,10 @@ class Context(Sequencer):
         self.only_type: str | None = None  # For a command about one type: the others are left unopened.
         self.only_partitions: frozenset[str] | None = None  # For a command about some tables of a folder.
         self.rules = Rules(settings, checkpoint.rules, views_only=views_only)
+        limit_namespaces(source, settings, checkpoint)
+        keep_keys(source, checkpoint)
+        if source.default_keys is not None:
+            source.default_keys.choose = partial(choose_key, self.rules, required=settings.requires_key)
         require_graph_files(settings, source)
         check_rules(self.rules, source, settings.views, checkpoint.streams)
         check_template(settings.topic_template, settings.connector, source)

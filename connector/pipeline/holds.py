@@ -1,6 +1,6 @@
 """Keeps one table's failure from stopping the others.
 
-Under `on_halt: hold` a table that halts is set aside, and tried again.
+A folder's table that halts is set aside, and tried again.
 """
 
 import logging

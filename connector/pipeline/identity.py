@@ -11,6 +11,7 @@ from ..settings.model import Settings
 from ..settings.values import DEFAULT_TOPIC
 from ..state.advance import SourceAdopted, StreamChanged, Update
 from ..state.checkpoint import Checkpoint, Stream
+from .default_keys import keep_keys
 
 
 def check_format(checkpoint: Checkpoint, settings: Settings) -> None:
@@ -128,6 +129,7 @@ def without_reset() -> Iterator[None]:
 
 def keyed_otherwise(checkpoint: Checkpoint, source: Source) -> Stream | None:
     """Finds a stream whose topic is keyed by other columns than the current settings give its table."""
+    keep_keys(source, checkpoint)
     partitions = source.partitions() if source.takes_key else {}
     for stream in checkpoint.streams.values():
         if stream.selected and stream.columns and (partition := partitions.get(stream.partition)):
@@ -135,7 +137,7 @@ def keyed_otherwise(checkpoint: Checkpoint, source: Source) -> Stream | None:
                 keys = [pin.open().key for pin in partition.snapshot(partition.head()).pins.values()]
             except Replaced:
                 continue
-            except UsageError:  # The table declares no key, and the settings give it none.
+            except UsageError:  # The table lacks a column of the key.
                 return stream
             if any(tuple(column.name for column in key) != stream.key for key in keys):
                 return stream

@@ -37,7 +37,10 @@ def start(context: Context, failed: Callable[[str, OmnifeedError], None]) -> Non
     start, source = context.settings.start, context.source
     context.apply(SourceAdopted(source.identity, source.route, {}, source.location))
     with context.schemas.topics.opening_together():
-        for name, commit in start_commits(context, "beginning" if start == OLDEST else start).items():
+        for name, commit in _first_commits(context, "beginning" if start == OLDEST else start).items():
+            if isinstance(commit, OmnifeedError):
+                failed(name, commit)
+                continue
             later = _later_start(start, context.partitions[name], commit)
             context.apply(OffsetMoved(name, Offset(later or commit)))
             cause = Cause.SETTINGS if start == "snapshot" or later else Cause.START
@@ -48,6 +51,19 @@ def start(context: Context, failed: Callable[[str, OmnifeedError], None]) -> Non
                 context.apply(Configured(name, False))
     store_rules(context)
     context.flush()
+
+
+def _first_commits(context: Context, start: str) -> dict[str, Commit | OmnifeedError]:
+    """`start_commits`, with the error of each table that cannot be read, so that the others can start."""
+    partitions = _starting_partitions(context, start)
+
+    def first_of(name: str) -> Commit | OmnifeedError:
+        try:
+            return start_commit(start, partitions[name])
+        except (Halt, UsageError) as error:
+            return error
+
+    return for_each(partitions, first_of, remote=context.source.remote)
 
 
 def _later_start(start: str, partition: Partition, commit: Commit) -> Commit | None:
@@ -67,6 +83,13 @@ def _later_start(start: str, partition: Partition, commit: Commit) -> Commit | N
 
 def start_commits(context: Context, start: str) -> dict[str, Commit]:
     """For each followed partition, the commit that `start` names. Changes are published from after it."""
+    partitions = _starting_partitions(context, start)
+    return for_each(
+        partitions, lambda name: start_commit(start, partitions[name]), remote=context.source.remote
+    )
+
+
+def _starting_partitions(context: Context, start: str) -> dict[str, Partition]:
     if (
         start.startswith("after:")
         and context.source.gains_partitions
@@ -79,9 +102,7 @@ def start_commits(context: Context, start: str) -> dict[str, Commit]:
         )
     partitions, only = context.source.partitions(), context.only_partitions
     followed = [name for name in partitions if context.follows(name) and (only is None or name in only)]
-    return for_each(
-        followed, lambda name: start_commit(start, partitions[name]), remote=context.source.remote
-    )
+    return {name: partitions[name] for name in followed}
 
 
 def start_commit(start: str, partition: Partition) -> Commit:
@@ -136,6 +157,8 @@ def unfollow(context: Context, task: PartitionTask) -> None:
     if context.state.turns[name].stage is Stage.EXCLUDED:
         stream = transition(context.streams.get(name) or Stream(Kind.TABLE, name, name), Trigger.CANCELLED)
         context.apply(StreamChanged(name, replace(stream, selected=False, dropped=False, partial=True)))
+    elif context.source.default_keys is not None:  # A table that takes the dropped one's name gets its own key.
+        context.source.default_keys.kept.pop(name, None)
     context.apply(OffsetMoved(name, None), TurnChanged(name, None))
 
 

@@ -103,7 +103,7 @@ class Session:
             self.is_running = False
 
     def _new_pipeline(self) -> Pipeline:
-        turns, holds = not self._scope.once, self._settings.on_halt == "hold"
+        turns, holds = not self._scope.once, self._settings.holds_tables
         pipeline = Pipeline(
             self._settings,
             self._source,

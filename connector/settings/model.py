@@ -219,6 +219,7 @@ class Settings(Section):
     metrics: MetricsSettings = MetricsSettings()
     _logins: dict[str, Login[Any]] = {}
     _key_is_optional: bool = False
+    _key_is_required: bool = False
 
     @field_validator("name")
     @classmethod
@@ -281,6 +282,22 @@ class Settings(Section):
         settings = self.model_copy()
         settings._logins = logins
         return settings
+
+
+    def with_required_key(self) -> Self:
+        """For a subscriber, whose program expects keys. It is refused a table that would have to go without one."""
+        settings = self.model_copy()
+        settings._key_is_required = True
+        return settings
+
+    @property
+    def requires_key(self) -> bool:
+        return self._key_is_required
+
+    @property
+    def holds_tables(self) -> bool:
+        """Whether `run` goes on with a folder's other tables when one halts. Only `on_halt: exit` prevents that."""
+        return self.on_halt == "hold" or "on_halt" not in self.model_fields_set
 
     def open_source(self) -> Source:
         source = self.source

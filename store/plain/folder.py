@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 from ..concurrently import for_each
-from ..errors import NoBranch, NoSource
+from ..errors import Halt, NoBranch, NoSource
 from ..lance.dataset import Dataset
 from ..model import Commit, Identity, Source
 from ..storage import Storage
+from .catalog import CATALOG, Catalog
 from .keys import Keys
 from .table import PlainTable
 
@@ -21,10 +23,12 @@ log = logging.getLogger("omnifeed")
 SUFFIX = ".lance"
 _SETTLE_NS = 2_000_000_000
 _RELIST_SECONDS = 2.0  # A network volume may report an old modification time.
+# Lance opens no path with a control character, or with bytes that are not UTF-8, which Python lists as surrogates.
+_UNOPENABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 
 class Folder(Source):
-    """A LanceDB folder. Each table is a partition, with a history of its own."""
+    """A LanceDB folder. Each table, in a namespace or not, is a partition with a history of its own."""
 
     gains_partitions = True
     takes_key = True
@@ -34,41 +38,51 @@ class Folder(Source):
         self.identity, self.location = Identity("folder", name, branch), storage.location
         self._storage, self._branch, self._keys = storage, branch, keys
         self._tables: dict[str, PlainTable] = {}
+        self._paths: dict[str, str] = {}
+        self._catalog = Catalog(storage)
+        self._admits: Callable[[str], bool] | None = None
+        self._not_admitted: set[str] = set()
+        self._warned_of: set[str] = set()
         # The folder's modification time when it was last listed, and until when that listing may be reused.
         self._listed: tuple[int | None, float] = None, 0.0
 
     def partitions(self) -> Mapping[str, PlainTable]:
-        modified, tables = self._settled_time(), self._tables
+        modified, known = self._settled_time(), self._tables
         if (
             modified == self._listed[0]
             and time.monotonic() < self._listed[1]
-            and not any(t.dropped for t in tables.values())
+            and not any(t.dropped for t in known.values())
         ):
-            return tables
-        listed = self._storage.list(self._storage.root)
-        if not listed and not self._storage.remote and not self._storage.exists(self._storage.root):
-            self._storage.require_root()
-        names, known = (
-            [entry.removesuffix(SUFFIX) for entry in listed if entry.endswith(SUFFIX)],
-            self._tables,
-        )
-        unknown = [name for name in names if name not in known or known[name].dropped]
-        if not unknown and len(names) == len(known):
+            return known
+        paths = self._list()
+        unknown = [
+            name
+            for name, path in paths.items()
+            if name not in known or known[name].dropped or path != self._paths.get(name)
+        ]
+        if not unknown and len(paths) == len(known):
             self._listed = modified, time.monotonic() + _RELIST_SECONDS if modified else 0.0
             return known
-        opened = known | for_each(unknown, self._table, remote=self.remote)
-        tables = {name: table for name in names if (table := opened[name])}
-        if self._tables.keys() - tables.keys():
+        opened = known | for_each(unknown, lambda name: self._table(name, paths[name]), remote=self.remote)
+        tables = {name: table for name in paths if (table := opened[name])}
+        if known.keys() - tables.keys():
             self._storage.caches.reset()
-        self._tables = tables
+        self._tables, self._paths = tables, paths
         return tables
+
+    def admit_from_namespaces(self, admits: Callable[[str], bool] | None) -> None:
+        self._admits, self._listed = admits, (None, 0.0)
+
+    def not_admitted(self) -> Collection[str]:
+        self.partitions()
+        return self._not_admitted
 
     def forget(self, partition: str) -> None:
         self._tables = {name: table for name, table in self._tables.items() if name != partition}
         self._listed = None, 0.0
 
     def location_of(self, partition: str) -> str:
-        return f"{self._storage.root}/{partition}{SUFFIX}"
+        return f"{self._storage.root}/{self._paths.get(partition, partition + SUFFIX)}"
 
     def is_moved_from(self, offsets: Mapping[str, Commit]) -> bool:
         """One known table is not enough, since it may have been copied into a folder of other tables."""
@@ -94,23 +108,64 @@ class Folder(Source):
                 return modified
         return None
 
-    def _table(self, name: str) -> PlainTable | None:
-        storage = self._storage.under(f"{name}{SUFFIX}")
-        if not storage.remote and not storage.exists(f"{storage.root}/_versions"):
-            return None  # A file, or a folder that is no table.
-        if Dataset(storage, storage.root).latest() is None:
-            return None  # Its first version is still being written.
+    def _list(self) -> dict[str, str]:
+        """The path of each table from the folder, by the table's name."""
+        storage = self._storage
+        entries = storage.list(storage.root)
+        if not entries and not storage.remote and not storage.exists(storage.root):
+            storage.require_root()
+        paths = {entry.removesuffix(SUFFIX): entry for entry in entries if entry.endswith(SUFFIX)}
+        paths |= self._in_namespaces(paths) if CATALOG in entries else {}
+        return {name: path for name, path in paths.items() if self._can_follow(name, path)}
+
+    def _in_namespaces(self, own: Mapping[str, str]) -> dict[str, str]:
+        """The catalog can list the folder's `own` tables too. They keep the names of their directories."""
+        taken, admits = set(own.values()), self._admits
+        listed = self._catalog.tables()
+        found = {name: path for name, path in listed.items() if name not in own and path not in taken}
+        admitted = {name: path for name, path in found.items() if admits is None or admits(name)}
+        self._not_admitted = found.keys() - admitted.keys()
+        return admitted
+
+    def _can_follow(self, name: str, path: str) -> bool:
+        problem = _problem_with(name, path)
+        if problem and path not in self._warned_of:
+            self._warned_of.add(path)
+            log.warning("%a in %s is left out, since %s.", path, self._storage.root, problem)
+        return problem is None
+
+    def _table(self, name: str, path: str) -> PlainTable | None:
+        storage = self._storage.under(path)
+        with suppress(Halt):  # The table meets the same error when it is read, and then halts alone.
+            if not storage.remote and not storage.exists(f"{storage.root}/_versions"):
+                return None  # A file, or a folder that is no table.
+            if Dataset(storage, storage.root).latest() is None:
+                return None  # Its first version is still being written.
         try:
             return PlainTable(storage, name, self._branch, self._keys, in_folder=True)
         except NoBranch:
             return None
 
 
+def _problem_with(name: str, path: str) -> str | None:
+    if not name or _UNOPENABLE.search(path):
+        return "a table's name must be UTF-8 text without control characters. Rename it to have it published"
+    if "://" in path or not {"", ".."}.isdisjoint(path.split("/")):
+        return "it is outside the folder. Follow it with a connector of its own"
+    return None
+
+
 def open_plain(storage: Storage, name: str, entries: Sequence[str], branch: str, keys: Keys) -> Source:
+    source = _table_or_folder(storage, name, entries, branch, keys)
+    source.default_keys = keys.defaults
+    return source
+
+
+def _table_or_folder(storage: Storage, name: str, entries: Sequence[str], branch: str, keys: Keys) -> Source:
     if "_versions" in entries and Dataset(storage, storage.root).latest() is not None:
         return PlainTable(storage, name, branch, keys)
     named_as_tables = any(entry.endswith(SUFFIX) for entry in entries)
-    if named_as_tables or _may_gain_tables(storage, entries, keys):
+    if named_as_tables or CATALOG in entries or _may_gain_tables(storage, entries, keys):
         folder = Folder(storage, name, branch, keys)
         folder.opened_empty = not named_as_tables
         if not folder.partitions():
@@ -135,4 +190,4 @@ def _may_gain_tables(storage: Storage, entries: Sequence[str], keys: Keys) -> bo
     if any(not entry.startswith(".") and entry != "lost+found" for entry in entries):
         return False
     # Object storage has no empty folders, so only a key shows that tables are expected at a path with nothing in it.
-    return bool(keys) if storage.remote else os.path.isdir(storage.root)
+    return bool(keys.named) if storage.remote else os.path.isdir(storage.root)

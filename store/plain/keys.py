@@ -4,31 +4,41 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import dataclasses
 from fnmatch import fnmatchcase
 
 import pyarrow as pa
 
-from ..errors import UsageError
+from ..errors import Gap, Unreachable, UsageError
 from ..lance.dataset import Dataset, Version
-from ..model import MAIN, ROW_HASH
+from ..lance.table import LanceTable
+from ..model import MAIN, ROW_HASH, WHOLE, Column, Kind, Role, Type
 
 #: The key columns of every table, or of each by name or glob.
 NamedKeys = Sequence[str] | Mapping[str, Sequence[str]]
 
 
-@dataclass(frozen=True)
-class OptionalKeys:
-    """Keys for a reader that needs none: a table for which none is named or declared is read without one."""
+@dataclasses.dataclass
+class DefaultKeys:
+    """The keys of the tables that have none of their own, and for which none is named. An empty key means none."""
 
-    named: NamedKeys
+    #: By partition, the keys that are settled. They outlast a table's caches, since a choice is made only once.
+    kept: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    #: Chooses for any other table, given its head keyed by `id`, if that can be a key. None refuses the table.
+    choose: Callable[[LanceTable], tuple[str, ...] | None] | None = None
 
-    def __bool__(self) -> bool:
-        return bool(self.named)
+
+@dataclasses.dataclass(frozen=True)
+class Keys:
+    """How the tables of a source get their keys."""
+
+    named: NamedKeys = ()
+    #: For a reader that needs no key. It reads a table without one, rather than turn to the `defaults`.
+    optional: bool = False
+    defaults: DefaultKeys = dataclasses.field(default_factory=DefaultKeys)
 
 
-Keys = NamedKeys | OptionalKeys
-
+USUAL_KEY = "id"
 NO_KEY = "none"
 ROW_ID = "_rowid"
 _KEY_TYPES = (
@@ -51,14 +61,18 @@ class _NoSuchColumn(UsageError):
 
 
 class TableKey:
-    """One table's key: the columns in the settings, else its declared primary key, else its stable row ids."""
+    """One table's key: the columns in the settings, else its declared primary key, else its stable row ids.
+
+    Failing those, it takes its default.
+    """
 
     def __init__(
         self, table: str, keys: Keys, dataset_of: Callable[[str], Dataset], *, in_folder: bool
     ) -> None:
         self._table, self._dataset_of, self._in_folder = table, dataset_of, in_folder
-        self._optional = isinstance(keys, OptionalKeys)
-        self._named = named = keys.named if isinstance(keys, OptionalKeys) else keys
+        self._optional, self._defaults = keys.optional, keys.defaults
+        self._partition = table if in_folder else WHOLE
+        self._named = named = keys.named
         wanted = _entry_for(table, named) if isinstance(named, Mapping) else named
         self._wanted = [wanted] if isinstance(wanted, str) else list(wanted)
         self._later: tuple[range, list[str]] = range(0), []
@@ -98,11 +112,34 @@ class TableKey:
             return key
         if version.stable_row_ids:
             return [ROW_ID]
-        if (key := self._spelled(self._declared_later(version), version)) or self._optional:
-            return key
-        raise UsageError(
-            f"The table {self._table} declares no primary key and has no stable row ids. {self._advice(version)}"
-        )
+        if self._optional:
+            return self._spelled(self._declared_later(version), version)
+        return self._spelled(self._default(version), version)
+
+    def _default(self, version: Version) -> Sequence[str]:
+        """A key that is kept comes before one declared later, so that every process reads a version alike."""
+        kept = self._defaults.kept.get(self._partition)
+        if kept is not None and kept != (ROW_ID,):
+            return kept
+        if declared := self._declared_later(version):
+            return declared
+        chosen = self._choose(version)
+        if chosen is None:
+            raise UsageError(
+                f"The table {self._table} declares no primary key and has no stable row ids. {self._advice(version)}"
+            )
+        self._defaults.kept[self._partition] = chosen
+        return chosen
+
+    def _choose(self, version: Version) -> tuple[str, ...] | None:
+        choose, dataset = self._defaults.choose, version.dataset
+        if choose is None:
+            return None
+        try:
+            head = dataset.version(dataset.latest() or version.number)
+            return choose(keyed_by(self._table, head, usual_key(head)))
+        except Gap as gap:  # No change is lost: the head has only moved on.
+            raise Unreachable(f"{gap} Try again.") from gap
 
     def _spelled(self, wanted: Sequence[str], version: Version) -> list[str]:
         """The names as the version spells them. Letter case counts only where it tells two columns apart."""
@@ -148,6 +185,20 @@ class TableKey:
             return f"{advice} For this table alone, put `{entry}` in the map."
         others = f', "*": {json.dumps(self._wanted, ensure_ascii=False)}' if self._wanted else ""
         return f"{advice} So that the folder's other tables keep their keys, write it as `source.key: {{{entry}{others}}}`."
+
+
+def usual_key(version: Version) -> list[str]:
+    """The column `id`, if there is one that can be a key. Letter case counts only where it tells two columns apart."""
+    alike = [field for field in version.fields if field.name.casefold() == USUAL_KEY]
+    found = [field for field in alike if field.name == USUAL_KEY] or alike
+    return [found[0].name] if len(found) == 1 and _can_be_key(found[0].type) else []
+
+
+def keyed_by(table: str, version: Version, names: Sequence[str]) -> LanceTable:
+    """Just these columns of a version, as its key, to find out whether they identify its rows."""
+    fields = {field.name: field for field in version.fields}
+    key = tuple(Column(name, fields[name].type, fields[name].nullable, Role.KEY) for name in names)
+    return LanceTable(Type(Kind.TABLE, table, table), version, key, key, fields, unique_keys=False)
 
 
 def _entry_for(table: str, keys: Mapping[str, Sequence[str]]) -> Sequence[str]:
