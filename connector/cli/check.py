@@ -11,7 +11,6 @@ import click
 from ...store.errors import Halt, OmnifeedError, Reason, UsageError
 from ...store.open import has_random_access
 from ..formats.by_name import open_format
-from ..ops.indexes import index_advice
 from ..ops.rehearsal import Rehearsal
 from ..pipeline.namespaces import left_out_notice
 from ..runtime.lag import heads_of
@@ -100,7 +99,6 @@ def _checks(settings: Settings) -> Results:
         yield "selection", f"{len(names)} data topics{named}"
         if notice := left_out_notice(source):
             yield "left out", notice
-        yield from (("index", advice) for advice in index_advice(settings, source, begun))
         yield from _topic_checks(topics, checkpoint, begun)
         with progress(rehearsal.metrics.work):
             finished = rehearsal.finish()

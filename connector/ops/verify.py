@@ -17,6 +17,7 @@ from ..formats.format import Serializer
 from ..formats.refusals import Limit
 from ..formats.registry_access import RegistryAccess
 from ..pipeline.comparer import Difference, TopicComparer
+from ..pipeline.default_keys import keep_keys
 from ..pipeline.identity import check_identity
 from ..pipeline.multiset_comparer import comparer_class
 from ..pipeline.partitioners import pin_node_key
@@ -72,6 +73,7 @@ class Verifier:
         self._settings, self._source, self._topics = settings, source, topics
         self.checkpoint = checkpoint = self._quiet_checkpoint()
         check_identity(checkpoint, settings, source)
+        keep_keys(source, checkpoint)
         if checkpoint.route != source.route:
             raise UsageError(
                 f"The connector follows the graph's {checkpoint.route}. Give verify the same source."

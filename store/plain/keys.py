@@ -83,7 +83,7 @@ class TableKey:
         if ROW_HASH in names:
             raise UsageError(f"The name {ROW_HASH} is reserved in keys. Rename that column of {self._table}.")
         for name in names:
-            if name in types and not _can_be_key(types[name]):
+            if name in types and not can_be_key(types[name]):
                 raise UsageError(
                     f"Column {name!r} of {self._table} is a {types[name]} and cannot be a key. "
                     "Set source.key to columns of strings, numbers, booleans, binary, dates or timestamps."
@@ -171,7 +171,7 @@ class TableKey:
         return key
 
     def _advice(self, version: Version) -> str:
-        names = ", ".join(field.name for field in version.fields if _can_be_key(field.type))
+        names = ", ".join(field.name for field in version.fields if can_be_key(field.type))
         choice = (
             f"Set source.key to the columns that identify a row, from: {names}. If none do, "
             if names
@@ -191,7 +191,7 @@ def usual_key(version: Version) -> list[str]:
     """The column `id`, if there is one that can be a key. Letter case counts only where it tells two columns apart."""
     alike = [field for field in version.fields if field.name.casefold() == USUAL_KEY]
     found = [field for field in alike if field.name == USUAL_KEY] or alike
-    return [found[0].name] if len(found) == 1 and _can_be_key(found[0].type) else []
+    return [found[0].name] if len(found) == 1 and can_be_key(found[0].type) else []
 
 
 def keyed_by(table: str, version: Version, names: Sequence[str]) -> LanceTable:
@@ -208,7 +208,7 @@ def _entry_for(table: str, keys: Mapping[str, Sequence[str]]) -> Sequence[str]:
     return next((key for pattern, key in keys.items() if fnmatchcase(table, pattern)), ())
 
 
-def _can_be_key(type: pa.DataType) -> bool:
+def can_be_key(type: pa.DataType) -> bool:
     return any(test(type) for test in _KEY_TYPES)
 
 
