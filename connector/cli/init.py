@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -52,9 +53,9 @@ def command(settings: Settings) -> None:
 
 def _source(settings: Settings, source: Source, tables: Sequence[TableSurvey]) -> Lines:
     yield "source:"
-    yield f"  uri: {_scalar(scrub(settings.uri))}"
+    yield f"  uri: {_value(scrub(settings.uri))}"
     if settings.source.branch != MAIN:
-        yield f"  branch: {_scalar(settings.source.branch)}"
+        yield f"  branch: {_value(settings.source.branch)}"
     for name in ("storage_options", "token", "ca_file"):
         if getattr(settings.source, name):
             yield from _comment(f"Add the {name} that init was given. Write a secret as ${{VARIABLE}}.", 1)
@@ -73,7 +74,7 @@ def _key_entry(label: str, table: TableSurvey, depth: int) -> Lines:
         return
     key = table.key
     if key and (key.own or key.is_unique):
-        remark, value = _about_key(key), _scalar(list(key.columns))
+        remark, value = _about_key(key), _value(list(key.columns))
     else:
         remark, value = _about_no_key(table), NO_KEY
     yield from _comment(f"Rows: {table.rows:,}. {remark}", depth)
@@ -98,7 +99,7 @@ def _about_no_key(table: TableSurvey) -> str:
                 f"To keep one row of each, write [{key.columns[0]}], and set `on_duplicate_key: keep_one`."
             )
     if table.candidates:
-        names = " or ".join(_scalar([name]) for name in table.candidates)
+        names = " or ".join(_value([name]) for name in table.candidates)
         sentences.append(f"{names} is unique at present. Write that if it always will be.")
     return " ".join(sentences)
 
@@ -108,7 +109,7 @@ def _selection(settings: Settings) -> Lines:
     rules = settings.select.model_dump(mode="json", exclude_defaults=True, exclude={"hash_key"})
     if rules:
         yield "select:"
-        yield from (f"  {name}: {_scalar(value)}" for name, value in rules.items())
+        yield from (f"  {name}: {_value(value)}" for name, value in rules.items())
     if settings.select.hash:
         yield "  hash_key: ${HASH_KEY}"
 
@@ -158,12 +159,15 @@ def _comment(text: str, depth: int = 0) -> list[str]:
     return textwrap.wrap(text, 110, initial_indent=margin, subsequent_indent=margin, break_on_hyphens=False)
 
 
+def _value(value: object) -> str:
+    """A setting's value. Unlike in a key, `${…}` would be taken for a variable there."""
+    return re.sub(r"\$\{[^}]*\}", r"$\g<0>", _scalar(value))
+
+
 def _scalar(value: object) -> str:
     """One line of YAML that is read back as this value, whatever a table or column is called."""
     text = _dumped(value, None)
-    if not text.isprintable():
-        text = _dumped(value, '"')
-    return text.replace("${", "$${")
+    return text if text.isprintable() else _dumped(value, '"')
 
 
 def _dumped(value: object, style: str | None) -> str:

@@ -186,12 +186,12 @@ def test_a_reset_gets_a_folder_past_a_bad_key_and_a_dropped_table(db, connector)
     assert topics(connector) == {"docs": "r1 r1 r3", "notes": "r5 d5"}
 
 
-def test_namespaces_and_unfinished_tables_are_passed_over(db, tmp_path):
+def test_a_namespace_is_followed_and_an_unfinished_table_passed_over(db, tmp_path):
     db.create_table("docs", docs(1))
     db.create_namespace(["team"])
     db.create_table("inner", docs(2), namespace_path=["team"])
     (tmp_path / "db/coming.lance/data").mkdir(parents=True)
-    assert summary(changes(db.uri).lines) == "c1"
+    assert summary(changes(db.uri).lines) == "c1 c2"
     (inner,) = (tmp_path / "db").glob("*inner")
     assert summary(changes(inner).lines) == "c2"
 

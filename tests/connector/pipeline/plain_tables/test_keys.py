@@ -139,10 +139,11 @@ def test_a_stable_row_id_follows_its_row_through_updates_and_compaction(path):
     assert omnifeed("get", path, "t", 2, "--at", 2).lines == [{"_rowid": 2, "v": "new"}]
 
 
-def test_without_any_key_the_error_lists_the_columns(path, kafka, name):
+def test_without_any_key_the_error_lists_the_columns(path):
     write(path, {"title": ["a"], "vector": [[0.5]], "meta": [{"a": 1}], "body": ["b"]})
-    refused = Connector(path, kafka.brokers, name).once(status=2)
-    assert "declares no primary key" in (said := refused.messages)
+    with pytest.raises(UsageError) as refused:
+        list(subscribe(path, follow=False))
+    assert "declares no primary key" in (said := str(refused.value))
     assert "Set source.key to the columns that identify a row, from: title, body." in said
     assert "`source.key: none`" in said
     assert "has no column 'id'" in (said := changes(path, status=2).messages)
