@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from omnifeed.connector import subscribe
+from omnifeed.store import UsageError
 from tests.support.cli import Connector, omnifeed
 from tests.support.memory import InMemory
 from tests.support.tables import changes, merge, restore, summary, write
