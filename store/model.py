@@ -14,6 +14,7 @@ import pyarrow as pa
 from .errors import UsageError
 
 if TYPE_CHECKING:
+    from .lineage import FieldHistory
     from .plain.keys import DefaultKeys
 
 _Value = TypeVar("_Value")
@@ -326,6 +327,8 @@ class Partition(Source):
     unique_commit_ids: bool = True
     #: Whether a column's id can be given to another column later, so that only `renamed_columns` can show a rename.
     reuses_column_ids: bool = False
+    #: For a plain table, whose field ids are reused: what its versions prove about where each field's values came from.
+    field_history: FieldHistory | None = None
 
     @abstractmethod
     def head(self) -> Commit: ...

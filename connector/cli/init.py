@@ -120,11 +120,15 @@ def _kafka(settings: Settings, tables: Sequence[TableSurvey]) -> Lines:
     near = [table for table in tables if _update_bytes(table) > _USUAL_LIMIT // 2]
     near.sort(key=_update_bytes, reverse=True)
     for table in near[:_LISTED]:
-        yield from _comment(f"The largest row of {_scalar(table.name)} is about {table.largest_row:,} bytes.", 1)
+        yield from _comment(
+            f"The largest row of {_scalar(table.name)} is about {table.largest_row:,} bytes.", 1
+        )
     if near:
         # Twice what is needed today leaves room for rows to grow.
         limit = min(-(-2 * _update_bytes(near[0]) // _MIB) * _MIB, _LARGEST_LIMIT)
-        yield from _comment("An update holds the row twice, and Kafka's usual limit for a record is 1 MiB.", 1)
+        yield from _comment(
+            "An update holds the row twice, and Kafka's usual limit for a record is 1 MiB.", 1
+        )
         yield f"  topic_config: {{max.message.bytes: {limit}}}"
     if sampled := [_scalar(table.name) for table in tables if table.measured_rows < table.rows]:
         yield from _comment(f"Only the first rows of {', '.join(sampled)} were measured for size.", 1)
@@ -141,7 +145,9 @@ def _bad_rows(tables: Sequence[TableSurvey]) -> Lines:
         yield "on_duplicate_key: keep_one"
     is_too_large = any(_update_bytes(table) > _LARGEST_LIMIT for table in tables)
     if is_too_large or any(key.unusable for key in keys):
-        yield from _comment("Report a row that has no key or is too large in the dead-letter topic, and go on.")
+        yield from _comment(
+            "Report a row that has no key or is too large in the dead-letter topic, and go on."
+        )
         yield "on_bad_row: dead_letter"
 
 

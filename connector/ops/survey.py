@@ -98,7 +98,9 @@ def _candidates(table: LanceTable, rules: Rules) -> Iterator[str]:
     likely = [
         column.name
         for column in table.columns
-        if column.name.casefold().endswith(_KEY_ENDINGS) and column.name not in tried and can_be_key(column.type)
+        if column.name.casefold().endswith(_KEY_ENDINGS)
+        and column.name not in tried
+        and can_be_key(column.type)
     ]
     for column in likely[:_CANDIDATES]:
         if table.rows and not is_hidden(rules, name, column):

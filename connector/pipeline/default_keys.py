@@ -38,7 +38,9 @@ def choose_key(rules: Rules, table: LanceTable, *, required: bool) -> tuple[str,
     name = table.type.name
     objection = objection_to_key(rules, table)
     if objection is None:
-        log.info("The key of %s is `%s`, which is unique. source.key can name another.", name, table.key[0].name)
+        log.info(
+            "The key of %s is `%s`, which is unique. source.key can name another.", name, table.key[0].name
+        )
         return (table.key[0].name,)
     if required:
         return None

@@ -157,7 +157,9 @@ def unfollow(context: Context, task: PartitionTask) -> None:
     if context.state.turns[name].stage is Stage.EXCLUDED:
         stream = transition(context.streams.get(name) or Stream(Kind.TABLE, name, name), Trigger.CANCELLED)
         context.apply(StreamChanged(name, replace(stream, selected=False, dropped=False, partial=True)))
-    elif context.source.default_keys is not None:  # A table that takes the dropped one's name gets its own key.
+    elif (
+        context.source.default_keys is not None
+    ):  # A table that takes the dropped one's name gets its own key.
         context.source.default_keys.kept.pop(name, None)
     context.apply(OffsetMoved(name, None), TurnChanged(name, None))
 

@@ -6,7 +6,16 @@ import re
 from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
 from ...store.errors import UsageError
 from ...store.login import Login
@@ -90,6 +99,8 @@ class Select(Section):
     mask: Names = ()
     hash: Names = ()
     hash_key: Secret | None = None
+    #: By table: up to this time, its columns are what their names say, even where its files cannot show that.
+    reviewed: dict[str, AwareDatetime] = {}
     ops: Annotated[frozenset[Annotated[Literal["insert", "update", "delete"], Word]], Listed] = frozenset(
         {"insert", "update", "delete"}
     )
@@ -282,7 +293,6 @@ class Settings(Section):
         settings = self.model_copy()
         settings._logins = logins
         return settings
-
 
     def with_required_key(self) -> Self:
         """For a subscriber, whose program expects keys. It is refused a table that would have to go without one."""

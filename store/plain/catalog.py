@@ -45,7 +45,9 @@ class Catalog:
         known, self._tables = self._tables, None
         version, _ = self._poller.advance()
         if version is None and self._version is not None:
-            raise Unreachable(f"{self._dataset.root} has no version any more. Check the volume or the bucket.")
+            raise Unreachable(
+                f"{self._dataset.root} has no version any more. Check the volume or the bucket."
+            )
         if known is None or version is not self._version:
             known = _tables_in(version) if version else {}
         self._version, self._tables = version, known

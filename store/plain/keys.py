@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Callable, Mapping, Sequence
-import dataclasses
 from fnmatch import fnmatchcase
 
 import pyarrow as pa

@@ -70,7 +70,7 @@ def test_names_are_read_back_as_they_are(tmp_path):
         write(tmp_path / str(at), {"id": [1]})
         db.mkdir(exist_ok=True)
         (tmp_path / str(at)).rename(db / f"{name}.lance")
-    *_, settings = init(str(db).replace("${", "$${"), tmp_path)
+    *_, settings = init(db, tmp_path)
     assert (settings.uri, settings.source.key) == (str(db), dict.fromkeys(names, ("id",)))
 
 

@@ -107,7 +107,8 @@ def test_a_table_that_returns_after_a_drop_gets_a_key_of_its_own(db):
 @pytest.mark.parametrize("restart", [False, True])
 def test_a_key_that_is_declared_later_replaces_the_choice(db, restart):
     schema = pa.schema([pa.field("name", pa.string(), False), ("v", pa.int64())])
-    table = lancedb.connect(db).create_table("t", [{"name": "a", "v": 1}], schema=schema)
+    table = lancedb.connect(db).create_table("t", schema=schema)
+    table.add([{"name": "a", "v": 1}])
     memory = InMemory(db)
     memory.run()
     table.set_unenforced_primary_key("name")

@@ -93,7 +93,7 @@ def test_an_older_connector_publishes_a_namespace_only_once_it_is_named(db, sett
     assert seen(memory.published.events()) == ["stock r1"]
     assert notice().startswith("shop$orders, shop$users: ")
     memory.run({"select.types": ["stock", "shop$orders"]})
-    memory.run()
+    memory.run({"select.types": []})
     assert seen(memory.published.events()) == ["stock r1", "shop$orders c2"]
     assert notice().startswith("shop$users: ")
     memory.run({"select.exclude_types": ["shop$users"]})
@@ -101,7 +101,10 @@ def test_an_older_connector_publishes_a_namespace_only_once_it_is_named(db, sett
     memory.run({"select.types": ["*", "*$*"]})
     create(db, "shop$zones", 4)
     memory.run({"select.types": ["*", "*$*"]})
-    assert list(map(str.split, seen(memory.published.events())))[2:] == [["shop$users", "r3"], ["shop$zones", "c4"]]
+    assert list(map(str.split, seen(memory.published.events())))[2:] == [
+        ["shop$users", "r3"],
+        ["shop$zones", "c4"],
+    ]
 
 
 @pytest.mark.parametrize("name", ["odd\nname", "tab\t", "\x7f", os.fsdecode(b"caf\xe9"), ""])
