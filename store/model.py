@@ -361,6 +361,10 @@ class Partition(Source):
         backlog = self.commits(after)
         return len(backlog), backlog[0].created_at if backlog else None
 
+    def unmerged_writes(self) -> frozenset[Hashable]:
+        """The writes that the source has accepted, and that the last `head()` does not have, as in a MemWAL."""
+        return frozenset()
+
     def origin(self) -> Commit:
         """The commit before the first change."""
         return self.commits()[0]

@@ -79,7 +79,7 @@ class TableKey:
 
     def columns(self, version: Version) -> list[str]:
         """The names of the key columns in this version. There are none under `key: none`."""
-        names, types = self._names(version), {field.name: field.type for field in version.fields}
+        names, types = self._names(version), {field.name: field.type for field in version.fields_and_leaves}
         if ROW_HASH in names:
             raise UsageError(f"The name {ROW_HASH} is reserved in keys. Rename that column of {self._table}.")
         for name in names:
@@ -143,7 +143,7 @@ class TableKey:
 
     def _spelled(self, wanted: Sequence[str], version: Version) -> list[str]:
         """The names as the version spells them. Letter case counts only where it tells two columns apart."""
-        names = [field.name for field in version.fields]
+        names = [field.name for field in version.fields_and_leaves]
         chosen: list[str] = []
         for name in wanted:
             alike = [name] if name in names else [n for n in names if n.casefold() == name.casefold()]
@@ -214,5 +214,7 @@ def can_be_key(type: pa.DataType) -> bool:
 
 def _declared_key(version: Version | None) -> list[str]:
     """Returns the primary key's columns in order. Those with position 0 (not given) come last, in schema order."""
-    fields = [field for field in (version.fields if version else ()) if field.key_position is not None]
+    fields = [
+        field for field in (version.fields_and_leaves if version else ()) if field.key_position is not None
+    ]
     return [field.name for field in sorted(fields, key=lambda f: (not f.key_position, f.key_position))]

@@ -86,5 +86,5 @@ def test_rules_are_passed_on_and_a_damaged_table_is_named(db, tmp_path):
 
 def test_a_graph_needs_neither_keys_nor_on_gap(recorded, tmp_path):
     basics = recorded("basics")
-    *_, settings = init(basics.path, tmp_path)
-    assert (settings.uri, settings.source.key, settings.on_gap) == (str(basics.path), (), "stop")
+    *_, settings = init(basics.graph, tmp_path)
+    assert (settings.uri, settings.source.key, settings.on_gap) == (str(basics.graph), (), "stop")

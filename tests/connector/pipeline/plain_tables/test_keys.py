@@ -158,12 +158,6 @@ def test_a_column_that_cannot_be_a_key_is_refused(path, value):
     assert "cannot be a key" in changes(path, status=2).messages
 
 
-def test_a_declared_key_with_a_part_inside_a_struct_is_refused_whole(path):
-    inner = pa.field("s", pa.struct([declared("b", pa.int64())]), nullable=False)
-    write(path, pa.table({"a": [1], "s": [{"b": 1}]}, pa.schema([declared("a", pa.int64()), inner])))
-    assert "Column 's' of t" in changes(path, key=[], status=2).messages
-
-
 @pytest.mark.parametrize(
     ("bad", "said"),
     [
