@@ -13,7 +13,7 @@ from ...store.open import has_random_access
 from ..formats.by_name import open_format
 from ..ops.rehearsal import Rehearsal
 from ..pipeline.namespaces import left_out_notice
-from ..runtime.lag import heads_of
+from ..runtime.lag import Unmerged, heads_of
 from ..runtime.session import open_followed, validate
 from ..settings.model import Settings
 from ..sinks.kafka.checkpoints import read_checkpoint, require_no_history
@@ -32,6 +32,7 @@ from .output import commit_label, print_json, print_table
 Results = Iterator[tuple[str, str]]
 
 _RAY_SECONDS = 60.0
+_BEHIND = "unpublished"  # This result is no fault of the settings, and no reason not to run.
 
 
 @click.command("check")
@@ -66,7 +67,9 @@ def command(settings: Settings, against: str | None, commits: int, as_json: bool
         checks = [{"check": name, "detail": scrub(detail)} for name, detail in passed]
         print_json({"ok": failure is None, "passed": checks, "error": failure and scrub(str(failure))})
     else:
-        print_table((), [("ok", name, scrub(detail)) for name, detail in passed])
+        print_table(
+            (), [("wait" if name == _BEHIND else "ok", name, scrub(detail)) for name, detail in passed]
+        )
     if failure:
         raise failure
 
@@ -111,6 +114,8 @@ def _checks(settings: Settings) -> Results:
         "next commit",
         f"{events:,} events can be published" + f", with {letters:,} dead letters" * bool(letters),
     )
+    if message := Unmerged.in_source(source, finished).message:
+        yield _BEHIND, message
 
 
 def _try_ray(settings: Settings) -> str:

@@ -1,14 +1,19 @@
 """Decides whether a checkpoint covers all that a source held at one moment, for `status --wait`."""
 
+import logging
 from collections.abc import Iterator
+from contextlib import suppress
 
 from ...store.concurrently import for_each
+from ...store.errors import Replaced
 from ...store.model import Commit, Source
 from ..catalog.rules import Rules, selected_by
 from ..catalog.validate import check_rules
-from ..runtime.lag import measure_lag
+from ..runtime.lag import describe_unmerged, measure_lag, unmerged_writes
 from ..settings.model import Settings
 from ..state.checkpoint import Checkpoint, Offset, Phase
+
+log = logging.getLogger("omnifeed")
 
 
 class Target:
@@ -18,6 +23,8 @@ class Target:
         self._settings, self._source = settings, source
         partitions = source.partitions()
         self._heads = for_each(partitions, lambda name: partitions[name].head(), remote=source.remote)
+        self._partitions, self._unmerged = partitions, unmerged_writes(partitions, None)
+        self._has_named_unmerged = False
         self._rules: Rules | None = None
 
     def is_reached_by(self, checkpoint: Checkpoint) -> bool:
@@ -26,7 +33,7 @@ class Target:
             return False
         if any(offset.bridge or offset.recheck for offset in offsets.values()):
             return False
-        if any(self.not_followed(checkpoint)):
+        if any(self.not_followed(checkpoint)) or self._waits_for_merge(checkpoint):
             return False
         if not measure_lag(self._source, checkpoint).commits:
             return True
@@ -52,6 +59,19 @@ class Target:
         for name, rules in candidates.items():
             if name not in published and self._selects(checkpoint, name, rules):
                 yield name
+
+    def _waits_for_merge(self, checkpoint: Checkpoint) -> bool:
+        """Whether some of the rows that were in a MemWAL still are. The commit that merges them must be published too."""
+        waiting = {name: self._partitions[name] for name in self._unmerged}
+        for name, partition in waiting.items():
+            with suppress(Replaced):
+                self._heads[name] = partition.head()
+        still = unmerged_writes(waiting, checkpoint)
+        self._unmerged = {name: left for name in still if (left := still[name] & self._unmerged[name])}
+        if self._unmerged and not self._has_named_unmerged:
+            self._has_named_unmerged = True
+            log.info("%s", describe_unmerged(sorted(waiting[name].name for name in self._unmerged)))
+        return bool(self._unmerged)
 
     @property
     def _chooses_types(self) -> bool:
