@@ -20,7 +20,23 @@ log = logging.getLogger("omnifeed")
 
 _WATCH_SECONDS = 0.5
 _GRACE_SECONDS = 1.0
+_CLOCK_SECONDS = 0.5
 _EARLY_POLLS = 4  # In one interval at most, so that a long one still gathers commits into few transactions.
+
+
+class _Every(IntervalTrigger):
+    def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:
+        """Never in the past. After the clock has stepped ahead, APScheduler would list each run that it missed."""
+        return max(previous_fire_time + self.interval, now) if previous_fire_time else now
+
+
+def _follow_the_clock(scheduler: BackgroundScheduler, ended: threading.Event) -> None:
+    """APScheduler plans by the wall clock. After that has stepped back an hour, every job would wait for an hour."""
+    while not ended.wait(_CLOCK_SECONDS):
+        for job in scheduler.get_jobs():
+            now = datetime.now(UTC)
+            if job.next_run_time > now + job.trigger.interval:
+                job.modify(next_run_time=now)
 
 
 @contextmanager
@@ -30,12 +46,17 @@ def scheduled(*jobs: tuple[Callable[[], None], float]) -> Iterator[None]:
     threads = ThreadPoolExecutor(pool_kwargs={"thread_name_prefix": "reader"})
     scheduler = BackgroundScheduler(timezone=UTC, job_defaults=defaults, executors={"default": threads})
     for job, seconds in jobs:
-        trigger = IntervalTrigger(seconds=seconds, timezone=UTC)  # pyright: ignore[reportArgumentType]
+        trigger = _Every(seconds=seconds, timezone=UTC)  # pyright: ignore[reportArgumentType]
         scheduler.add_job(job, trigger, next_run_time=datetime.now(UTC))
     scheduler.start()
+    ended = threading.Event()
+    clock = threading.Thread(target=_follow_the_clock, args=(scheduler, ended), name="clock", daemon=True)
+    clock.start()
     try:
         yield
     finally:
+        ended.set()
+        clock.join()
         scheduler.shutdown(wait=False)
 
 

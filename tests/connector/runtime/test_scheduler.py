@@ -1,0 +1,30 @@
+"""Polls come at their interval, whatever is done to the wall clock."""
+
+import threading
+from datetime import datetime, timedelta
+
+import pytest
+from apscheduler.schedulers import base
+
+from omnifeed.connector.runtime import scheduler
+
+
+@pytest.mark.parametrize("step", [timedelta(hours=-1), timedelta(days=3650)], ids=["back", "ahead"])
+def test_polling_goes_on_after_the_clock_has_stepped(step, monkeypatch):
+    class Clock(datetime):
+        offset = timedelta()
+
+        @classmethod
+        def now(cls, tz=None):
+            return datetime.now(tz) + cls.offset
+
+    for module in (base, scheduler):
+        monkeypatch.setattr(module, "datetime", Clock)
+    monkeypatch.setattr(scheduler, "_CLOCK_SECONDS", 0.02)
+    polls = threading.Semaphore(0)
+    with scheduler.scheduled((polls.release, 0.01)):
+        assert polls.acquire(timeout=10)
+        Clock.offset = step
+        while polls.acquire(blocking=False):
+            pass
+        assert all(polls.acquire(timeout=10) for _ in range(5))
