@@ -11,7 +11,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No instance of {{ $labels.connector }} is running, or none can be scraped.
-          runbook_url: docs/monitoring.md#down
+          runbook_url: docs/runbook.md#down
 
       - alert: OmnifeedHalted
         expr: |
@@ -21,7 +21,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.connector }} has stopped publishing and needs an operator: {{ $labels.reason }}."
-          runbook_url: docs/monitoring.md#{{ $labels.reason }}
+          runbook_url: docs/runbook.md#{{ $labels.reason }}
 
       - alert: OmnifeedTableHalted
         expr: max by (namespace, connector, table, reason) (omnifeed_table_halted{connector!=""}) == 1
@@ -29,7 +29,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.connector }} has stopped publishing {{ $labels.table }}, which needs an operator: {{ $labels.reason }}."
-          runbook_url: docs/monitoring.md#{{ $labels.reason }}
+          runbook_url: docs/runbook.md#{{ $labels.reason }}
 
       - alert: OmnifeedSourceUnreachable
         expr: |
@@ -39,7 +39,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.connector }} has not reached its source for five minutes."
-          runbook_url: docs/monitoring.md#source-unreachable
+          runbook_url: docs/runbook.md#source-unreachable
 
       - alert: OmnifeedLagging
         expr: |
@@ -51,7 +51,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.connector }} is {{ $value | humanizeDuration }} behind its source."
-          runbook_url: docs/monitoring.md#lagging
+          runbook_url: docs/runbook.md#lagging
 
       # A handful of fallbacks is normal: every overwrite is one.
       - alert: OmnifeedMostlyFallingBack
@@ -63,7 +63,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.connector }} compares whole tables for {{ $value | humanizePercentage }} of its intervals."
-          runbook_url: docs/monitoring.md#mostly-falling-back
+          runbook_url: docs/runbook.md#mostly-falling-back
 
       # Rolling out a connector with a standby fences twice.
       - alert: OmnifeedRepeatedlyFenced
@@ -72,7 +72,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.connector }} was fenced more than four times in half an hour."
-          runbook_url: docs/monitoring.md#repeatedly-fenced
+          runbook_url: docs/runbook.md#repeatedly-fenced
 
       # increase() alone cannot see a value that was omitted before the first scrape.
       - alert: OmnifeedValuesOmitted
@@ -84,7 +84,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.connector }} left values out of {{ $labels.type }} records that were too large for Kafka."
-          runbook_url: docs/monitoring.md#values-omitted
+          runbook_url: docs/runbook.md#values-omitted
 
       - alert: OmnifeedDeadLetters
         expr: |
@@ -95,4 +95,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.connector }} sent {{ $labels.type }} rows to its dead-letter topic: {{ $labels.reason }}."
-          runbook_url: docs/monitoring.md#dead-letters
+          runbook_url: docs/runbook.md#dead-letters

@@ -15,7 +15,7 @@ tests:
           - exp_labels: &critical {namespace: data, connector: crm, severity: critical}
             exp_annotations:
               summary: No instance of crm is running, or none can be scraped.
-              runbook_url: docs/monitoring.md#down
+              runbook_url: docs/runbook.md#down
 
   - name: a halt raises one alert, with its reason, and a short wait for the source none
     interval: 1m
@@ -35,7 +35,7 @@ tests:
           - exp_labels: {namespace: data, connector: crm, severity: critical, reason: gap}
             exp_annotations:
               summary: "crm has stopped publishing and needs an operator: gap."
-              runbook_url: docs/monitoring.md#gap
+              runbook_url: docs/runbook.md#gap
 
   - name: a table that halts on its own is named, in one alert
     interval: 1m
@@ -51,7 +51,7 @@ tests:
           - exp_labels: {namespace: data, connector: crm, severity: critical, table: docs, reason: gap}
             exp_annotations:
               summary: "crm has stopped publishing docs, which needs an operator: gap."
-              runbook_url: docs/monitoring.md#gap
+              runbook_url: docs/runbook.md#gap
 
   - name: polls that stop mean an unreachable source, whatever a standby says
     interval: 1m
@@ -69,7 +69,7 @@ tests:
           - exp_labels: *critical
             exp_annotations:
               summary: crm has not reached its source for five minutes.
-              runbook_url: docs/monitoring.md#source-unreachable
+              runbook_url: docs/runbook.md#source-unreachable
 
   - name: lag that lasts is an alert, and a burst is not
     interval: 1m
@@ -86,7 +86,7 @@ tests:
           - exp_labels: &warning {namespace: data, connector: crm, severity: warning}
             exp_annotations:
               summary: crm is 12m 0s behind its source.
-              runbook_url: docs/monitoring.md#lagging
+              runbook_url: docs/runbook.md#lagging
 
   - name: three intervals in four fall back
     interval: 1m
@@ -101,7 +101,7 @@ tests:
           - exp_labels: *warning
             exp_annotations:
               summary: crm compares whole tables for 75% of its intervals.
-              runbook_url: docs/monitoring.md#mostly-falling-back
+              runbook_url: docs/runbook.md#mostly-falling-back
 
   - name: one interval in four falls back
     interval: 1m
@@ -133,7 +133,7 @@ tests:
           - exp_labels: *warning
             exp_annotations:
               summary: crm was fenced more than four times in half an hour.
-              runbook_url: docs/monitoring.md#repeatedly-fenced
+              runbook_url: docs/runbook.md#repeatedly-fenced
 
   - name: the first omitted value is an alert, as is a later one, each for an hour
     interval: 1m
@@ -149,7 +149,7 @@ tests:
           - exp_labels: {namespace: data, connector: crm, severity: warning, type: Doc}
             exp_annotations:
               summary: crm left values out of Doc records that were too large for Kafka.
-              runbook_url: docs/monitoring.md#values-omitted
+              runbook_url: docs/runbook.md#values-omitted
       - {alertname: OmnifeedValuesOmitted, eval_time: 90m, exp_alerts: *omitted}
 
   - name: the first dead letter is an alert with its reason, as is a later one, each for an hour
@@ -168,5 +168,5 @@ tests:
           - exp_labels: {namespace: data, connector: crm, severity: warning, type: docs, reason: null_key}
             exp_annotations:
               summary: "crm sent docs rows to its dead-letter topic: null_key."
-              runbook_url: docs/monitoring.md#dead-letters
+              runbook_url: docs/runbook.md#dead-letters
       - {alertname: OmnifeedDeadLetters, eval_time: 90m, exp_alerts: *dead_letters}

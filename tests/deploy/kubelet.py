@@ -28,7 +28,9 @@ class Container:
     ):
         self.spec, self.root = spec, root
         mounts = {mount["mountPath"]: mount["name"] for mount in spec["volumeMounts"]}
-        self._mounted = re.compile(rf"(?<![\w/:])({'|'.join(map(re.escape, mounts))})(?=/|\s|$)")
+        self._mounted = re.compile(
+            rf"(?:(?<![\w/:])|(?<=\{{file:))({'|'.join(map(re.escape, mounts))})(?=/|\s|$)"
+        )
         volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
         for path, name in mounts.items():
             self._mount(volumes[name], Path(self.local(path)), release, secrets, claims or {})

@@ -73,9 +73,9 @@ def test_a_release_alerts_on_its_own_connectors_only_even_one_that_never_started
 
 
 def test_every_alert_and_every_halt_reason_links_to_a_runbook_section():
-    runbook = (ROOT / "docs" / "monitoring.md").read_text()
+    runbook = (ROOT / "docs" / "runbook.md").read_text()
     headings = re.findall(r"^#+ (.*)", runbook, re.MULTILINE)
-    sections = {"docs/monitoring.md#" + each.lower().replace(" ", "-").replace("`", "") for each in headings}
+    sections = {"docs/runbook.md#" + each.lower().replace(" ", "-").replace("`", "") for each in headings}
     links = {
         rule["annotations"]["runbook_url"].replace("{{ $labels.reason }}", reason)
         for rule in ALERTS

@@ -216,6 +216,7 @@ def client(key: str, value: str, **connector) -> dict:
         ("minimal", crm(settings={"on_halt": "exit"}), "on_halt must be hold"),
         ("minimal", crm(settings={"metrics": {"listen": ":1"}}), "the probes depend on it"),
         ("minimal", client("sasl.password", "hunter2"), "sasl.password is a credential"),
+        ("minimal", client("sasl.password", "hunter2${file:/run/p}"), "sasl.password is a credential"),
         ("minimal", client("ssl.key.pem", "hunter2"), "ssl.key.pem is a credential"),
         ("minimal", client("sasl.password", "${P}", env={"P": "hunter2"}), "must come from secretEnv"),
         ("sidecar-files", client("sasl.password", "${P}"), "must come from secretEnv"),
@@ -300,3 +301,19 @@ def test_a_connector_can_log_in_to_msk_with_the_role_of_its_service_account():
     account, (pod,) = release.one("ServiceAccount")["metadata"], release.pods
     assert (account["annotations"], account["name"]) == (role, pod["spec"]["serviceAccountName"])
     assert kafka.items() <= release.settings("crm")["kafka"].items()
+
+
+@pytest.mark.parametrize("example", ["minimal", "sidecar-files"])
+def test_a_secret_that_the_settings_read_is_mounted_whole_so_that_it_rotates(example):
+    login = "${file:/var/run/omnifeed/logins/user}:${file:/var/run/omnifeed/logins/password}"
+    settings = {"schema_registry": {"url": "https://registry", "basic.auth.user.info": login}}
+    release = render(example, crm(settings=settings))
+    assert_valid(release)
+    (pod,) = release.pods
+    (volume,) = (each for each in pod["spec"]["volumes"] if "secret" in each)
+    assert volume["secret"]["secretName"] == "logins"
+    mounts = [
+        mount for each in containers(pod) for mount in each["volumeMounts"] if mount["name"] == volume["name"]
+    ]
+    # Kubernetes would never update a mount that has a subPath.
+    assert mounts == [{"name": volume["name"], "mountPath": "/var/run/omnifeed/logins", "readOnly": True}]

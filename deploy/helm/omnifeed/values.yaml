@@ -27,15 +27,17 @@ connectors: {}
 #      on_gap: diff  # Recommended for LanceDB, whose optimize() removes old versions.
 
 defaults:
-  # The settings file. The chart sets name, metrics and on_halt. Write a credential as ${VARIABLE}.
+  # The settings file. The chart sets name, metrics and on_halt. Write a credential as
+  # ${file:/var/run/omnifeed/<secret>/<key>}: the chart mounts that Secret, and it rotates without a restart.
   settings: {}
   # Plain variables.                           AWS_REGION: eu-west-1
   env: {}
-  # Variables from Secrets.                    KAFKA_PASSWORD: {name: kafka, key: password}
+  # Variables from Secrets, for ${VARIABLE}. They change only with a restart.
+  #                                            KAFKA_PASSWORD: {name: kafka, key: password}
   secretEnv: {}
   # Secrets whose keys all become variables.
   envFromSecrets: []
-  # Secrets to mount at /var/run/omnifeed/<secret>/<key>, such as certificates.
+  # More Secrets to mount at /var/run/omnifeed/<secret>/<key>, such as certificates.
   secretFiles: []
   # Mounts of the pod's `volumes`.
   volumeMounts: []
@@ -136,8 +138,8 @@ podMonitor:
 prometheusRule:
   enabled: false
   labels: {}
-  # Where your people read docs/monitoring.md. Each alert links to a section of it.
-  runbookUrl: docs/monitoring.md
+  # Where your people read docs/runbook.md. Each alert links to a section of it.
+  runbookUrl: docs/runbook.md
 
 # A ConfigMap for Grafana's dashboard loader. Enable it in one release only.
 dashboard:

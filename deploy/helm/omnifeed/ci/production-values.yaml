@@ -15,10 +15,8 @@ defaults:
         security.protocol: SASL_SSL
         sasl.mechanism: SCRAM-SHA-512
         sasl.username: omnifeed
-        sasl.password: ${KAFKA_PASSWORD}
+        sasl.password: ${file:/var/run/omnifeed/kafka-omnifeed/password}
         ssl.ca.location: /var/run/omnifeed/kafka-ca/ca.crt
-  secretEnv:
-    KAFKA_PASSWORD: {name: kafka-omnifeed, key: password}
   secretFiles: [kafka-ca]
 
 connectors:
@@ -33,16 +31,14 @@ connectors:
       views:
         employment: {path: [WorksAt]}
   research:
-    secretEnv:
-      OMNIGRAPH_TOKEN: {name: omnigraph-omnifeed, key: token}
     settings:
       source:
         uri: https://omnigraph.example.com/graphs/research
-        token: ${OMNIGRAPH_TOKEN}
+        token: ${file:/var/run/omnifeed/omnigraph-omnifeed/token}
       format: upsert
 
 serviceMonitor: {enabled: true}
 prometheusRule:
   enabled: true
-  runbookUrl: https://git.example.com/omnifeed/blob/main/docs/monitoring.md
+  runbookUrl: https://git.example.com/omnifeed/blob/main/docs/runbook.md
 dashboard: {enabled: true}

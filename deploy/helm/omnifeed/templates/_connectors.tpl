@@ -17,6 +17,7 @@ name, id (the name as a DNS label), object (the name of its objects), service, c
   {{- if not $standalone }}{{ include "omnifeed.chooseRoute" (list $ $c) }}{{ end -}}
   {{- include "omnifeed.checkSettings" $c -}}
   {{- include "omnifeed.checkCredentials" $c -}}
+  {{- include "omnifeed.mountSecrets" $c -}}
   {{- $_ = set $c.settings "name" $name -}}
   {{- $_ = set $c.settings "on_halt" "hold" -}}
   {{- $_ = set $c.settings "metrics" (dict "listen" (printf "%s:%d" $.Values.metrics.host $c.port)) -}}
@@ -53,6 +54,14 @@ name, id (the name as a DNS label), object (the name of its objects), service, c
   {{- if hasKey $c.secretEnv "OMNIGRAPH_TOKEN" }}{{ $_ := set $source "token" "${OMNIGRAPH_TOKEN}" }}{{ end -}}
 {{- end -}}
 {{- $_ := set $c.settings "source" (mergeOverwrite $source ($c.settings.source | default dict)) -}}
+{{- end }}
+
+{{/* Adds each Secret that the settings read as ${file:/var/run/omnifeed/<secret>/<key>} to secretFiles. Changes the connector. */}}
+{{- define "omnifeed.mountSecrets" -}}
+{{- $c := . -}}
+{{- range regexFindAll "\\$\\{file:/var/run/omnifeed/[^/}]+/" (toJson .settings) -1 -}}
+  {{- $_ := set $c "secretFiles" (append $c.secretFiles (base .) | uniq) -}}
+{{- end -}}
 {{- end }}
 
 {{- define "omnifeed.checkSettings" -}}
@@ -92,9 +101,10 @@ name, id (the name as a DNS label), object (the name of its objects), service, c
   {{- fail (printf "%s.settings.schema_registry.url holds a credential. Use basic.auth.user.info, from a Secret." $at) -}}
 {{- end -}}
 {{- range $key, $value := $values -}}
-  {{- if and $value (include "omnifeed.isCredential" $key) -}}
+  {{- $isFromFiles := regexMatch "^\\$\\{file:/[^}]+\\}(:\\$\\{file:/[^}]+\\})?$" (toString $value) -}}
+  {{- if and $value (include "omnifeed.isCredential" $key) (not $isFromFiles) -}}
     {{- if not (regexMatch "^\\$\\{\\w+\\}$" (toString $value)) -}}
-      {{- fail (printf "%s.settings.%s is a credential. Write ${NAME} there, and take NAME from a Secret with secretEnv." $at $key) -}}
+      {{- fail (printf "%s.settings.%s is a credential. Write ${file:/var/run/omnifeed/<secret>/<key>} there, or ${NAME} with NAME in secretEnv." $at $key) -}}
     {{- end -}}
     {{- $variable := regexFind "\\w+" $value -}}
     {{- if or (hasKey $c.env $variable) (not (or (hasKey $c.secretEnv $variable) $c.envFromSecrets)) -}}

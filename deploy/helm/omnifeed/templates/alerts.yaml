@@ -11,7 +11,7 @@
 {{- range $spec.groups }}
 {{- range .rules }}
 {{- $_ := set . "expr" (eq .alert "OmnifeedDown" | ternary (join "\nor " $absent) (replace `connector!=""` $ours .expr)) }}
-{{- $_ = set .annotations "runbook_url" (replace "docs/monitoring.md" $.Values.prometheusRule.runbookUrl .annotations.runbook_url) }}
+{{- $_ = set .annotations "runbook_url" (replace "docs/runbook.md" $.Values.prometheusRule.runbookUrl .annotations.runbook_url) }}
 {{- end }}
 {{- end }}
 apiVersion: monitoring.coreos.com/v1
