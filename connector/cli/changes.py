@@ -8,6 +8,7 @@ from contextlib import closing, nullcontext
 import click
 
 from ...store.errors import Unreachable
+from ...store.login import LoginRenewed
 from ..pipeline.identity import check_position, template_of, without_reset
 from ..pipeline.partitions import OLDEST
 from ..pipeline.pipeline import Pipeline
@@ -70,6 +71,9 @@ def command(
                     settings, source, sink.committed, sink, metrics, views_only=bool(view), take_turns=follow
                 )
                 pipeline.run(stop.is_set)
+            except LoginRenewed:
+                pipeline = None
+                continue
             except Unreachable as error:
                 if not follow:
                     raise

@@ -40,7 +40,7 @@ def _avro(settings: Settings, access: RegistryAccess) -> Serializer:
         raise UsageError(
             f"The {settings.format} format needs more packages ({error}). Run `pip install 'omnifeed[avro]'`."
         ) from error
-    return Avro(Registry(settings.schema_registry, access), type_mapping(settings))
+    return Avro(Registry(settings.login("schema_registry"), access), type_mapping(settings))
 
 
 class Parts(NamedTuple):

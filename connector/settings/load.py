@@ -8,12 +8,14 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
+from pathlib import Path
 from types import UnionType
 from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from ...store.errors import UsageError
+from .files import FromFiles, open_logins, read_files, with_contents
 from .model import Section, Settings, ViewSettings
 from .values import SECRET_NAME, Secret, Text
 
@@ -24,6 +26,7 @@ Tree = dict[str, Any]
 _PREFIX = "OMNIFEED_"
 _SHORT_VARIABLES = {"SOURCE": "source.uri", "BROKERS": "kafka.brokers", "BRANCH": "source.branch"}
 _REFERENCE = re.compile(r"\$(\$?)\{([^}]*)\}")
+_FILE_REFERENCE = re.compile(r"\$(\$?)\{(\s*file\s*:[^}]*)\}", re.IGNORECASE)
 _NULL_IS_A_VALUE = ("metrics.listen",)
 
 
@@ -43,16 +46,29 @@ def load_settings(
     layers = [_nested(key, value) for key, value in (defaults or {}).items()]
     if file:
         layers.append(_expand(file if isinstance(file, Mapping) else _file(os.fspath(file)), "", ignored))
-    layers += _variables(os.environ if variables else {})
+    layers += map(_expand_files, _variables(os.environ if variables else {}))
     layers += [_expand(_assignment(text), "") for text in assignments]
-    layers += [_nested(key, value) for key, value in (flags or {}).items() if value is not None]
+    layers += [
+        _expand_files(_nested(key, value)) for key, value in (flags or {}).items() if value is not None
+    ]
     tree: Tree = {}
     for layer in layers:
         tree = _merge(tree, _canonical(layer, Settings, ""))
+    tree = _without_nulls(tree, "")
+    contents = read_files(tree)
+    settings = _validate(with_contents(tree, contents))
+    return settings.with_logins(open_logins(tree, contents, _parse_login))
+
+
+def _validate(tree: Tree) -> Settings:
     try:
-        return Settings.model_validate(_without_nulls(tree, ""))
+        return Settings.model_validate(tree)
     except ValidationError as error:
         raise UsageError(_explain(error)) from None
+
+
+def _parse_login(key: str, value: Any) -> Any:
+    return _validate(_nested(key, value)).login(key).value
 
 
 def _file(path: str) -> Tree:
@@ -82,7 +98,7 @@ def _value(key: str, text: str, where: str) -> Any:
                 return unquoted
     elif text[:1] in ("[", "{", '"', "'") and not re.match(r"\[[0-9a-f:]+\]:", text):  # Not `[::1]:9092`.
         # YAML would read `[*.body]` as an alias and `[${NAME}]` as a map, so such items are quoted first.
-        listed = re.sub(r"(?<=[\[,])\s*(\*[^,\]]*|\$\{\w+\})", r' "\1"', text) if text[0] in "[{" else text
+        listed = re.sub(r"(?<=[\[,])\s*(\*[^,\]]*|\$\{[^}]+\})", r' "\1"', text) if text[0] in "[{" else text
         return parse_yaml(listed, where)
     return None if text.lower() in ("", "~", "null") else text
 
@@ -136,31 +152,59 @@ def _letters(key: str) -> str:
     return re.sub(r"[-_ ]", "", key.lower())
 
 
-def _expand(value: Any, path: str, ignored: Collection[str] = ()) -> Any:
+def _expand(
+    value: Any, path: str, ignored: Collection[str] = (), syntax: re.Pattern[str] = _REFERENCE
+) -> Any:
+    """Fills in variables, and marks the values that refer to files. Those are read once the layers are merged."""
     if any(f"{_letters(path)}.".startswith(f"{_letters(key)}.") for key in ignored):
         return None
     if isinstance(value, Mapping):
-        return {str(key): _expand(item, f"{path}.{key}".lstrip("."), ignored) for key, item in value.items()}
+        return {
+            str(key): _expand(item, f"{path}.{key}".lstrip("."), ignored, syntax)
+            for key, item in value.items()
+        }
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple):
-        return [_expand(item, path) for item in value]
-    if not isinstance(value, str):
-        return value
+        return [_expand(item, path, (), syntax) for item in value]
+    return _expand_text(value, path, syntax) if isinstance(value, str) else value
 
-    def substitute(reference: re.Match[str]) -> str:
-        escaped, name = reference.groups()
-        if escaped:
-            return f"${{{name}}}"
-        if name not in os.environ:
-            # Inside a longer secret, `${...}` may be part of the secret, so its name is not shown.
-            shown = "***" if reference[0] != value and SECRET_NAME.search(path.lower()) else name
-            raise UsageError(
-                f"{path} uses the variable {shown}, which is not set. Set it, or write $${{ for ${{."
-            )
-        return os.environ[name].rstrip("\r\n")
 
-    return _REFERENCE.sub(substitute, value)
+def _expand_files(layer: Tree) -> Tree:
+    """In a variable or a flag, the shell has filled in the variables already."""
+    return _expand(layer, "", syntax=_FILE_REFERENCE)
+
+
+def _expand_text(text: str, path: str, syntax: re.Pattern[str]) -> str:
+    parts: list[str | Path] = []
+    end = 0
+    for reference in syntax.finditer(text):
+        parts += [text[end : reference.start()], _referred_to(reference, path)]
+        end = reference.end()
+    parts.append(text[end:])
+    if not any(isinstance(part, Path) for part in parts):
+        return "".join(map(str, parts))
+    value = FromFiles(text)
+    value.parts = parts
+    return value
+
+
+def _referred_to(reference: re.Match[str], path: str) -> str | Path:
+    escaped, name = reference.groups()
+    if escaped:
+        return f"${{{name}}}"
+    if _FILE_REFERENCE.fullmatch(reference[0]):
+        file = name.partition(":")[2].strip()
+        if not file or "${" in file:
+            raise UsageError(f"{path} needs a plain path after `file:`, as in ${{file:/run/secrets/token}}.")
+        return Path(os.path.expanduser(file)).absolute()
+    if name not in os.environ:
+        # Inside a longer secret, `${...}` may be part of the secret, so its name is not shown.
+        shown = "***" if reference[0] != reference.string and SECRET_NAME.search(path.lower()) else name
+        raise UsageError(
+            f"{path} uses the variable {shown}, which is not set. Set it, or write $${{ for ${{."
+        )
+    return os.environ[name].rstrip("\r\n")
 
 
 def _section(model: type[Section], name: str) -> type[Section] | None:

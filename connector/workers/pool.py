@@ -9,7 +9,9 @@ from typing import Protocol, TypeVar
 
 import pyarrow as pa
 
-from ...store.errors import OmnifeedError
+from ...store.errors import Halt, OmnifeedError, Reason
+from ...store.login import LoginRenewed
+from ..settings.files import LOGINS
 from ..settings.model import MOST_AHEAD, Settings
 from ..telemetry.metrics import Metrics
 from .worker import Job, Outcome, T, Worker, WorkerLost, WorkerRefused, WorkersUnreachable
@@ -69,6 +71,7 @@ def _open_runner(settings: Settings) -> Runner:
 class Workers:
     def __init__(self, settings: Settings, metrics: Metrics) -> None:
         self._runner, self._metrics = _open_runner(settings), metrics
+        self._logins = [settings.login(key) for key in LOGINS]
         self._threads = ThreadPoolExecutor(settings.workers, "reader")
         self._depth = 0 if isinstance(self._runner, _OwnProcess) else min(settings.workers + 1, MOST_AHEAD)
         # A shard's job ends by itself after half of the transaction timeout, and may then wait for Kafka.
@@ -97,8 +100,14 @@ class Workers:
         self._runner.close()
 
     def _run(self, job: Job[T]) -> T:
+        sent = [login.value for login in self._logins]
         outcome = self._runner.run(job, self._timeout)
         outcome.journal.replay(self._metrics)
+        if isinstance(outcome.result, Halt) and outcome.result.reason is Reason.DENIED:
+            # A worker gets the logins with each job, and cannot read their files.
+            renewed = [login.renew(value) for login, value in zip(self._logins, sent, strict=True)]
+            if any(renewed):
+                raise LoginRenewed("A worker's login was refused, and has been replaced. Try again.")
         if isinstance(outcome.result, Exception):
             raise outcome.result
         return outcome.result

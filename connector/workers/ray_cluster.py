@@ -126,6 +126,7 @@ class _Connection:
         self.answered = threading.Event()  # Set by the first heartbeat, or by a failure.
         self._calls: dict[int, _Call] = {}
         self._lock, self._sending = threading.Lock(), threading.RLock()
+        # Ray reads its token from the environment: RAY_AUTH_TOKEN, or the file that RAY_AUTH_TOKEN_PATH names.
         self._driver = Child(f"{__package__}.ray_driver", WORKER_ENVIRONMENT | os.environ, quiet=True)
         self._send((address, *split_address(address.removeprefix("ray://"))))
         threading.Thread(target=self._listen, name="ray", daemon=True).start()
@@ -153,6 +154,8 @@ class _Connection:
         advice = "Check the cluster, and ray.address."
         if not (self.answered.is_set() or self._address.startswith("ray://")):
             advice += " From a machine that is not one of its nodes, use ray://host:10001."
+        if "authenticat" in cause.lower():
+            advice = "Set RAY_AUTH_MODE=token, and give the cluster's token in RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
         with self._lock:
             if self.failure:
                 return

@@ -4,14 +4,19 @@ import json
 import re
 import shutil
 import zipfile
+from decimal import Decimal
 
+import lance
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from tests.consumers import java
 from tests.consumers.tables import expected_rows, write_every_type
 from tests.support.cli import Connector, omnifeed
 from tests.support.graphs import Player
+from tests.support.registry import Apicurio
+from tests.support.tables import merge, write
 from tests.support.topics import Published
 
 pytestmark = [pytest.mark.systems, pytest.mark.flink, pytest.mark.timeout(900)]
@@ -130,6 +135,66 @@ def test_tables_declared_at_the_head_read_a_history_of_schema_changes(flink, rec
     connector.once()
     expected = exported(schema)
     assert list(map(by_id, flink(declare(connector), *map(select, expected)))) == list(expected.values())
+
+
+@pytest.fixture(scope="module")
+def registry(tmp_path_factory):
+    with Apicurio(tmp_path_factory.mktemp("registry")) as registry:
+        yield registry.wait_ready()
+
+
+# Each column's one value, and how Flink gives it back from Avro.
+IN_AVRO = {
+    "unit price": (pa.array([Decimal("-12.34")], pa.decimal128(6, 2)), Decimal("-12.34")),
+    "small": (pa.array([-128], pa.int8()), -128),
+    "huge": (pa.array([2**64 - 1], pa.uint64()), Decimal(2**64 - 1)),
+    "day": (pa.array([-1], pa.date32()), "1969-12-31"),
+    "millis": (pa.array([1], pa.timestamp("ms")), "1970-01-01T00:00:00.001"),
+    "micros": (pa.array([1], pa.timestamp("us")), 1),
+    "clock": (pa.array([86_399], pa.time32("s")), "23:59:59"),
+    "wait": (pa.array([5], pa.duration("s")), 5),
+    "raw": (pa.array([b"\xff\0"]), b"\xff\0"),
+    "tags": (pa.array([["é", None]]), ["é", None]),
+    "vector": (pa.array([[0.5, 2.0]], pa.list_(pa.float32(), 2)), [0.5, 2.0]),
+    "point": (pa.array([{"x": 1}]), '{"x":1}'),
+}
+
+
+def test_both_avro_formats_are_read_through_a_real_registry(flink, registry, kafka, name, tmp_path):
+    def rows(id):
+        return {"id": [id]} | {column: values for column, (values, _) in IN_AVRO.items()}
+
+    path, connectors = tmp_path / "t.lance", []
+    for id in (1, 2, 3):
+        write(path, rows(id))
+    for format in ("debezium-avro", "upsert-avro"):
+        settings = {"source.key": ["id"], "format": format, "schema_registry.url": registry.url}
+        connectors.append(Connector(path, kafka.brokers, f"{name}-{format}", settings))
+        connectors[-1].once()
+    lance.dataset(path).add_columns({"n": "id * 2"})
+    lance.dataset(path).delete("id = 3")
+    merge(path, rows(2) | {"n": [7]})
+    for connector in connectors:
+        connector("check")
+        connector.once()
+    tables = flink(*(statement for each in connectors for statement in (declare(each), select("t"))))
+    row = {column.replace(" ", "_u0020"): read for column, (_, read) in IN_AVRO.items()}
+    assert list(map(by_id, tables)) == [{id: row | {"id": id, "n": n} for id, n in ((1, 2), (2, 7))}] * 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [(pa.decimal128(6, 2), pa.decimal128(8, 4)), (pa.duration("s"), pa.duration("ms"))],
+    ids=str,
+)
+def test_a_real_registry_does_not_take_a_new_meaning_for_the_old_schema(
+    old, new, registry, kafka, name, tmp_path
+):
+    write(path := tmp_path / "t.lance", {"id": [1], "x": pa.array([12], old)})
+    settings = {"source.key": ["id"], "format": "upsert-avro", "schema_registry.url": registry.url}
+    (connector := Connector(path, kafka.brokers, name, settings)).once()
+    write(path, {"id": [1], "x": pa.array([13], new)}, "overwrite")
+    assert "does not see that change" in connector.once(status=3).messages
 
 
 @pytest.mark.parametrize("mechanism", ["PLAIN", "SCRAM-SHA-512"])

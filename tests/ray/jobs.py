@@ -34,3 +34,7 @@ def msk_token(worker):
     from omnifeed.connector.sinks.kafka.msk_iam import MskIam
 
     return MskIam("us-east-1").client_settings()["oauth_cb"]("")[0]
+
+
+def source_name(worker):
+    return worker.settings.open_source().name

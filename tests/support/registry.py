@@ -60,7 +60,10 @@ class Apicurio(Server):
 
 
 class StandInRegistry(ThreadingHTTPServer):
-    """`status` answers every request with that error. `refusing` turns down a subject's second schema."""
+    """`status` answers every request with that error. `refusing` turns down a subject's second schema.
+
+    It refuses as under a transitive rule, by which a schema can fail though it suits the latest version.
+    """
 
     def __init__(self, *, certificate=None, login=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -93,6 +96,12 @@ class StandInRegistry(ThreadingHTTPServer):
                 for version, id in enumerate(self.subjects.get(subject, ()), 1):
                     if self.schemas[id] == schema:
                         return 200, {"subject": subject, "id": id, "version": version, "schema": schema}
+            case ["subjects", subject, "versions"] if not schema:
+                if subject in self.subjects:
+                    return 200, list(range(1, len(self.subjects[subject]) + 1))
+            case ["subjects", subject, "versions", number]:
+                id = self.subjects[subject][int(number) - 1]
+                return 200, {"subject": subject, "id": id, "version": int(number), "schema": self.schemas[id]}
             case ["subjects", subject, "versions"] if self.refusing and subject in self.subjects:
                 return 409, {"error_code": 409, "message": "Schema being registered is incompatible"}
             case ["subjects", subject, "versions"]:
@@ -100,8 +109,10 @@ class StandInRegistry(ThreadingHTTPServer):
                 self.schemas[id] = schema
                 self.subjects.setdefault(subject, []).append(id)
                 return 200, {"id": id}
-            case ["compatibility", "subjects", subject, *_] if subject in self.subjects:
+            case ["compatibility", "subjects", subject, "versions"] if subject in self.subjects:
                 return 200, {"is_compatible": not self.refusing}
+            case ["compatibility", "subjects", subject, "versions", _] if subject in self.subjects:
+                return 200, {"is_compatible": True}
         return 404, {"error_code": 40403, "message": "Not found"}
 
 

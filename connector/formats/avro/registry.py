@@ -13,9 +13,11 @@ from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
 from confluent_kafka.schema_registry.error import SchemaRegistryError
 
 from ....store.errors import Halt, Reason, UsageError
+from ....store.login import Login
 from ...telemetry.secrets import scrub
 from ..format import Record
 from ..registry_access import RegistryAccess, RegistryUnreachable
+from .meanings import Conflict, find_conflict
 
 T = TypeVar("T")
 
@@ -34,9 +36,15 @@ _PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 
 class Registry:
-    def __init__(self, options: Mapping[str, str], access: RegistryAccess) -> None:
-        self.url, self._access = scrub(options["url"]), access
-        config: dict[str, Any] = {**_DEFAULTS, **options}
+    def __init__(self, login: Login[Mapping[str, str]], access: RegistryAccess) -> None:
+        self.url, self._login, self._access = scrub(login.value["url"]), login, access
+        self._schemas: dict[int, Record | None] = {}
+        self._unregistered = 0
+        self._open_client()
+
+    def _open_client(self) -> None:
+        self._options = self._login.value
+        config: dict[str, Any] = {**_DEFAULTS, **self._options}
         try:
             self._client = SchemaRegistryClient(
                 config | {n: float(config[n]) for n in _NUMBERS if n in config}
@@ -45,9 +53,7 @@ class Registry:
             raise UsageError(
                 scrub(f"schema_registry is not valid: {error}. Check its keys, and the files that they name.")
             ) from None
-        weakref.finalize(self, self._client.close)
-        self._schemas: dict[int, Record | None] = {}
-        self._unregistered = 0
+        self._close_client = weakref.finalize(self, self._client.close)
 
     def check(self) -> None:
         """Raises unless the registry answers and accepts the login."""
@@ -58,39 +64,68 @@ class Registry:
         """None if the registry has no Avro record of that id."""
         if id not in self._schemas:
             found = self._ask(lambda: self._client.get_schema(id)) if id < 1 << 31 else None
-            try:
-                schema = found and orjson.loads(found.schema_str or "")
-            except orjson.JSONDecodeError:
-                schema = None
-            self._schemas[id] = schema if isinstance(schema, dict) and "fields" in schema else None
+            self._schemas[id] = _parse(found) if found else None
         return self._schemas[id]
 
     def id_of(self, subject: str, schema: Record) -> int:
         """It looks the schema up first, so a login that may only read is enough once the schemas are there."""
         text = Schema(orjson.dumps(schema).decode(), "AVRO")
         found = self._ask(lambda: self._client.lookup_schema(subject, text), subject)
-        if found and found.schema_id is not None:
-            id = found.schema_id
-        elif self._access is RegistryAccess.REGISTER:
-            id = self._ask(lambda: self._client.register_schema(subject, text), subject)
-            if id is None:
-                raise self._wrong_url()
-        elif self._access is RegistryAccess.LOOK_UP:
-            raise RegistryUnreachable(
-                f"The Schema Registry does not have a schema of {subject} yet. Try again."
-            )
-        else:
-            if self._access is RegistryAccess.TEST and not self._is_compatible(subject, text):
-                raise self._refusal(subject, "it is incompatible with the subject's latest version", True)
-            id, self._unregistered = _LAST_ID - self._unregistered, self._unregistered + 1
+        id = found.schema_id if found else None
+        if id is None:
+            id = self._new_id(subject, schema, text)
         self._schemas[id] = schema
         return id
 
+    def _new_id(self, subject: str, schema: Record, text: Schema) -> int:
+        if self._access is RegistryAccess.LOOK_UP:
+            raise RegistryUnreachable(
+                f"The Schema Registry does not have a schema of {subject} yet. Try again."
+            )
+        earlier = [] if self._access is RegistryAccess.READ else self._versions(subject)
+        if conflict := find_conflict(schema, earlier):
+            raise _misread(subject, conflict)
+        if self._access is RegistryAccess.REGISTER:
+            id = self._ask(lambda: self._client.register_schema(subject, text), subject)
+            if id is None:
+                raise self._wrong_url()
+            return id
+        if earlier and self._ask(lambda: self._is_compatible(subject, text), subject) is False:
+            raise self._refusal(subject, "it is incompatible with an earlier version", True)
+        self._unregistered += 1
+        return _LAST_ID + 1 - self._unregistered
+
+    def _versions(self, subject: str) -> list[Record]:
+        """The Avro records that the subject has. The client keeps each version that it has fetched."""
+        numbers = self._ask(lambda: self._client.get_versions(subject), subject) or []
+        versions = (self._version(subject, number) for number in numbers)
+        return [schema for schema in versions if schema]
+
+    def _version(self, subject: str, number: int) -> Record | None:
+        found = self._ask(lambda: self._client.get_version(subject, number), subject)
+        return _parse(found.schema) if found else None
+
     def _is_compatible(self, subject: str, schema: Schema) -> bool:
-        return self._ask(lambda: self._client.test_compatibility(subject, schema), subject) is not False
+        """Asks as registering would, which under a transitive rule is against every version."""
+        try:
+            return self._client.test_compatibility_all_versions(subject, schema)
+        except SchemaRegistryError as error:
+            if error.http_status_code not in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
+                raise
+        return self._client.test_compatibility(subject, schema)  # Apicurio 2.3 has only this request.
 
     def _ask(self, request: Callable[[], T], subject: str = "") -> T | None:
         """None for what the registry does not have."""
+        try:
+            return self._ask_once(request, subject)
+        except (Halt, RegistryUnreachable):  # A token issuer's refusal cannot be told from its outage.
+            if not self._login.renew(self._options):
+                raise
+        self._close_client()
+        self._open_client()
+        return self._ask_once(request, subject)
+
+    def _ask_once(self, request: Callable[[], T], subject: str) -> T | None:
         try:
             return request()
         except SchemaRegistryError as error:
@@ -145,6 +180,29 @@ class Registry:
             f"The Schema Registry refuses a new schema for the subject {subject}: {cause}. "
             f"No record was written with it. {advice}",
         )
+
+
+def _parse(found: Schema) -> Record | None:
+    try:
+        schema = orjson.loads(found.schema_str or "")
+    except orjson.JSONDecodeError:
+        return None
+    return schema if isinstance(schema, dict) and "fields" in schema else None
+
+
+def _misread(subject: str, conflict: Conflict) -> Halt:
+    advice = "publish to new topics, under another connector name"
+    if subject.endswith("-value"):
+        advice = (
+            "rename the column in the source and run `omnifeed reset --to snapshot`, or leave it out with "
+            f"select.exclude_properties, or {advice}"
+        )
+    return Halt(
+        Reason.SCHEMA_CHANGE,
+        f"The column {conflict.column} was {conflict.was} in the subject {subject}, and is now {conflict.now}. "
+        "A Schema Registry does not see that change, and Avro's readers would take the older records' values for "
+        f"other ones. No record was written with it. To go on, {advice}.",
+    )
 
 
 def _is_untrusted(error: BaseException | None) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +22,8 @@ from ..format import Record
 
 #: The property of a field that holds its column's name, where Avro forbids that.
 ORIGINAL_NAME = "omnifeed.name"
+#: The property of a field that holds the unit of each duration in its column, by path. Connect has no type for them.
+DURATION_UNITS = "omnifeed.units"
 
 # The same name as a parameter of the field's Connect schema. Debezium's sinks name their columns by it.
 _SOURCE_COLUMN = "__debezium.source.column.name"
@@ -49,6 +52,22 @@ def full_name(topic: str, record: str) -> str:
 
 def row_fields(columns: pa.Schema, mapping: TypeMapping, *, optional: bool = True) -> list[Record]:
     return [_field(column.name, _type(column_schema(column.type, mapping)), optional) for column in columns]
+
+
+def value_fields(columns: pa.Schema, mapping: TypeMapping) -> list[Record]:
+    """Only these name their units. A key's schema must stay as it is, since its id is part of the key's bytes."""
+    fields = row_fields(columns, mapping)
+    for field, column in zip(fields, columns, strict=True):
+        if units := dict(_duration_units(column.type, column.name)):
+            field[DURATION_UNITS] = units
+    return fields
+
+
+def _duration_units(type: pa.DataType, path: str) -> Iterator[tuple[str, str]]:
+    if pa.types.is_duration(type):
+        yield path, type.unit
+    for child in map(type.field, range(type.num_fields)):
+        yield from _duration_units(child.type, f"{path}.{child.name}" if pa.types.is_struct(type) else path)
 
 
 def key_schema(topic: str, columns: pa.Schema) -> Record:

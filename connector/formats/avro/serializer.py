@@ -209,7 +209,7 @@ class Avro(Serializer):
         return join(self._encoder.optional(column), len(column)).nbytes
 
     def _fields(self, columns: pa.Schema) -> list[Record]:
-        return schemas.row_fields(columns, self._mapping)
+        return schemas.value_fields(columns, self._mapping)
 
     def _key_codec(self, topic: str, columns: pa.Schema) -> _Codec:
         """The pinned one while the key's columns are the same, even if the registry would now give another id."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
@@ -64,10 +65,25 @@ class Clients:
         self._brokers = settings.kafka.brokers
         self._trouble: KafkaError | None = None
         iam = settings.kafka.aws_msk_iam
-        self._login = _msk_login(iam.region) if iam else dict
+        self._iam_settings = _msk_login(iam.region) if iam else dict
+        self._login = settings.login("kafka.client")
+
+    @property
+    def renewals(self) -> int:
+        """How often the login has been replaced. A client that was made before that must be replaced too."""
+        return self._login.renewals
 
     def admin(self) -> AdminClient:
         """A client that has reached a broker. A refused login fails at once, not at a timeout."""
+        options = self._login.value
+        try:
+            return self._connect()
+        except Halt as halt:
+            if halt.reason is not Reason.DENIED or not self._login.renew(options):
+                raise
+        return self._connect()
+
+    def _connect(self) -> AdminClient:
         admin, self._trouble = self._make(AdminClient, {}, {}), None
 
         def may_pass(_: KafkaError) -> bool:
@@ -123,9 +139,7 @@ class Clients:
             return UsageError(f"Kafka refused to {action}: {error.str()}. Check the settings under `kafka`.")
         # The error from `_note` explains only this failure, so it is cleared.
         trouble, self._trouble = error if _is_refusal(error) else self._trouble, None
-        # An older client's token may have expired while AWS was down. The retry connects with a new one, which decides.
-        may_be_stale = self.settings.kafka.aws_msk_iam and action != _CONNECT
-        if trouble and _is_refusal(trouble) and not (may_be_stale and trouble.code() in _LOGIN):
+        if trouble and _is_refusal(trouble) and (action == _CONNECT or not self._may_be_stale(trouble)):
             login = (
                 "kafka.aws_msk_iam.region, the AWS credentials, and that their policy allows kafka-cluster:Connect"
                 if self.settings.kafka.aws_msk_iam
@@ -142,7 +156,15 @@ class Clients:
             f"Cannot {action} with Kafka at {self._brokers}: {detail}. Check the brokers, then try again."
         )
 
-    def _note(self, error: KafkaError) -> None:
+    def _may_be_stale(self, refusal: KafkaError) -> bool:
+        """Whether the refused client may have had an old login. The retry connects with a new one, which decides."""
+        has_tokens = self.settings.kafka.aws_msk_iam is not None and refusal.code() in _LOGIN
+        return has_tokens or self._login.is_renewable
+
+    def _note(self, options: Mapping[str, str], error: KafkaError) -> None:
+        """Hears of the errors of a client that was made with these options."""
+        if _is_refusal(error):
+            self._login.renew(options)  # An idle client learns of a refusal in no other way.
         if error.code() != KafkaError._ALL_BROKERS_DOWN and not _is_refusal(self._trouble):
             self._trouble = error
 
@@ -158,11 +180,16 @@ class Clients:
             "socket.nagle.disable": True,
             "socket.keepalive.enable": True,
             "enable.metrics.push": False,
-            **self._login(),
+            **self._iam_settings(),
         }
-        own = {"bootstrap.servers": self._brokers, "logger": library_log, "error_cb": self._note}
+        options = self._login.value
+        own = {
+            "bootstrap.servers": self._brokers,
+            "logger": library_log,
+            "error_cb": partial(self._note, options),
+        }
         try:
-            return kind({**common, **defaults, **self.settings.kafka.client, **own, **fixed})
+            return kind({**common, **defaults, **options, **own, **fixed})
         except (KafkaException, ValueError, TypeError) as error:
             if isinstance(error, KafkaException) and error.args[0].code() in _LOGIN:
                 raise KafkaUnreachable(f"Cannot log in to Kafka: {error.args[0].str()}. Try again.") from None

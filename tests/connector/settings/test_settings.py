@@ -203,3 +203,15 @@ def test_a_mistake_beside_a_secret_does_not_show_it(tmp_path, text):
 def test_the_docs_describe_every_setting_and_no_other():
     described = re.findall(r"^\| `([a-z_.]+)` \|", (CHECKOUT / "docs/settings.md").read_text(), re.M)
     assert sorted(described) == sorted(_dotted_keys(Settings, ""))
+
+
+def test_a_uri_through_which_lance_would_write_is_refused_with_the_one_that_reads():
+    access = {
+        "aws_endpoint": "http://127.0.0.1:1",
+        "dynamodb_endpoint": "http://127.0.0.1:1",
+        "allow_http": "true",
+    }
+    keys = {"aws_region": "us-east-1", "aws_access_key_id": "none", "aws_secret_access_key": "no-secret"}
+    uri = "S3+DDB://lake/t.lance/?ddbTableName=commits"
+    result = omnifeed("changes", uri, settings={"source.storage_options": access | keys}, status=2)
+    assert "Use s3://lake/t.lance, which" in result.messages

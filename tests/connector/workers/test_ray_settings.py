@@ -2,13 +2,18 @@
 
 import os
 import pickle
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from omnifeed.connector.settings.load import load_settings
+from omnifeed.connector.telemetry.secrets import scrub
+from omnifeed.connector.workers import ray_cluster
 from omnifeed.connector.workers.credentials import Credentials
+from omnifeed.connector.workers.worker import WorkersUnreachable
 from omnifeed.store import UsageError
+from tests.support.graphs import CHECKOUT
 
 
 def loaded(*assignments):
@@ -78,3 +83,20 @@ def test_a_token_file_is_sent_again_under_the_same_path(monkeypatch, tmp_path):
         (tmp_path / "token").unlink()
         assert Path(path).read_text() == token
     assert len(paths) == 1
+
+
+def test_rays_token_reaches_its_driver_and_no_message(monkeypatch):
+    """The driver is a stand-in that is refused, and repeats its token."""
+    token, start = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "token-of-the-cluster"}, ray_cluster.Child
+    for name, value in token.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(ray_cluster, "require_usable", lambda _: None)
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT), prepend=os.pathsep)
+    monkeypatch.setattr(
+        ray_cluster, "Child", lambda _, *rest, **more: start("tests.ray.refused", *rest, **more)
+    )
+    cluster = ray_cluster.RayCluster(loaded("ray.address=127.0.0.1:6379"))
+    with closing(cluster), pytest.raises(WorkersUnreachable, match="RAY_AUTH_TOKEN_PATH") as error:
+        cluster.connect()
+    assert "token token-of-the-cluster" in str(error.value)
+    assert "token-of" not in scrub(str(error.value))
