@@ -61,20 +61,22 @@ def describe(raw_fields: Sequence[bytes], schema: pa.Schema) -> tuple[Field, ...
     for field in parsed:  # Parents come before their children.
         top[field.id] = field.id if field.parent_id < 0 else top[field.parent_id]
         ids.setdefault(top[field.id], []).append(field.id)
-    positions = {field.id: _key_position(field) for field in parsed}
-    children = {(field.parent_id, field.name): field for field in parsed}
-    fields: list[Field] = []
-    for field in (field for field in parsed if field.parent_id < 0):
-        arrow = schema.field(f"c{field.id}")
-        metadata = {entry.key: entry.value.decode(errors="replace") for entry in field.metadata}
-        own = tuple(ids[field.id])
-        column = Field(field.name, arrow.name, own, _plain(arrow), arrow.nullable, metadata, None)
-        leaves = tuple(_leaves(replace(column, ids=own[:1], route=(arrow.name,)), arrow, children))
-        # Any other key field marks the whole column, so that no part of a declared key is ignored.
-        others = set(own).difference(leaf.ids[0] for leaf in leaves)
-        position = next((positions[id] for id in own if id in others and positions[id] is not None), None)
-        fields.append(replace(column, key_position=position, leaves=leaves))
-    return tuple(fields)
+    by_id = {field.id: field for field in parsed}
+    return tuple(_column([by_id[id] for id in own], schema.field(f"c{own[0]}")) for own in ids.values())
+
+
+def _column(stored: Sequence[Any], arrow: pa.Field) -> Field:
+    """`stored` has the column's own field, and then everything nested in it."""
+    own, ids = stored[0], tuple(field.id for field in stored)
+    metadata = {entry.key: entry.value.decode(errors="replace") for entry in own.metadata}
+    column = Field(own.name, arrow.name, ids, _plain(arrow), arrow.nullable, metadata, None)
+    children = {(field.parent_id, field.name): field for field in stored}
+    leaves = tuple(_leaves(replace(column, ids=ids[:1], route=(arrow.name,)), arrow, children))
+    # Any other key field marks the whole column, so that no part of a declared key is ignored.
+    leaf_ids = {leaf.ids[0] for leaf in leaves}
+    positions = (_key_position(field) for field in stored if field.id not in leaf_ids)
+    position = next((position for position in positions if position is not None), None)
+    return replace(column, key_position=position, leaves=leaves)
 
 
 def _leaves(parent: Field, arrow: pa.Field, children: Mapping[tuple[int, str], Any]) -> Iterator[Field]:

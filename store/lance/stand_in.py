@@ -10,7 +10,7 @@ from itertools import accumulate
 from .compaction import may_damage_blobs
 from .dataset import DETACHED, Dataset, Version
 
-_KEEPS_ROWS = ("reserve", "rewrite", "index", "config")
+_KEEPS_ROWS = ("reserve", "index", "config")
 _MAX_DETACHED_STEPS = 8
 
 
@@ -35,13 +35,17 @@ def by_transaction(dataset: Dataset, number: int, rows: int, later: int) -> Vers
     following = _next_detached(dataset, number, later) if later >= DETACHED else None
     if following is None and number < DETACHED:
         following = dataset.read(number + 1)
-    operation = following and following.transaction and following.transaction.operation
-    if following and operation == "append":
+    if following is None or following.transaction is None:
+        return None
+    operation = following.transaction.operation
+    if operation == "append":
         totals = [0, *accumulate(fragment.rows for fragment in following.fragments)]
         return following.without_appended(totals.index(rows)) if rows in totals else None
-    if following and operation == "rewrite" and may_damage_blobs(following):
-        return None
-    return following if following and operation in _KEEPS_ROWS and following.rows == rows else None
+    return following if _keeps_rows(following, operation) and following.rows == rows else None
+
+
+def _keeps_rows(version: Version, operation: str) -> bool:
+    return not may_damage_blobs(version) if operation == "rewrite" else operation in _KEEPS_ROWS
 
 
 def _next_detached(dataset: Dataset, number: int, later: int) -> Version | None:
