@@ -27,3 +27,5 @@ def command(settings: Settings, once: bool, stats: str | None) -> None:
         service = Service(settings, metrics, Scope(once=once))
         with serving(settings.metrics, metrics, lambda: service.health.unready), progress(metrics.work):
             serve(service, poll_seconds, once=once)
+    if once:
+        service.unmerged.require_none()

@@ -14,8 +14,10 @@ from ...store.errors import OmnifeedError, Unreachable
 from ...store.model import Source
 from ..ops.caught_up import Target
 from ..pipeline.identity import check_identity
-from ..runtime.lag import heads_of, measure_lag
+from ..pipeline.namespaces import left_out_notice, limit_namespaces
+from ..runtime.lag import Unmerged, heads_of, measure_lag
 from ..runtime.session import open_followed
+from ..runtime.vitals import ANSWER_SECONDS, Vitals, vitals
 from ..settings.model import Settings
 from ..sinks.kafka.checkpoints import read_checkpoint
 from ..sinks.kafka.clients import Clients
@@ -39,7 +41,7 @@ log = logging.getLogger("omnifeed")
 @json_option
 @with_settings()
 def command(settings: Settings, wait: bool, timeout: float | None, as_json: bool) -> None:
-    """Show the checkpoint, the head, the lag, the owner, and why it stopped if it did.
+    """Show the checkpoint, the head, the lag, the owner, and whether it is idle, stuck, dead or stopped.
 
     Put `status --wait` before a cleanup job, so that no version is removed before it is published.
     """
@@ -48,7 +50,8 @@ def command(settings: Settings, wait: bool, timeout: float | None, as_json: bool
         if wait:
             _wait(settings, open_followed(settings, lambda: topics), topics, control, timeout)
         control.catch_up()
-        status = _status(settings, topics, control.owner)
+        found = vitals(control)
+        status = _status(settings, topics, control.owner, found)
     if as_json:
         print_json(status)
         return
@@ -89,7 +92,7 @@ def _snapshot(name: str, progress: Progress) -> dict[str, Any]:
     }
 
 
-def _status(settings: Settings, topics: Topics, owner: Owner | None) -> dict[str, Any]:
+def _status(settings: Settings, topics: Topics, owner: Owner | None, found: Vitals) -> dict[str, Any]:
     checkpoint = read_checkpoint(topics, settled=False)
     offsets = checkpoint.offsets if checkpoint else {}
     commits = {name: offset.commit.id for name, offset in offsets.items()}
@@ -100,13 +103,16 @@ def _status(settings: Settings, topics: Topics, owner: Owner | None) -> dict[str
     )
     status: dict[str, Any] = {
         "name": settings.connector,
-        "state": "halted" if owner and owner.reason else owner.state if owner else "never started",
+        "state": found.state.value,
+        "activity": found.activity,
+        "trouble": found.trouble,
         "reason": owner and owner.reason,
         "message": owner and owner.message,
         "halted_tables": owner.tables if owner else {},
         "checkpoint": checkpoint.source.by_partition(commits) if checkpoint and commits else None,
         "head": None,
         "commits_behind": None,
+        "unmerged": None,
         "seq": checkpoint and checkpoint.seq,
         "unfinished": [
             *(offset.transaction.id for offset in offsets.values() if offset.transaction),
@@ -118,6 +124,7 @@ def _status(settings: Settings, topics: Topics, owner: Owner | None) -> dict[str
             if stream.progress and stream.phase is not Phase.LIVE
         ],
         "owner": owner and {"host": owner.host, "pid": owner.pid, "time": moment(owner.ts_ms * 1000)},
+        "left_out": None,
         "source_error": None,
     }
     if not settings.source.uri:
@@ -128,7 +135,11 @@ def _status(settings: Settings, topics: Topics, owner: Owner | None) -> dict[str
         status["head"] = source.identity.by_partition(heads)
         if checkpoint:
             check_identity(checkpoint, settings, source)
-            status["commits_behind"] = measure_lag(source, checkpoint).commits
+            limit_namespaces(source, settings, checkpoint)
+            status["left_out"] = left_out_notice(source)
+            unmerged = Unmerged.in_source(source, checkpoint)
+            status["commits_behind"] = unmerged.added_to(measure_lag(source, checkpoint)).commits
+            status["unmerged"] = unmerged.message
     except OmnifeedError as error:
         status["source_error"] = scrub(str(error))
     return status
@@ -138,9 +149,11 @@ def _wait(
     settings: Settings, source: Source, topics: Topics, control: Control, timeout: float | None
 ) -> None:
     started, target, announced = time.monotonic(), Target(settings, source), list[str]()
+    watch = _OwnerWatch(control, settings.takeover_after)
     while True:
         if checkpoint := read_checkpoint(topics, settled=False):
             check_identity(checkpoint, settings, source)
+            limit_namespaces(source, settings, checkpoint)
             if target.is_reached_by(checkpoint):
                 return
             if (names := sorted(target.not_followed(checkpoint))) and not announced:
@@ -153,5 +166,33 @@ def _wait(
         if (owner := control.owner) and owner.reason:
             raise owner.halt("The connector will not catch up")
         if timeout is not None and time.monotonic() - started > timeout:
-            raise Unreachable(f"The connector has not caught up within {timeout:g} s. See `omnifeed status`.")
+            late = f"The connector has not caught up within {timeout:g} s."
+            raise Unreachable(f"{late} {vitals(control).trouble or 'See `omnifeed status`.'}")
+        watch.require_hope()
         time.sleep(0.25)
+
+
+class _OwnerWatch:
+    """Ends a wait for a connector that stays dead or stuck for longer than a standby needs to take over."""
+
+    def __init__(self, control: Control, takeover_after: float) -> None:
+        self._control, self._patience = control, takeover_after + ANSWER_SECONDS
+        self._probe_at = time.monotonic() + ANSWER_SECONDS
+        self._troubled_since: float | None = None
+
+    def require_hope(self) -> None:
+        now = time.monotonic()
+        if now < self._probe_at:
+            return
+        found = vitals(self._control)
+        if found.trouble is None:
+            self._troubled_since, self._probe_at = None, now + self._patience / 2
+            return
+        self._probe_at = now + ANSWER_SECONDS
+        if self._troubled_since is None:
+            self._troubled_since = now
+        if time.monotonic() - self._troubled_since > self._patience:
+            raise Unreachable(
+                f"The connector will not catch up, since it is {found.state}. {found.trouble} "
+                "Read its log, and start it again if it is gone."
+            )

@@ -1,5 +1,6 @@
 """`omnifeed verify`."""
 
+import shlex
 from contextlib import closing
 from dataclasses import asdict
 
@@ -8,8 +9,9 @@ import orjson
 
 from ...feed.sort.keys import shorten
 from ...store.errors import Unreachable
-from ..ops.requests import have_done
+from ..ops.requests import end_abandoned_transactions, have_done
 from ..ops.verify import Finding, Verifier
+from ..runtime.lag import Unmerged
 from ..settings.model import Settings
 from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.topics import Topics
@@ -35,10 +37,14 @@ def command(settings: Settings, repair: bool, as_json: bool) -> int:
     a topic could not be compared yet and the others agree.
     """
     topics = Topics(Clients(settings))
+    if repair:
+        end_abandoned_transactions(settings, topics)
     with closing(Workers(settings, Metrics(settings.connector))) as workers:
-        verifier = Verifier(settings, settings.open_source(), topics, workers)
+        source = settings.open_source()
+        verifier = Verifier(settings, source, topics, workers)
         with progress(verifier.work):
             findings = list(verifier.findings())
+    unmerged = Unmerged.in_source(source, verifier.checkpoint)
     wrong = [finding for finding in findings if not finding.agrees]
     skipped = [finding for finding in findings if finding.skipped]
     repairable = [finding.stream for finding in wrong if repair and not (finding.partial or finding.replaced)]
@@ -53,7 +59,7 @@ def command(settings: Settings, repair: bool, as_json: bool) -> int:
         ]
         print_json(
             {
-                "ok": not (wrong or skipped),
+                "ok": not (wrong or skipped or unmerged.message),
                 "commit_id": verifier.checkpoint.source.by_partition(commits),
                 "seq": verifier.checkpoint.seq,
                 "topics": described,
@@ -78,6 +84,8 @@ def command(settings: Settings, repair: bool, as_json: bool) -> int:
             f"{skipped[0].topic} was not compared: {skipped[0].skipped}. Try again when `omnifeed status` "
             "shows that the connector has caught up."
         )
+    if len(wrong) == len(repaired):
+        unmerged.require_none()
     return int(len(wrong) > len(repaired))
 
 
@@ -85,7 +93,7 @@ def _advice(finding: Finding) -> str:
     if finding.replaced:
         return f"{finding.topic} was deleted or repartitioned. Fill it again with `omnifeed reset --to snapshot`."
     if finding.partial:
-        return f"Repair {finding.topic} with `omnifeed resnapshot {finding.type}`."
+        return f"Repair {finding.topic} with `omnifeed resnapshot {shlex.quote(finding.type)}`."
     return "Repair them with `omnifeed verify --repair`, given the connector's settings."
 
 

@@ -6,17 +6,19 @@ import logging
 import time
 from contextlib import closing
 
-from ...store.errors import Reason
+from ...store.errors import Reason, UsageError
 from ..catalog.partitioning import repartitioned
 from ..catalog.rules import Rules
 from ..pipeline.identity import keyed_otherwise, template_of
 from ..runtime.scheduler import serve
 from ..runtime.service import Reset, Service
 from ..runtime.session import Scope
+from ..runtime.vitals import vitals
 from ..settings.model import Settings
 from ..sinks.kafka.checkpoints import require_checkpoint
 from ..sinks.kafka.control import Control
-from ..sinks.kafka.topics import Topics
+from ..sinks.kafka.hanging_transactions import sharded_topics
+from ..sinks.kafka.topics import Topics, places_of
 from ..state.checkpoint import Checkpoint, Redaction
 from ..state.phases import Trigger
 from ..telemetry.logs import progress
@@ -26,6 +28,7 @@ log = logging.getLogger("omnifeed")
 
 _ANSWER_SECONDS = 5.0
 _GAP_SECONDS = 120.0
+_OPEN_SECONDS = 3.0
 
 
 def have_done(settings: Settings, topics: Topics, trigger: Trigger, streams: list[str]) -> bool:
@@ -72,6 +75,30 @@ def have_done(settings: Settings, topics: Topics, trigger: Trigger, streams: lis
     log.info("No connector is running, so this process does the work.")
     stand_in(settings, topics, Scope(once=True, follow=at_gap, partitions=partitions))
     return True
+
+
+def end_abandoned_transactions(settings: Settings, topics: Topics) -> None:
+    """Stands in for a connector that is gone, if it has left a transaction open that Kafka may never end.
+
+    A running connector ends such a transaction by itself.
+    """
+    places = places_of(topics.describe(topics.names())().values())
+    unsettled = topics.unsettled(places, _OPEN_SECONDS)
+    if not unsettled:
+        return
+    with closing(Control(topics)) as control:
+        control.catch_up()
+        if vitals(control).may_be_alive:
+            return
+    checkpoint = require_checkpoint(topics)
+    if not _same_rules(settings, checkpoint):
+        raise UsageError(
+            f"A transaction is open on {unsettled[0][0]}, and no connector is running to end it. "
+            "Start the connector, or pass its settings file with -c."
+        )
+    log.info("No connector is running, so this process ends the transaction that it left open.")
+    partitions = frozenset(checkpoint.streams[id].partition for id in sharded_topics(checkpoint))
+    stand_in(settings, topics, Scope(once=True, follow=False, partitions=partitions))
 
 
 def _is_same(one: Checkpoint, other: Checkpoint, partition: str) -> bool:

@@ -32,7 +32,9 @@ from ..pipeline.tasks import PartitionTask
 from ..settings.model import Settings
 from ..settings.values import DEFAULT_TOPIC
 from ..sinks.kafka.checkpoints import salvage_checkpoint
+from ..sinks.kafka.hanging_transactions import sharded_topics
 from ..sinks.kafka.topics import Topics
+from ..sinks.shards import Shards
 from ..sinks.sink import Sink
 from ..state.advance import (
     OffsetMoved,
@@ -185,11 +187,17 @@ def reset(settings: Settings, move: Move, source: Source, topics: Topics, sink: 
             _move_offset(context, name, was, targets[name], move, is_first=old is None)
     context.flush()
     # If the last checkpoint was lost, its shards could not be closed above, so their producers are fenced now.
-    for name, offset in offsets.items():
-        if sink.shards and offset.transaction and offset.transaction.generation:
-            sink.shards.fence(name, offset.transaction.generation)
+    if sink.shards and old:
+        _fence_shards(sink.shards, old)
     if sink.shards and not intact:
         sink.shards.fence_all()
+
+
+def _fence_shards(shards: Shards, checkpoint: Checkpoint) -> None:
+    for id in sharded_topics(checkpoint):
+        stream = checkpoint.streams[id]
+        if generation := checkpoint.generation(stream.partition):
+            shards.fence(stream.partition, generation, stream.topic)
 
 
 def _without_shards(sequencer: Sequencer) -> Checkpoint:

@@ -17,6 +17,7 @@ from ..state.shards import Shard
 from ..state.state import State
 from ..workers.worker import Worker
 from . import bad_rows
+from .default_keys import keep_keys
 from .scanner import Scanner
 from .sequencer import Sequencer
 from .tasks import Read
@@ -67,6 +68,7 @@ class ShardJob:
         read, settings = self.read, worker.settings
         # Each job opens it anew. A worker does not poll, so its caches would outlive a table that is made again.
         source = settings.open_source()
+        keep_keys(source, self.checkpoint)
         partition = source.partitions().get(read.partition)
         rows = StoredRows(table_of(read, partition), self.span.left_out, Cost())
         sequencer = Sequencer(settings, source.name, State(self._numbered_for(shard)), sink)

@@ -10,6 +10,7 @@ The connector publishes the first batch and the last rows itself, so BEGIN comes
 
 Whatever goes wrong, in a worker or in the connector, the generation is closed before the stream does anything else.
 A worker that had started its producer by then is fenced. One that starts it later reads the checkpoint, and leaves.
+After a failure the shards' rows are checked against their progress, since a broker's crash can break a transaction.
 """
 
 import logging
@@ -31,6 +32,7 @@ from ...store.errors import Gap, OmnifeedError, Unreachable
 from ...store.model import Cost
 from ..sinks.shards import ShardId
 from ..state.advance import GenerationChanged, NumbersReserved, ShardsAdvanced, StreamChanged, TurnChanged
+from ..state.checkpoint import Stream
 from ..state.shards import Generation, Shard, ShardProgress
 from ..state.state import Sharding
 from .context import Context
@@ -139,7 +141,7 @@ def await_generation(context: Context, task: AwaitShards) -> None:
     if progress:
         _count(context, name, progress)
     if not more:
-        close_generation(context, task)
+        close_generation(context, task, failed=False)
     context.write(always=True)
 
 
@@ -204,16 +206,17 @@ def _recover(context: Context, task: AwaitShards, error: OmnifeedError) -> None:
         raise error
 
 
-def close_generation(context: Sequencer, task: PartitionTask) -> None:
+def close_generation(context: Sequencer, task: PartitionTask, *, failed: bool = True) -> None:
     """Stops the shards' producers, and stores what is left of each shard. It can be repeated after a crash at any point."""
     name, control = task.partition, context.sink.shards
     generation = context.checkpoint.generation(name)
     assert generation
     progress: Mapping[int, ShardProgress] = {}
     if control:
-        context.apply(GenerationChanged(name, replace(generation, open=False)))
-        context.flush()
-        control.fence(name, generation)
+        was_forced = _fence(context, name)
+        _fence_abandoned(context, name)
+        if failed or was_forced:
+            _restore(context, name)
         progress = control.progress(name, generation, settled=True)
         _count(context, name, progress)
     for id, stream in context.checkpoint.streams_in(name).items():
@@ -230,6 +233,42 @@ def close_generation(context: Sequencer, task: PartitionTask) -> None:
     context.flush()
 
 
+def _fence(context: Sequencer, name: str) -> bool:
+    generation, control = context.checkpoint.generation(name), context.sink.shards
+    assert generation and control
+    context.apply(GenerationChanged(name, replace(generation, open=False)))
+    context.flush()
+    stream = _sharded_stream(context, name)
+    return control.fence(name, generation, stream.topic if stream else None)
+
+
+def _fence_abandoned(context: Sequencer, closing: str) -> None:
+    """All tables share the progress topic, so what an earlier process left open for one holds up the others."""
+    control = context.sink.shards
+    assert control
+    for name in list(context.checkpoint.offsets):
+        generation, turn = context.checkpoint.generation(name), context.state.turns.get(name)
+        if name == closing or generation is None:
+            continue
+        is_running = turn and turn.sharding and turn.sharding.generation == generation.id
+        if not is_running and control.is_held_up():
+            _fence(context, name)
+
+
+def _restore(context: Sequencer, name: str) -> None:
+    generation, control = context.checkpoint.generation(name), context.sink.shards
+    assert generation and control
+    stream = _sharded_stream(context, name)
+    if stream and stream.topic and stream.progress and stream.progress.shards:
+        control.restore(name, generation, stream.topic, stream.progress.shards, context.sink.format)
+
+
+def _sharded_stream(context: Sequencer, name: str) -> Stream | None:
+    generation, streams = context.checkpoint.generation(name), context.checkpoint.streams_in(name).values()
+    assert generation
+    return next((s for s in streams if s.selected and s.collection == generation.collection), None)
+
+
 def stop(context: Context) -> None:
     """Closes this process's generations before it stops, so that consumers need not wait for their transactions to expire."""
     running = [
@@ -241,7 +280,7 @@ def stop(context: Context) -> None:
     if running and not any(offset.open_commit for offset in context.checkpoint.offsets.values()):
         context.scanner.close()
         for name in running:
-            close_generation(context, PartitionTask(name))
+            close_generation(context, PartitionTask(name), failed=False)
 
 
 def _count(context: Sequencer, name: str, progress: Mapping[int, ShardProgress]) -> None:

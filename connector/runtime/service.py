@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from ...store.errors import OmnifeedError, Unreachable
+from ...store.errors import Halt, OmnifeedError, Unreachable
 from ...store.model import Source
 from ..formats.registry_access import RegistryUnreachable
 from ..settings.model import Settings
@@ -21,10 +21,11 @@ from ..telemetry.metrics import Metrics
 from ..workers.pool import Workers
 from ..workers.worker import WorkersUnreachable
 from .health import Health
-from .lag import Lag, heads_of, measure_lag
+from .lag import Lag, Unmerged, heads_of, measure_lag
 from .ownership import Ownership
 from .retry import Backoff
 from .session import Scope, Session, open_followed, validate
+from .vitals import Watchdog
 
 log = logging.getLogger("omnifeed")
 
@@ -61,6 +62,8 @@ class Service:
         self.stop = threading.Event()
         self.failure: BaseException | None = None
         self.health, self._backoff = Health(metrics), Backoff()
+        self._watchdog = Watchdog(settings.takeover_after)
+        self.unmerged = Unmerged()
         self._source: Source | None = None
         self._kafka: tuple[Topics, Ownership] | None = None
         self._session: Session | None = None
@@ -110,9 +113,10 @@ class Service:
             self._finish(error)
 
     def watch(self) -> None:
-        """What must go on while a poll is long or failing: lag, readiness, requests and renewing the claim."""
+        """What must go on while a poll is long or failing: lag, readiness, requests, probes and renewing the claim."""
         polling, failing = self._polling, self._backoff.outage_since is not None
         busy = polling is not None and time.monotonic() - polling[0] > _BUSY_SECONDS
+        self._watchdog.note((polling, self._metrics.batches, self._progress()))
         with suppress(OmnifeedError):  # The poll reports it.
             if (busy or failing or self.health.is_halted_whole) and time.monotonic() >= self._measure_at:
                 self._measure_lag()
@@ -124,6 +128,7 @@ class Service:
         with suppress(OmnifeedError), self._closing_lock:
             if self._kafka and (ownership := self._kafka[1]).claimed_at and not self.stop.is_set():
                 ownership.control.listen()
+                self._answer_probe(ownership, busy=busy)
                 if self._backoff.outage_since is None:
                     ownership.renew(self.health.halt, busy=busy)
                     if busy and self._session:
@@ -144,6 +149,13 @@ class Service:
                     ownership.release(self.health.halt)
                 ownership.control.close()
 
+    def _answer_probe(self, ownership: Ownership, *, busy: bool) -> None:
+        if not (ownership.control.is_probed and ownership.is_owner):
+            return
+        outage = None if self._backoff.outage_since is None else self.health.unready
+        pulse = self._watchdog.pulse(busy=busy, outage=outage, outage_seconds=self._backoff.outage_seconds)
+        ownership.control.answer(pulse)
+
     def _publish(self) -> None:
         source = self._open_source()
         topics, ownership = self._connect()
@@ -154,17 +166,20 @@ class Service:
         if ownership.standby and not self._should_take_over(topics, ownership):
             return
         session = self._session or self._take_over(source, topics, ownership)
+        known = {request.id for request in ownership.control.requests}
         worked = session.run(self.stop.is_set, lambda: ownership.control.requests)
         held = session.state.held if session.state else {}
         if held or (worked and not source.gains_partitions):
             self._measure_lag()
         else:  # Looking at every table of a folder again would cost as much as the poll did.
-            self._metrics.lagging(0, None)
+            self._report(Lag(0, None), source)
         self._withdraw_requests(ownership)
-        if self._scope.once and not self._has_pending_work(held):
+        if self._scope.once and not self._has_pending_work(held) and not _has_new_request(ownership, known):
             self.stop.set()
             if held:
-                self._finish(next(iter(held.values())).error)
+                errors = [hold.error for hold in held.values()]
+                # A halt comes first, so that the exit status is 3 whenever a table has halted.
+                self._finish(next((error for error in errors if isinstance(error, Halt)), errors[0]))
 
     def _has_pending_work(self, held: Collection[str]) -> bool:
         checkpoint = self.checkpoint
@@ -256,8 +271,14 @@ class Service:
             source, checkpoint, {*state.turns, *state.held} if state and source.gains_partitions else None
         )
         self._measure_at = started + (time.monotonic() - started) / _MEASURING_SHARE
-        self._metrics.lagging(lag.commits, lag.oldest)
+        self._report(lag, source)
         return lag
+
+    def _report(self, lag: Lag, source: Source) -> None:
+        session = self._session
+        self.unmerged.look(session.partitions if session else source.partitions(), self.checkpoint)
+        whole = self.unmerged.added_to(lag)
+        self._metrics.lagging(whole.commits, whole.oldest)
 
     def _recovered(self) -> None:
         self._last_error, state = None, (session := self._session) and session.state
@@ -316,3 +337,9 @@ class Service:
     def _finish(self, failure: BaseException) -> None:
         self.failure = failure
         self.stop.set()
+
+
+def _has_new_request(ownership: Ownership, known: Collection[str]) -> bool:
+    """The connector asks itself for a repair after a broker's crash, and must not exit before it."""
+    ownership.control.catch_up()
+    return any(request.id not in known for request in ownership.control.requests)

@@ -1,11 +1,11 @@
 """One period as the connector's owner: from fencing its predecessor to the first failure in Kafka."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from ...store.errors import NoBranch, Unreachable, branch_deleted
-from ...store.model import Source
+from ...store.model import Partition, Source
 from ..catalog.partitioning import require_same_partitioning
 from ..formats.by_name import open_format
 from ..pipeline.identity import check_source
@@ -81,6 +81,12 @@ class Session:
     def state(self) -> State | None:
         """The pipeline's state, which may be ahead of what is delivered."""
         return pipeline.context.state if (pipeline := self._pipeline) else None
+
+    @property
+    def partitions(self) -> Mapping[str, Partition]:
+        """As of the last poll, which spares a listing of the folder."""
+        pipeline = self._pipeline
+        return pipeline.context.partitions if pipeline else self._source.partitions()
 
     def load(self) -> None:
         if checkpoint := self.sink.load():

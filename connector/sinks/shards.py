@@ -1,11 +1,12 @@
 """What a sink must offer so that several producers can publish one snapshot. Only Kafka does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from ..formats.format import Format
 from ..state.checkpoint import Topic
-from ..state.shards import Generation, ShardProgress
+from ..state.shards import Generation, Shard, ShardProgress
 from ..workers.worker import Worker
 from .encoding import EncodingSink
 
@@ -49,8 +50,21 @@ class Shards(ABC):
         """Adds to the metrics what the shards of a type have committed since the last call."""
 
     @abstractmethod
-    def fence(self, partition: str, generation: Generation) -> None:
-        """Commits or aborts each shard's transaction, and keeps its producer from beginning another."""
+    def fence(self, partition: str, generation: Generation, topic: Topic | None) -> bool:
+        """Commits or aborts each shard's transaction, and keeps its producer from beginning another.
+
+        True if one had to be aborted by force, which may have undone part of a commit.
+        """
+
+    @abstractmethod
+    def restore(
+        self, partition: str, generation: Generation, topic: Topic, shards: Sequence[Shard], format: Format
+    ) -> None:
+        """Makes the rows and the progress of a fenced generation agree. It reads all that the generation has written."""
+
+    @abstractmethod
+    def is_held_up(self) -> bool:
+        """Whether an open transaction hides the latest progress."""
 
     @abstractmethod
     def fence_all(self) -> None:

@@ -117,6 +117,7 @@ class Metrics:
 
         self.standby = False
         self.last_poll = 0.0
+        self.batches = 0  # Rises with each stage of each batch, so it stands still only if no work gets done.
         self.lag_commits = 0
         self.oldest_unpublished: float | None = None
         self.snapshots = Snapshots()
@@ -177,6 +178,8 @@ class Metrics:
 
     def spent(self, stage: str, seconds: float) -> None:
         self._stages.of(stage).observe(seconds)
+        if stage != "poll":
+            self.batches += 1
 
     def gap(self, type: str, outcome: str) -> None:
         self._gaps.of(type, outcome).inc()

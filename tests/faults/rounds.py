@@ -79,6 +79,7 @@ ON_SHARDS = [
     shard.worker_paused_before_init,
     shard.worker_paused_after_init,
 ]
+UNDER_SHARDS = [shard.broker_killed_in_the_shards]  # These harm the broker.
 ON_RAY = [shard.node_killed, shard.cluster_killed]
 STORAGE_ORDER = {"snapshot.order": "storage"}
 
@@ -130,7 +131,7 @@ def plan(seed, number):
             settings = STORAGE_ORDER if kind.endswith("order") else {}
             return Round(kind, [first, *dealt(ON_TABLES * 2)], FolderRig, settings)
         case "shards":
-            return Round(kind, [first, *dealt(ON_SHARDS * 3, count=0)], ShardRig)
+            return Round(kind, [first, *dealt(ON_SHARDS * 3 + UNDER_SHARDS, count=0)], ShardRig)
         case "shards on Ray":
             return Round(kind, dealt((ON_SHARDS + ON_RAY) * 2, count=0), ShardRig, s3=True, ray=True)
         case _:

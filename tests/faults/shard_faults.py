@@ -2,11 +2,13 @@
 
 import os
 import signal
+import threading
 
 from tests.faults.folder_rig import FolderRig
 from tests.faults.folders import LiveFolder
-from tests.faults.kafka_proxy import INIT_PRODUCER
+from tests.faults.kafka_proxy import END_TRANSACTION, INIT_PRODUCER
 from tests.faults.process_faults import LARGE, WRITES, ask_for_a_resnapshot
+from tests.faults.rig import TRANSACTION_SECONDS
 from tests.support.processes import descendants
 
 
@@ -94,6 +96,40 @@ def owner_killed_in_the_shards(rig):
     )
     rig.source.write()
     rig.wait(over, "the snapshot ended")
+
+
+def broker_killed_in_the_shards(rig):
+    """Three times in one snapshot, if that lasts. The broker restarts in the middle of a commit, or of an expiry."""
+    rig.at_rest()
+    rig.kill()
+    before, kills, killed = rig.settings, 1, threading.Event()
+    quick = before["kafka.client"] | {"transaction.timeout.ms": 2 * TRANSACTION_SECONDS * 1000}
+    rig.settings = before | {"workers": 3, "snapshot.shards": 3, "kafka.client": quick}
+
+    def crash(request, _=None):
+        request.forward_and_hold_reply(lambda: (rig.cluster.kill(), killed.set()))
+
+    def restart():
+        rig.wait(killed.is_set, "the broker was killed")
+        killed.clear()
+        rig.cluster.start()
+
+    def a_commit():
+        return rig.nth(3, END_TRANSACTION)
+
+    if over := _in_a_shard(rig, a_commit(), crash):
+        restart()
+        while kills < 3 and rig.strike(_of_a_shard(a_commit()), crash, cause=bool, over=over):
+            restart()
+            kills += 1
+        rig.wait(over, "the snapshot ended")
+    rig.kill()
+    rig.settings = before
+    return bool(over) and kills
+
+
+def _of_a_shard(when):
+    return lambda request: b".shard-" in request.frame and when(request)
 
 
 def node_killed(rig):

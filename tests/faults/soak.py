@@ -1,4 +1,4 @@
-"""`python -m tests.faults.soak --faults 1000 [--seed N] [--round N]`. docs/faults.md has the method."""
+"""`python -m tests.faults.soak --faults 1000 [--seed N] [--round N]`. tests/README.md has the method."""
 
 import argparse
 import json

@@ -102,13 +102,20 @@ def test_shards_whose_workers_and_owner_are_killed_and_paused(make_rig, kafka):
     assert rounds.play(make_rig(kafka, ShardRig), rounds.ON_SHARDS) > 1000
 
 
+@pytest.mark.timeout(900)
+@pytest.mark.systems
+def test_shards_whose_broker_is_killed_again_and_again(make_rig):
+    with Cluster() as cluster, closing(make_rig(cluster, ShardRig)) as rig:
+        assert rounds.play(rig, rounds.UNDER_SHARDS) > 700
+
+
 def test_the_soak_deals_the_same_kinds_and_its_seed_fixes_their_order():
     dealt = {fault for number in range(36) for fault in rounds.plan(7, number).faults}
     assert dealt == {
         *sum(RUNS.values(), ON_ONE_BROKER),
         *(*rounds.ON_S3, *rounds.ON_THREE_BROKERS, *rounds.ON_A_SERVER, *rounds.ON_TABLES, *rounds.CLEANUPS),
         *(upgrades.start_the_older_release, *rounds.UPGRADES),
-        *(*rounds.ON_SHARDS, *rounds.ON_RAY),
+        *(*rounds.ON_SHARDS, *rounds.UNDER_SHARDS, *rounds.ON_RAY),
     }
     assert rounds.plan(7, 3) == rounds.plan(7, 3) != rounds.plan(8, 3)
 

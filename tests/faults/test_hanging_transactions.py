@@ -84,7 +84,7 @@ def test_only_what_was_never_committed_is_aborted_before_the_connector_writes_ag
 
         # As old as the last checkpoint, so it may be of the transaction that committed that.
         leave_open(proxy, name, data, timestamp=read_topic(cluster.brokers, checkpoints)[-1].timestamp_ms)
-        assert "omnifeed verify" in publish()
+        assert "verify and repair Doc by itself" in publish()
         assert LEFT in {record.key for record in read_topic(cluster.brokers, data)}
 
         # The checkpoint is open, but a newer record elsewhere is committed.

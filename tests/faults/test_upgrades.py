@@ -1,9 +1,10 @@
-"""From checkpoint format 1 to format 2. The tests that run the older release need its path in TEST_OLDER_OMNIFEED."""
+"""From checkpoint format 1 to the present one. The tests that run the older release need its path in TEST_OLDER_OMNIFEED."""
 
 import json
 
 import pytest
 
+from omnifeed.connector.state.codec import FORMAT_VERSION
 from tests.compat.format_1 import situations
 from tests.compat.recordings import Topics, recordings
 from tests.compat.scenarios import RUN, SCENARIOS
@@ -75,5 +76,5 @@ def test_a_crash_during_the_migration_loses_nothing(nursery, kafka, name, tmp_pa
             assert read_topic(kafka.brokers, f"{name}.checkpoint", wait_open=False) == planted
         Connector(uri, kafka.brokers, name, settings)(*RUN)
     outcome = topics.outcome(skip=crash["held"])
-    assert outcome["checkpoint"]["format_version"] == 2
+    assert outcome["checkpoint"]["format_version"] == FORMAT_VERSION
     assert_same_outcome(outcome, crash["resumed"])

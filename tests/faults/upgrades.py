@@ -3,6 +3,7 @@
 import os
 import signal
 
+from omnifeed.connector.state.codec import FORMAT_VERSION
 from tests.faults.kafka_proxy import END_TRANSACTION, PRODUCE
 from tests.faults.process_faults import (
     IN_COMMIT,
@@ -69,16 +70,16 @@ def _upgrade(rig):
         assert rig.strike(migrating(api), act, over=lambda: False)
         rig.kill()
     rig.catch_up()
-    assert rig.checkpoint()["format_version"] == 2
+    assert rig.checkpoint()["format_version"] == FORMAT_VERSION
 
 
 def migrating(api):
-    """Chooses the first request to this API from the one on that carries a record of format 2."""
+    """Chooses the first request to this API from the one on that carries a record of the present format."""
     begun = False
 
     def when(request):
         nonlocal begun
-        begun = begun or (request.api == PRODUCE and b'"format_version":2' in request.frame)
+        begun = begun or (request.api == PRODUCE and b'"format_version":%d' % FORMAT_VERSION in request.frame)
         return begun and request.api == api
 
     return when

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -19,11 +19,14 @@ from ...settings.model import Settings
 from ...state.phases import Trigger
 from ...state.state import Request
 from .clients import TIMEOUT, KafkaUnreachable
-from .topics import Topics
+from .topics import Place, Topics
 from .waiting import eventually
 
 _OWNER = b"owner"
 _REQUEST = b"request:"
+_LEFTOVERS = b"leftovers"
+_PROBE = b"probe"
+_PULSE = b"pulse"
 # The Kafka settings that affect records and topics, but are not stored in the checkpoint.
 _TOPIC_SETTINGS = {"tombstones", "partitions", "replication_factor", "topic_config"}
 
@@ -52,6 +55,7 @@ class Owner(BaseModel):
     # The reason and the message of each table that has halted on its own.
     tables: dict[str, dict[str, str]] = {}
     kafka: dict[str, Any] = {}  # The owner's values of `_TOPIC_SETTINGS`.
+    answers_probes: bool = False  # Releases up to 0.2 do not.
 
     def lend_settings(self, settings: Settings) -> Settings:
         """Fills in the owner's topic settings, so that a command such as `reset` writes as the connector did.
@@ -70,6 +74,38 @@ class Owner(BaseModel):
     def halt(self, consequence: str) -> Halt:
         reason = Reason(self.reason) if self.reason in list(Reason) else Reason.SETTINGS
         return Halt(reason, f"{consequence}, since it has halted: {self.message}")
+
+
+class Pulse(BaseModel):
+    """The owner's answer to a probe. It is no claim, so it neither displaces a newer owner nor keeps a standby waiting."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    activity: str
+    trouble: str | None = None  # Why it gets nowhere, if it is stuck.
+
+
+class Leftover(BaseModel):
+    """The records of a transaction that Kafka has left open on a partition, from the offset `start` up to `end`."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    topic: str
+    partition: int
+    start: int
+    end: int
+    committed: bool
+    doubtful: bool  # Whether the topic is to be compared with the source afterwards.
+
+    @property
+    def place(self) -> Place:
+        return self.topic, self.partition
+
+
+class _StoredLeftovers(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    leftovers: tuple[Leftover, ...]
 
 
 class _StoredRequest(BaseModel):
@@ -94,6 +130,12 @@ class Control:
         self._owner: Owner | None = None
         self._requests: dict[str, Request] = {}
         self._consumer = self._producer = None
+        self._renewals = self._clients.renewals
+        #: What an instance has begun to settle, and has not finished.
+        self.leftovers: Sequence[Leftover] = ()
+        #: The answer to the last probe. None while that is unanswered.
+        self.pulse: Pulse | None = None
+        self.is_probed = False
 
     @property
     def owner(self) -> Owner | None:
@@ -109,6 +151,7 @@ class Control:
         with self._lock:
             self.close()
             self._next, self._owner, self._requests = 0, None, {}
+            self.leftovers, self.pulse, self.is_probed = (), None, False
 
     def catch_up(self) -> None:
         """Reads the topic to its end."""
@@ -123,6 +166,7 @@ class Control:
     def listen(self) -> None:
         """Applies the records that have arrived, without blocking."""
         with self._lock, suppress(KafkaException):
+            self._drop_stale_clients()
             if self._consumer is None:
                 self._consumer = self._clients.consumer({"fetch.wait.max.ms": 2000})
                 self._consumer.assign([TopicPartition(self._topic, 0, self._next)])
@@ -152,6 +196,7 @@ class Control:
             tables=named,
             seen=seen,
             kafka=kafka,
+            answers_probes=True,
             **where,
         )
         self._write(_OWNER, owner.model_dump_json().encode(), timeout)
@@ -169,6 +214,18 @@ class Control:
         with self._lock:
             self._requests.pop(id, None)
 
+    def note_leftovers(self, leftovers: Sequence[Leftover]) -> None:
+        stored = _StoredLeftovers(leftovers=tuple(leftovers)).model_dump_json().encode()
+        self._write(_LEFTOVERS, stored if leftovers else None, TIMEOUT)
+
+    def probe(self, seconds: float) -> Pulse | None:
+        """Asks the owner how it is, and waits that long for its answer. Compaction keeps one probe and one answer."""
+        self._write(_PROBE, b"{}", TIMEOUT)
+        return eventually(lambda: self.listen() or self.pulse, seconds)
+
+    def answer(self, pulse: Pulse) -> None:
+        self._write(_PULSE, pulse.model_dump_json().encode(), TIMEOUT)
+
     def close(self) -> None:
         with self._lock:
             if self._consumer is not None:
@@ -177,11 +234,18 @@ class Control:
                 self._producer.purge(blocking=False)
             self._consumer = self._producer = None
 
+    def _drop_stale_clients(self) -> None:
+        """A client keeps the login that it was made with."""
+        if self._renewals != self._clients.renewals:
+            self._renewals = self._clients.renewals
+            self.close()
+
     def _write(self, key: bytes, value: bytes | None, timeout: float) -> None:
         """Writes outside any transaction, so that a halt can be reported even when transactions fail."""
         outcomes: list[tuple[KafkaError | None, Message]] = []
         with self._clients.trying(f"write to {self._topic}"):
             with self._lock:
+                self._drop_stale_clients()
                 if self._producer is None:
                     # The timeout is short, because a claim that is delivered late could displace a newer owner.
                     fixed = {
@@ -214,10 +278,18 @@ class Control:
             self._next = offset + 1
             if key == _OWNER:
                 self._owner = Owner.model_validate_json(value) if value else None
+            elif key == _PROBE:
+                self.pulse, self.is_probed = None, True
+            elif key == _PULSE:
+                self.pulse, self.is_probed = Pulse.model_validate_json(value or b""), False
+            elif key == _LEFTOVERS:
+                self.leftovers = _StoredLeftovers.model_validate_json(value).leftovers if value else ()
             elif key.startswith(_REQUEST):
-                id = key.removeprefix(_REQUEST).decode(errors="replace")
-                self._requests.pop(id, None)
-                if value:
-                    asked = _StoredRequest.model_validate_json(value)
-                    trigger = Trigger.REPAIR_ASKED if asked.action == "repair" else Trigger.RESNAPSHOT_ASKED
-                    self._requests[id] = Request(id, trigger, asked.streams)
+                self._apply_request(key.removeprefix(_REQUEST).decode(errors="replace"), value)
+
+    def _apply_request(self, id: str, value: bytes | None) -> None:
+        self._requests.pop(id, None)
+        if value:
+            asked = _StoredRequest.model_validate_json(value)
+            trigger = Trigger.REPAIR_ASKED if asked.action == "repair" else Trigger.RESNAPSHOT_ASKED
+            self._requests[id] = Request(id, trigger, asked.streams)

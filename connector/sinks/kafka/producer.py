@@ -27,6 +27,9 @@ from .waiting import retried
 _TOO_LARGE = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE)
 _PURGED = (KafkaError._PURGE_QUEUE, KafkaError._PURGE_INFLIGHT)
 _FOLLOW_ON = (KafkaError._STATE, KafkaError._FATAL)
+# The brokers forget a transactional id that has been idle for `transactional.id.expiration.ms`.
+_FORGOTTEN = (KafkaError.INVALID_PRODUCER_ID_MAPPING, KafkaError.UNKNOWN_PRODUCER_ID)
+FILLER_KEY = b"aborted"  # Of the records that are sent only to be aborted.
 _BY_KEY = -1  # In place of a partition: the producer hashes the key.
 _LARGEST_BATCH = 1_000_000
 _SLOW_END_SECONDS = 5.0
@@ -94,6 +97,7 @@ class Transactions:
             "debug": f"{debug},broker" if debug else "broker",
             "log.connection.close": True,
         }
+        self._renewals = self._clients.renewals
         self._producer = self._clients.producer(_DEFAULTS, fixed)
         self.timeout = self._clients.transaction_ms / 1000
         try:
@@ -107,7 +111,13 @@ class Transactions:
             self.discard()
             raise
 
+    @property
+    def lost_coordinator(self) -> bool:
+        return self._coordinator.lost
+
     def begin(self) -> None:
+        if self._renewals != self._clients.renewals:
+            raise Renew("The login has been replaced.")
         if self._must_renew:
             raise Renew("The last transaction was slow to end, or the connection to its coordinator broke.")
         with self._trying("begin a transaction"):
@@ -124,6 +134,14 @@ class Transactions:
                 return
             record.require_fits(limit)
             self._put(record.topic, record.value, record.key, None, partition=0)
+
+    def send_copy(self, record: Delivered) -> None:
+        """Sends a stored record to its partition again, with its headers and its timestamp."""
+        topic, (_, timestamp) = record.topic() or "", record.timestamp()
+        with self._trying(f"write to {topic}"):
+            self._put(
+                topic, record.value(), record.key(), record.headers(), record.partition() or 0, timestamp
+            )
 
     def flush(self, seconds: float) -> None:
         """Waits up to `seconds` for each record to be delivered or to fail."""
@@ -153,7 +171,7 @@ class Transactions:
         self.begin()
         with self._trying("abort what an earlier transaction left"):
             for topic, partition in places:
-                self._put(topic, None, b"aborted", None, partition)
+                self._put(topic, None, FILLER_KEY, None, partition)
         self.require_delivered()
         self.abort()
 
@@ -217,10 +235,20 @@ class Transactions:
             if add_tombstone and value is not None:
                 self._put(topic, None, key, None, partition)
 
-    def _put(self, topic: str, value: bytes | None, key: bytes, headers: list | None, partition: int) -> None:
+    def _put(
+        self,
+        topic: str,
+        value: bytes | None,
+        key: bytes | None,
+        headers: Any,
+        partition: int,
+        timestamp: int = 0,  # The present time.
+    ) -> None:
         while True:
             try:
-                return self._producer.produce(topic, value, key, partition, headers=headers)
+                return self._producer.produce(
+                    topic, value, key, partition, headers=headers, timestamp=timestamp
+                )
             except BufferError:  # The queue is full: let it drain, and send the same record again.
                 if self._producer.flush(self.timeout) == 0 and len(value or b"") > self._queue_bytes():
                     raise Halt(
@@ -262,6 +290,8 @@ class Transactions:
                 self._producer.begin_transaction()  # Unlike `produce`, it raises the original error.
             except KafkaException as cause:
                 error = cause
+        if error.args[0].code() in _FORGOTTEN:
+            return Renew("Kafka has forgotten the producer, as it does one that has long been idle.")
         if self._too_large:
             # The topic's limit was lowered, or cannot be read. Once it is known, the retry can name the oversized record.
             ((topic, size),) = self._too_large.most_common(1)

@@ -1,23 +1,21 @@
 """Groups steps into Kafka transactions, each of which ends with the checkpoint of its last step."""
 
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from ....store.errors import OmnifeedError
+from ...formats import dead_letters
 from ...formats.events import DeadLetterMessage, Events, Message
 from ...state.checkpoint import Checkpoint, Topic
 from ...state.checkpoint_records import CheckpointWriter
 from ...telemetry.metrics import Metrics, Tally
 from .checkpoints import CheckpointTopic, read_topic
 from .clients import Fenced, KafkaUnreachable
-from .hanging_transactions import uncommitted_partitions
-from .producer import Renew, Transactions
-from .topics import Topics
-
-log = logging.getLogger("omnifeed")
+from .hanging_transactions import start_clean
+from .producer import Renew
+from .topics import Topics, places_of
 
 # A source commit's steps are buffered up to these limits. One that ends within them shares a transaction with others.
 # A larger one starts a transaction of its own, so that it is split only if it must be.
@@ -25,6 +23,7 @@ _HELD_EVENTS = 10_000
 _HELD_BYTES = 16 << 20
 _SHARED_SECONDS = 1.0
 _FLUSH_SECONDS = 0.5  # Records for a deleted topic would wait until the transaction expires.
+_MARKER_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Publisher:
 
     def __init__(self, topics: Topics, own_topics: Sequence[Topic], metrics: Metrics) -> None:
         self._topics, self._own, self._metrics = topics, own_topics, metrics
-        self._transactions = _start_clean(topics)
+        self._transactions, self._foreign = start_clean(topics)
         self._max_events = topics.clients.settings.kafka.max_transaction_events
         self.committed: Checkpoint | None = None
         self.delivered = 0
@@ -147,7 +146,7 @@ class Publisher:
         for key, value in (records := self._writer.records(checkpoint)):
             self._transactions.send(Message(checkpoints, key, value))
         # 2. The topics must be those that the checkpoint names.
-        self._check_topics(checkpoint, len(records))
+        written = self._check_topics(checkpoint, len(records))
         # 3. Commit. Only then does the position move.
         self._in_doubt = True
         self._transactions.commit()
@@ -156,10 +155,20 @@ class Publisher:
         self.delivered += self._tally.total + self._tally.commits
         self._metrics.delivered(self._tally)
         self._tally = Tally()
+        # 4. Kafka confirms a commit before it writes the markers, and can lose them.
+        self._await_markers(checkpoint, written)
         self._metrics.spent("commit", time.perf_counter() - started)
 
-    def _check_topics(self, checkpoint: Checkpoint, checkpoint_records: int) -> None:
-        """Raises if a topic was deleted, recreated or repartitioned.
+    def _await_markers(self, checkpoint: Checkpoint, written: Sequence[Topic]) -> None:
+        """Records without their marker would hold consumers back, and be lost if the next transaction is aborted."""
+        if any(map(checkpoint.generation, checkpoint.offsets)):  # Shards have transactions open there.
+            written = [topic for topic in written if topic.name != self._topics.own(dead_letters.TOPIC)]
+        places = [place for place in places_of(written) if place not in self._foreign]
+        if unsettled := self._topics.unsettled(places, _MARKER_SECONDS):
+            raise Renew(f"A transaction stays open on {unsettled[0][0]}.")
+
+    def _check_topics(self, checkpoint: Checkpoint, checkpoint_records: int) -> list[Topic]:
+        """Returns the topics that the transaction has written to. Raises if one was deleted, recreated or repartitioned.
 
         It asks the brokers only after every record has been assigned a partition, so it sees any partition count that the
         producer has used.
@@ -186,6 +195,7 @@ class Publisher:
             ):
                 raise Renew("The checkpoint topic does not end where it did when it was read.")
             self._expected_end = None
+        return list(found.values())
 
     def _inside_commit(self) -> bool:
         return self._last is not None and not self._last.whole
@@ -199,21 +209,3 @@ class Publisher:
         return time.monotonic() - self._began > (
             longest if self._inside_commit() else min(longest, _SHARED_SECONDS)
         )
-
-
-def _start_clean(topics: Topics) -> Transactions:
-    """Creates a producer, after aborting any hanging transaction whose records its first commit would include."""
-    transactions = Transactions(topics)
-    try:
-        if hanging := uncommitted_partitions(topics):
-            log.warning(
-                "A transaction is still open on %s. Aborting it, if it is this connector's.", hanging[0][0]
-            )
-            transactions.abort_on(hanging)
-    except BaseException:
-        transactions.discard()
-        raise
-    if not hanging:
-        return transactions
-    transactions.discard()
-    return Transactions(topics)  # Initializing it waits for the abort markers.

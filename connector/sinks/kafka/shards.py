@@ -7,16 +7,18 @@ A record's key is the shard's transactional id, and its value names the generati
 import hashlib
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from ....store.errors import Halt, Reason
+from ...formats import dead_letters
 from ...formats.events import Message
+from ...formats.format import Format
 from ...state.checkpoint import Topic
 from ...state.checkpoint_records import open_generation, position_key
 from ...state.codec import decode_shard_progress, encode_shard_progress
-from ...state.shards import Generation, ShardProgress
+from ...state.shards import Generation, Shard, ShardProgress
 from ...telemetry.metrics import Metrics, Tally
 from ...workers.worker import Worker
 from ..encoding import Encoder
@@ -24,13 +26,15 @@ from ..shards import ShardId, Shards, ShardSink
 from ..sink import Step
 from .checkpoints import newest_first
 from .clients import Clients, KafkaUnreachable
+from .hanging_transactions import PRODUCER_THREADS, abort_on, ask_for_repair
 from .producer import Renew, Transactions
+from .shard_recovery import ShardRecovery
 from .topic_specs import SHARDS
-from .topics import Topics
+from .topics import Place, Topics, places_of
 
 _TRANSACTION_SECONDS = 1.0
 _FLUSH_SECONDS = 0.5
-_FENCING_THREADS = 16
+_OTHERS_SECONDS = 2 * _TRANSACTION_SECONDS  # For the transactions of other tables' shards to end.
 
 
 def transactional_id(connector: str, partition: str, index: int) -> str:
@@ -93,6 +97,8 @@ class KafkaShardSink(ShardSink):
         self._progress, self._tally = progress, None
         self._metrics.transaction("committed")
         self._metrics.spent("commit", time.perf_counter() - started)
+        if self._transactions.lost_coordinator:  # If it crashed, it may have lost markers.
+            raise KafkaUnreachable("A shard's connection to its transaction coordinator broke.")
 
     def close(self) -> None:
         """The connector aborts a transaction that is left open, when it fences the shard."""
@@ -181,17 +187,54 @@ class KafkaShards(Shards):
         self.events += more.events.total()
         self._metrics.delivered_by_shards(type, more.events, more.dead_letters, more.omitted)
 
-    def fence(self, partition: str, generation: Generation) -> None:
-        name = self._topics.clients.name
-        self._fence(transactional_id(name, partition, index) for index in range(generation.producers))
+    def fence(self, partition: str, generation: Generation, topic: Topic | None) -> bool:
+        ids, names = self._ids(partition, generation), [topic.name] if topic else []
+        self._fence(ids)
+        hanging = self._unsettled(names)
+        letters = self._topics.own(dead_letters.TOPIC)
+        if any(name == letters for name, _ in hanging):  # Dead letters have no `seq` to restore them by.
+            ask_for_repair(self._topics, names)
+        if hanging:
+            abort_on(self._topics, ids, hanging)
+        return bool(hanging)
+
+    def restore(
+        self, partition: str, generation: Generation, topic: Topic, shards: Sequence[Shard], format: Format
+    ) -> None:
+        ids, progress = self._ids(partition, generation), self.progress(partition, generation, settled=True)
+        if self._topics.describe([topic.name])().get(topic.name) != topic:
+            return  # Its rows are gone, which halts the connector.
+        committed = {ids[index]: done.events.total() for index, done in progress.items()}
+        recovery = ShardRecovery(self._topics, format, generation, topic)
+        recovery.restore(dict(zip(ids, shards, strict=True)), committed)
+
+    def is_held_up(self) -> bool:
+        return bool(self._topics.unsettled(places_of(self._topics.describe([self._name])().values())))
 
     def fence_all(self) -> None:
-        topic = self._topics.describe([self._name])().get(self._name)
-        ends = self._topics.ends(topic) if topic else {}
-        batches = self._topics.read(self._name, dict.fromkeys(ends, 0), ends, committed=False)
+        topics = self._topics
+        topic = topics.describe([self._name])().get(self._name)
+        ends = topics.ends(topic) if topic else {}
+        batches = topics.read(self._name, dict.fromkeys(ends, 0), ends, committed=False)
         keys = {(record.key() or b"").decode(errors="replace") for batch in batches for record in batch}
-        self._fence(key for key in keys if key.startswith(self._topics.own("shard-")))
+        reported = {key for key in keys if key.startswith(topics.own("shard-"))}
+        # A shard may have sent rows, and no progress yet.
+        indexes = range(topics.clients.settings.snapshot.shards)
+        ids = sorted(reported | {f"{id.rpartition('-')[0]}-{index}" for id in reported for index in indexes})
+        self._fence(ids)
+        if ids and (hanging := self._unsettled(topics.names())):
+            abort_on(topics, ids, hanging)
 
-    def _fence(self, ids: Iterable[str]) -> None:
-        with ThreadPoolExecutor(_FENCING_THREADS) as threads:
+    def _ids(self, partition: str, generation: Generation) -> list[str]:
+        name = self._topics.clients.name
+        return [transactional_id(name, partition, index) for index in range(generation.producers)]
+
+    def _fence(self, ids: Sequence[str]) -> None:
+        with ThreadPoolExecutor(PRODUCER_THREADS) as threads:
             list(threads.map(lambda id: Transactions(self._topics, id).discard(), ids))
+
+    def _unsettled(self, names: Sequence[str]) -> list[Place]:
+        """Where a transaction stays open, among these topics and those that all shards write to."""
+        topics = self._topics
+        found = topics.describe(sorted({*names, self._name, topics.own(dead_letters.TOPIC)}))()
+        return topics.unsettled(places_of(found.values()), _OTHERS_SECONDS)

@@ -1,4 +1,4 @@
-"""The partitions and settings with which each kind of topic is created. docs/managed-kafka.md lists them."""
+"""The partitions and settings with which each kind of topic is created. docs/records.md lists them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
 from typing import Any
@@ -47,10 +47,15 @@ Ends = dict[int, int]
 Place = tuple[str, int]  # A topic and one of its partitions.
 
 
+def places_of(topics: Iterable[Topic]) -> list[Place]:
+    return [(topic.name, partition) for topic in topics for partition in range(topic.partitions)]
+
+
 class Topics:
     def __init__(self, clients: Clients) -> None:
         self.clients = clients
         self.admin, self.failed = clients.admin(), False
+        self._renewals = clients.renewals
         self._kafka = clients.settings.kafka
         self._specs = TopicSpecs(clients.settings)
         self.own_configs = {self.own(suffix): spec for suffix, spec in self._specs.own.items()}
@@ -60,9 +65,10 @@ class Topics:
         self.patience = clients.transaction_ms / 1000 + 3 * TIMEOUT
 
     def reconnect_if_failed(self) -> None:
-        """librdkafka keeps sending admin requests to the broker that it first chose, even a dead one."""
-        if self.failed:
+        """librdkafka keeps sending admin requests to the broker that it first chose, even a dead one, and keeps its login."""
+        if self.failed or self._renewals != self.clients.renewals:
             self.admin, self.failed = self.clients.admin(), False
+            self._renewals = self.clients.renewals
 
     def own(self, suffix: str) -> str:
         return f"{self.clients.name}.{suffix}"
@@ -268,6 +274,33 @@ class Topics:
         # Retried, because a new partition has no leader at first.
         with self.clients.trying(f"find the end of {places[0][0]}"):
             return retried(ask, TIMEOUT, lambda error: error.code() not in _MAY_NOT, pause=0.05)
+
+    def unsettled(self, places: Sequence[Place], seconds: float = 0) -> list[Place]:
+        """The partitions on which a transaction is open now, and still is after waiting that long."""
+        if not places:
+            return []
+        ends = self.offsets(places)
+
+        def still_open() -> list[Place]:
+            stable = self.offsets(places, stable=True)
+            return [place for place in places if stable[place] < ends[place]]
+
+        return eventually(still_open, seconds, pause=0.01, accept=lambda found: not found)
+
+    def offsets_since(self, places: Sequence[Place], timestamp_ms: int) -> dict[Place, int]:
+        """Each partition's first offset with that timestamp or a later one. Those without any are left out."""
+        if not places:
+            return {}
+        asked = [TopicPartition(*place, max(timestamp_ms, 0)) for place in places]
+        with (
+            self.clients.trying(f"search {places[0][0]}"),
+            closing(self.clients.consumer(committed=False)) as consumer,
+        ):
+            found = consumer.offsets_for_times(asked, TIMEOUT)
+            for start in found:
+                if start.error:
+                    raise KafkaException(start.error)
+        return {(start.topic, start.partition): start.offset for start in found if start.offset >= 0}
 
     def replay(self, topic: str, ends: Ends | None = None) -> Iterator[list[StoredRecord]]:
         if ends is None:

@@ -159,10 +159,15 @@ def test_no_command_that_lacks_the_settings_changes_a_tables_key(tmp_path, kafka
     lance.write_dataset(pa.table({"id": ["a"]}), tmp_path / "t.lance", enable_stable_row_ids=row_ids)
     connector = Connector(tmp_path / "t.lance", kafka.brokers, name)
     connector.once(settings={"source.key": ["id"]})
-    assert connector("resnapshot").stdout == "Requested: t.\n"
-    assert "source.key" in connector("reset", "--to", "now", "--yes", status=2).messages
+    if row_ids:
+        assert connector("resnapshot").stdout == "Requested: t.\n"
+        assert "source.key" in connector("reset", "--to", "now", "--yes", status=2).messages
+    else:  # With no key of its own, the table keeps the checkpoint's.
+        connector("resnapshot")
+        connector("reset", "--to", "now", "--yes")
     assert status_of(connector)["state"] == "stopped"
-    assert [record.key for record in Published(connector).data["table.t"]] == [b'{"id":"a"}']
+    keys = [record.key for record in Published(connector).data["table.t"]]
+    assert keys == [b'{"id":"a"}'] * (1 if row_ids else 2)
     if row_ids:
         connector("reset", "--to", "snapshot", "--yes", settings={"source.key": []})
         assert list(Published(connector).replay("table.t")) == [0]
