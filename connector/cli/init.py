@@ -42,7 +42,8 @@ def command(settings: Settings) -> None:
     sections = [
         _comment("Try these settings with `omnifeed check -c FILE`, and start with `omnifeed run -c FILE`."),
         [f"name: {_scalar(settings.connector)}"],
-        _source(settings, source, tables),
+        _source(settings),
+        _keys(source, tables),
         _selection(settings),
         _kafka(settings, tables),
         _bad_rows(tables),
@@ -51,7 +52,7 @@ def command(settings: Settings) -> None:
     print_text("\n".join(line for section in sections for line in section))
 
 
-def _source(settings: Settings, source: Source, tables: Sequence[TableSurvey]) -> Lines:
+def _source(settings: Settings) -> Lines:
     yield "source:"
     yield f"  uri: {_value(scrub(settings.uri))}"
     if settings.source.branch != MAIN:
@@ -59,6 +60,9 @@ def _source(settings: Settings, source: Source, tables: Sequence[TableSurvey]) -
     for name in ("storage_options", "token", "ca_file"):
         if getattr(settings.source, name):
             yield from _comment(f"Add the {name} that init was given. Write a secret as ${{VARIABLE}}.", 1)
+
+
+def _keys(source: Source, tables: Sequence[TableSurvey]) -> Lines:
     if source.has_one_table:
         for table in tables:
             yield from _key_entry("key", table, 1)

@@ -33,8 +33,12 @@ def _naming_patterns(settings: Settings, checkpoint: Checkpoint) -> Iterator[str
         if is_new or not is_glob or _SEPARATOR in pattern:
             yield pattern
     if not settings.select.types:  # A command such as `status` may lack the connector's settings file.
-        stored = (key.partition(" ") for key in checkpoint.rules)
-        yield from (pattern for setting, _, pattern in stored if setting == TYPES and _SEPARATOR in pattern)
+        yield from _stored_patterns(checkpoint)
+
+
+def _stored_patterns(checkpoint: Checkpoint) -> list[str]:
+    stored = (key.partition(" ") for key in checkpoint.rules)
+    return [pattern for setting, _, pattern in stored if setting == TYPES and _SEPARATOR in pattern]
 
 
 def left_out_notice(source: Source) -> str | None:

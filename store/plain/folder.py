@@ -48,18 +48,10 @@ class Folder(Source):
 
     def partitions(self) -> Mapping[str, PlainTable]:
         modified, known = self._settled_time(), self._tables
-        if (
-            modified == self._listed[0]
-            and time.monotonic() < self._listed[1]
-            and not any(t.dropped for t in known.values())
-        ):
+        if self._is_listing_current(modified):
             return known
         paths = self._list()
-        unknown = [
-            name
-            for name, path in paths.items()
-            if name not in known or known[name].dropped or path != self._paths.get(name)
-        ]
+        unknown = [name for name, path in paths.items() if not self._is_open(known.get(name), path)]
         if not unknown and len(paths) == len(known):
             self._listed = modified, time.monotonic() + _RELIST_SECONDS if modified else 0.0
             return known
@@ -107,6 +99,16 @@ class Folder(Source):
             ):
                 return modified
         return None
+
+    def _is_listing_current(self, modified: int | None) -> bool:
+        listed_at, until = self._listed
+        if modified != listed_at or time.monotonic() >= until:
+            return False
+        return not any(table.dropped for table in self._tables.values())
+
+    def _is_open(self, table: PlainTable | None, path: str) -> bool:
+        """A table of a namespace that is made again gets another path."""
+        return table is not None and not table.dropped and self._paths.get(table.name) == path
 
     def _list(self) -> dict[str, str]:
         """The path of each table from the folder, by the table's name."""
@@ -173,6 +175,10 @@ def _table_or_folder(storage: Storage, name: str, entries: Sequence[str], branch
                 "The folder %s has no tables yet. If you expected some, check the path.", storage.root
             )
         return folder
+    raise _no_source(storage, entries)
+
+
+def _no_source(storage: Storage, entries: Sequence[str]) -> NoSource:
     graphs = [entry for entry in entries if entry.endswith(".omni")]
     hint = f"Did you mean {storage.root}/{graphs[0]}?" if graphs else "Check the path."
     found = (
@@ -180,7 +186,7 @@ def _table_or_folder(storage: Storage, name: str, entries: Sequence[str], branch
         if entries
         else "is missing, empty or not a folder"
     )
-    raise NoSource(f"{storage.root} {found}. {hint}")
+    return NoSource(f"{storage.root} {found}. {hint}")
 
 
 def _may_gain_tables(storage: Storage, entries: Sequence[str], keys: Keys) -> bool:

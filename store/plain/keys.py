@@ -105,8 +105,7 @@ class TableKey:
     def _names(self, version: Version) -> list[str]:
         if version.stable_row_ids and self._wanted == [ROW_ID]:
             return [ROW_ID]
-        is_none = [name.casefold() for name in self._wanted] == [NO_KEY]
-        if is_none and not any(field.name.casefold() == NO_KEY for field in version.fields):
+        if self._wants_none(version):
             return []
         if key := self._spelled(self._wanted, version) or _declared_key(version):
             return key
@@ -115,6 +114,10 @@ class TableKey:
         if self._optional:
             return self._spelled(self._declared_later(version), version)
         return self._spelled(self._default(version), version)
+
+    def _wants_none(self, version: Version) -> bool:
+        is_none = [name.casefold() for name in self._wanted] == [NO_KEY]
+        return is_none and not any(field.name.casefold() == NO_KEY for field in version.fields)
 
     def _default(self, version: Version) -> Sequence[str]:
         """A key that is kept comes before one declared later, so that every process reads a version alike."""

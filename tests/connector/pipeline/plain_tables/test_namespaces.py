@@ -3,14 +3,17 @@
 import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import lancedb
 import pytest
 
+from omnifeed.connector.pipeline import context
 from omnifeed.connector.pipeline.namespaces import left_out_notice
+from omnifeed.connector.state.checkpoint import Checkpoint
 from omnifeed.connector.state.codec import encode_checkpoint
 from omnifeed.store import open_source
-from tests.support.cli import omnifeed
+from tests.support.cli import Connector, omnifeed
 from tests.support.memory import InMemory
 from tests.support.tables import changes, write
 
@@ -72,6 +75,16 @@ def test_a_table_that_is_made_again_between_two_polls_is_found_in_its_new_place(
     assert list(memory.published.replay(topic)) == [2]
 
 
+def test_a_namespace_is_followed_in_object_storage(db, s3, name):
+    create(db, "shop$orders", 1)
+    memory = InMemory(s3.upload(Path(db.uri), name), {"source.storage_options": s3.reader.storage_options})
+    memory.run()
+    create(db, "shop$users", 2)
+    s3.sync(Path(db.uri), name)
+    memory.pipeline.run()
+    assert seen(memory.published.events()) == ["shop$orders r1", "shop$users c2"]
+
+
 def begun_before_namespaces(db, settings):
     create(db, "stock", 1)
     memory = InMemory(db.uri, settings)
@@ -105,6 +118,21 @@ def test_an_older_connector_publishes_a_namespace_only_once_it_is_named(db, sett
         ["shop$users", "r3"],
         ["shop$zones", "c4"],
     ]
+
+
+def test_check_and_status_name_the_tables_that_are_left_out(db, kafka, name, monkeypatch):
+    def as_release_2(*arguments, **fields):
+        return Checkpoint(*arguments, **fields | {"follows_namespaces": False})
+
+    create(db, "stock", 1)
+    create(db, "shop$orders", 2)
+    connector = Connector(db.uri, kafka.brokers, name, {"kafka.partitions": 1})
+    with monkeypatch.context() as patch:
+        patch.setattr(context, "Checkpoint", as_release_2)
+        connector.once()
+    assert "shop$orders: this connector began before" in connector("check").stdout
+    (status,) = connector("status", "--wait", "--timeout", 5, "--json").lines
+    assert (status["commits_behind"], status["left_out"].partition(":")[0]) == (0, "shop$orders")
 
 
 @pytest.mark.parametrize("name", ["odd\nname", "tab\t", "\x7f", os.fsdecode(b"caf\xe9"), ""])
