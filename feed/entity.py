@@ -12,7 +12,7 @@ from ..store.errors import Gap, UsageError
 from ..store.lance.table import LanceTable
 from ..store.model import Column, Commit, CommitLike, Cost, Snapshot, Source, Table
 from .diff.filtering import matches_at
-from .diff.lookup import ADDRESS, find_keys
+from .diff.lookup import find_rows
 from .diff.tables import diff_tables
 from .emit import Emit, OnDuplicateKey, ScanOptions
 from .snapshots import open_rows, require_snapshots
@@ -23,7 +23,7 @@ Key = object
 
 
 def get(snapshot: Snapshot, type: str, key: Key, *, columns: Sequence[str] | None = None) -> pa.Table:
-    """The entity as a table of one row, or of none if it does not exist. Uses an index on the key."""
+    """The entity as a table of one row, or of none if it does not exist."""
     require_snapshots(snapshot)
     return find_row(snapshot.pin(type).open(), key, columns, None)
 
@@ -34,10 +34,11 @@ def find_row(table: Table, key: Key, columns: Sequence[str] | None, where: str |
         raise _needs_files()
     values, cost = _key_values(table, key), Cost()
     wanted = _columns(table, columns)
-    found = np.concatenate(
-        [np.empty(0, np.uint64), *(rows[ADDRESS].to_numpy() for rows in find_keys(table, values, cost))]
-    )
-    if len(found := found[matches_at(table, where, found, cost)] if where else found):
+    batches = find_rows(table, table.key, values, table.key, cost)
+    found = np.concatenate([np.empty(0, np.uint64), *(addresses for addresses, _ in batches)])
+    if where:
+        found = found[matches_at(table, where, found, cost)]
+    if len(found):
         return table.take(found.max(keepdims=True), wanted, cost)  # Of several, the last written.
     return pa.schema([(column.name, column.type) for column in wanted]).empty_table()
 

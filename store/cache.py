@@ -12,11 +12,14 @@ import pyarrow as pa
 from cachetools import LRUCache
 from pyroaring import FrozenBitMap
 
+from .scratch import ScratchArrays
+
 _BYTES = 32 << 20
 _ARRAY_BYTES = 2048  # What Arrow needs for an array, however short.
 _DELETION_BYTES = 1 << 20
 _READERS = 8
 _PAGED_FILES = 256
+_KEY_SUMMARIES = 20_000
 
 _Item = TypeVar("_Item")
 
@@ -66,11 +69,12 @@ class Budget:
 
 
 class Caches:
-    """What the tables of one source share: Lance's own caches, small fragments' rows, deletions, readers and pages."""
+    """What the tables of one source share: Lance's own caches, small fragments' rows, deletions, readers, pages and keys."""
 
     def __init__(self) -> None:
         self.backlogs = Budget(2 * _BYTES)
         self.reading = KeyLocks()
+        self.scratch = ScratchArrays(_BYTES)
         self.reset()
 
     def reset(self) -> None:
@@ -80,6 +84,7 @@ class Caches:
         self.deletions = SharedCache[FrozenBitMap](_DELETION_BYTES, _bitmap_size)
         self.readers = SharedCache[Any](_READERS, lambda _: 1)
         self.pages = SharedCache[Any](_PAGED_FILES, lambda _: 1)
+        self.key_summaries = SharedCache[Any](_KEY_SUMMARIES, lambda _: 1)
 
 
 def _size(rows: pa.Table) -> int:

@@ -38,7 +38,7 @@ def test_cases_run_and_their_merged_results_replace_the_table(tmp_path):
         "One-row delete, 20 rows",
         "Start from a checkpoint, after 4 commits",
         "5 nodes and 9 edges",
-        "plain table with an index, 10,000 rows",
+        "plain table without an index, 10,000 rows",
     ):
         assert work in text
     rewritten = text.partition("<!-- end of results -->")[0]

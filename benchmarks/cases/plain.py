@@ -1,60 +1,75 @@
-"""What it costs to check a delete from a plain table against repeated keys."""
+"""What it costs to check a plain table's inserts and deletes against repeated keys."""
 
 from collections import defaultdict
+from itertools import product
 from statistics import median
 
 import lance
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.product import running
+from benchmarks.cases.memory import LIMIT_MB
+from benchmarks.product import command, running
 from benchmarks.results import Row
 from benchmarks.timing import expect, rotated, timed
 
+_KEY = {"source.key": ["id"]}
+_CHANGES = ("insert", "delete")
+_POLICIES = ("stop", "unchecked")
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
+
 
 def plain_delete(bench):
-    """A plain table's one-row delete as the table grows, with and without an index on its key."""
+    """A plain table's one-row insert and delete as the table grows, without an index on its key.
+
+    Times the poll after each of 30 inserts and 30 deletes, in tables of 10,000 to 10 million rows whose integer keys
+    are in no order. The peer is the same poll without the check for repeated keys. The first insert reads the table's
+    keys, and is listed apart. The memory is that of `omnifeed changes` over all those commits.
+    """
     sizes, folder = bench.sizes, bench.folder()
-    tables = {rows: _table(folder / f"t{rows}.lance", rows) for rows in sizes.table_rows}
-    smallest, largest, turns = min(tables), max(tables), sizes.rounds * sizes.repeats
-    scanned = _deletes(tables, range(turns + 1), 2 * turns + 2)
-    for table in tables.values():
-        table.create_scalar_index("id", "BTREE")
-    indexed = _deletes(tables, range(turns + 1, 2 * turns + 2), 2 * turns + 2)
-    for rows in tables:
-        for how, ms in (("with", indexed), ("without", scanned)):
-            work = f"One-row delete from a plain table {how} an index, {rows:,} rows"
-            yield Row(work, "ms", ms[rows, "stop"], "`on_duplicate_key: unchecked`", ms[rows, "unchecked"])
-            if ms is indexed and rows == largest:
-                yield Row(
-                    work,
-                    "ms",
-                    ms[rows, "stop"],
-                    f"itself at {smallest:,} rows",
-                    ms[smallest, "stop"],
-                    at_most=1.5,
-                )
+    tables = {
+        rows: lance.write_dataset(_rows(0, rows), folder / f"t{rows}.lance") for rows in sizes.table_rows
+    }
+    smallest, largest, turns = min(tables), max(tables), sizes.rounds * sizes.repeats + 1
+    times = _times(tables, turns)
+    warm = {side: median(samples[1:]) for side, samples in times.items()}
+    for change, rows in product(_CHANGES, tables):
+        work, ms = (
+            f"One-row {change}, plain table without an index, {rows:,} rows",
+            warm[change, rows, "stop"],
+        )
+        yield Row(work, "ms", ms, "`on_duplicate_key: unchecked`", warm[change, rows, "unchecked"])
+        if rows == largest:
+            yield Row(
+                work, "ms", ms, f"itself at {smallest:,} rows", warm[change, smallest, "stop"], at_most=1.5
+            )
+    work = f"First insert after a start, plain table of {largest:,} rows"
+    yield Row(work, "ms", times["insert", largest, "stop"][0])
+    finished = command("changes", tables[largest].uri, "--start", "after:1", settings=_KEY)
+    expect(work, finished.changes, 2 * turns)
+    yield Row(f"{work}, peak memory", "MB", finished.peak_mb, under=LIMIT_MB)
 
 
-def _table(path, rows):
-    ids = np.arange(rows)
-    return lance.write_dataset(pa.table({"id": ids, "score": ids % 100}), path)
+def _rows(start, stop):
+    numbers = np.arange(start, stop)
+    return pa.table({"id": (numbers.astype(np.uint64) * _SCRAMBLE).view(np.int64), "n": numbers})
 
 
-def _deletes(tables, turns, places):
-    """The median milliseconds by size and policy. The deleted keys are spread over each table, and the first is not timed."""
+def _times(tables, turns):
+    """The milliseconds of each poll, by change, size and policy. The deleted keys are spread over each table."""
     connectors = {
-        rows: {
-            p: running(table.uri, on_duplicate_key=p, **{"source.key": ["id"]}) for p in ("stop", "unchecked")
-        }
+        rows: {policy: running(table.uri, on_duplicate_key=policy, **_KEY) for policy in _POLICIES}
         for rows, table in tables.items()
     }
     times = defaultdict(list)
-    for turn in turns:
+    for turn, change in product(range(turns), _CHANGES):
         for rows, table in rotated(tables.items(), turn):
-            table.delete(f"id = {turn * rows // places}")
+            if change == "insert":
+                table.insert(_rows(rows + turn, rows + turn + 1))
+            else:
+                table.delete(f"n = {turn * rows // turns}")
             for policy, connector in rotated(connectors[rows].items(), turn):
                 sample = timed(connector.poll)
                 expect(f"`{policy}` at {rows:,} rows", sample.changes, 1)
-                times[rows, policy].append(sample.seconds * 1000)
-    return {side: median(samples[1:]) for side, samples in times.items()}
+                times[change, rows, policy].append(sample.seconds * 1000)
+    return times

@@ -19,7 +19,7 @@ from .multiset_comparer import comparer_class
 from .partitioners import pin_node_key
 from .planner import in_order
 from .sequencer import now_ms
-from .tasks import BeginSnapshot, Correct, EndSnapshot, Read, read_snapshot, with_every_duplicate
+from .tasks import BeginSnapshot, Correct, EndSnapshot, Read, read_snapshot
 
 _CORRECTIONS_PER_BATCH = 1000
 
@@ -148,7 +148,6 @@ def _corrections(context: Context, read: Read) -> Iterator[Corrections]:
     if read.keys_only and "delete" not in stream.ops:
         return iter(())
     comparer = comparer_for(context, read.stream, stream, exact=stream.is_diffing)
-    read = read if read.keys_only else with_every_duplicate(read)
     rows = context.scanner.scan(read, context.partitions.get(read.partition))
     found = (comparer.extra_keys if read.keys_only else comparer.differences)(rows, read.after.commit)
     if read.keyless and "delete" not in stream.ops:

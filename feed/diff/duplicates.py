@@ -1,8 +1,10 @@
 """Repeated keys, which Lance allows in a plain table.
 
+The row that stands for a key in a version is the one with the highest address. That depends on the version alone, so
+each change starts from the row that the change before it ended with, whichever process published that.
+
 The candidates of a diff hold every row that a commit added, changed or removed, but not the other rows of the same
-keys. Those matter only when a key has no candidate left: the topic must lose the key only if the table has. So a
-delete is looked up in the new version, while an insert or an update, which publishes a live row, costs nothing more.
+keys. Those are looked up. A compaction changes no row, but it can move one of a key's rows past another.
 """
 
 from __future__ import annotations
@@ -15,13 +17,14 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ...store.lance.table import LanceTable
-from ...store.model import Cost, Table
+from ...store.lance.take import Addresses
+from ...store.model import Column, Cost, Table
 from ..emit import ScanOptions
-from ..sort.keys import encode_keys
 from ..sort.merge import ORDER, Indices
 from ..sort.sorter import Combine, sort_batches
+from .candidates import Candidates
 from .filtering import matches_at
-from .lookup import ADDRESS, all_keys, find_keys
+from .lookup import ADDRESS, KeyFinder
 
 #: The column that counts the rows which a sorted row stands for.
 COPIES = "copies"
@@ -51,47 +54,53 @@ def copies_at(rows: pa.Table | None, at: Indices) -> NDArray[np.int64]:
     return np.where(at >= 0, rows[COPIES].to_numpy()[at], 0)
 
 
-class LiveKeys:
-    """Tells which keys a version still has. Each call must ask for higher keys than the last.
+def newest_rows(batches: Iterator[pa.Table], options: ScanOptions) -> pa.Table | None:
+    """The newest row of each key, in key order."""
+    kept = list(sort_batches(batches, options.sort_bytes, KEEP_NEWEST))
+    return pa.concat_tables(kept) if kept else None
 
-    Without an index, each lookup scans the key columns. A large delete would repeat that for every batch, so once
-    the lookups have read as many rows as the table has, its keys are sorted and then read alongside.
-    """
 
-    def __init__(self, table: LanceTable, options: ScanOptions, cost: Cost) -> None:
-        self.table, self._memory, self._cost = table, options.sort_bytes, cost
-        self._where, self._rows_read = options.where_after, 0
-        self._sorted: Iterator[pa.Table] | None = None
-        self._batch: pa.Table | None = None
+class UntouchedRows:
+    """The rows of one version that pass its filter and are no candidates. `cached` is as for `KeyFinder`."""
 
-    def among(self, keys: Sequence[pa.ChunkedArray]) -> pa.Table | None:
-        """The `ORDER` and `ADDRESS` of the newest row of each of these rising keys that has one."""
-        has_scanned = self._rows_read >= self.table.rows
-        found = self._from_sorted(encode_keys(keys)) if has_scanned else self._looked_up(keys)
-        batches = list(sort_batches(found, self._memory, KEEP_NEWEST))
-        return pa.concat_tables(batches) if batches else None
+    def __init__(
+        self,
+        table: LanceTable,
+        candidates: Candidates,
+        where: str | None,
+        cached: Sequence[Column],
+        cost: Cost,
+    ) -> None:
+        self._table, self._where, self._cost = table, where, cost
+        self._finder = KeyFinder(table, table.key, cost, candidates, cached)
 
-    def _looked_up(self, keys: Sequence[pa.ChunkedArray]) -> Iterator[pa.Table]:
-        before = self._cost.rows
-        yield from self._matching(find_keys(self.table, keys, self._cost))
-        self._rows_read += self._cost.rows - before
-
-    def _matching(self, found: Iterator[pa.Table]) -> Iterator[pa.Table]:
-        for rows in found:
+    def with_keys(self, order: pa.Array) -> Iterator[pa.Table]:
+        """Yields the `ORDER` and `ADDRESS` of those with one of these encoded keys."""
+        for rows in self._finder.keys(order):
             if self._where:
-                rows = rows.filter(matches_at(self.table, self._where, rows[ADDRESS].to_numpy(), self._cost))
+                rows = rows.filter(matches_at(self._table, self._where, rows[ADDRESS].to_numpy(), self._cost))
             if rows.num_rows:
                 yield rows
 
-    def _from_sorted(self, wanted: pa.Array) -> Iterator[pa.Table]:
-        if self._sorted is None:
-            self._sorted = sort_batches(
-                self._matching(all_keys(self.table, self._cost)), self._memory, KEEP_NEWEST
-            )
-            self._batch = next(self._sorted, None)
-        while (batch := self._batch) is not None:
-            if (found := batch.filter(pc.is_in(batch[ORDER], value_set=wanted))).num_rows:
-                yield found
-            if batch[ORDER][-1].as_py() >= wanted[-1].as_py():
-                return
-            self._batch = next(self._sorted, None)
+
+def moved_repeats(before: LanceTable, after: LanceTable, cost: Cost) -> tuple[Candidates, Candidates]:
+    """The candidates of a compaction: in each version, all the rows of the repeated keys that it moved."""
+    old, new = KeyFinder(before, before.key, cost), KeyFinder(after, after.key, cost)
+    unmoved = {(fragment.id, fragment.files) for fragment in before.fragments}
+    moved = [fragment for fragment in after.fragments if (fragment.id, fragment.files) not in unmoved]
+    old_rows: list[Addresses] = []
+    new_rows: list[Addresses] = []
+    for _, rows in after.scan(moved, after.key, cost):
+        cost.rows += len(rows)
+        repeated = _repeated_among(new.encoded(rows).drop_null().unique(), new)
+        old_rows += (found[ADDRESS].to_numpy() for found in old.keys(repeated))
+        new_rows += (found[ADDRESS].to_numpy() for found in new.keys(repeated))
+    return Candidates(before.fragments).only(old_rows), Candidates(after.fragments).only(new_rows)
+
+
+def _repeated_among(keys: pa.Array, finder: KeyFinder) -> pa.Array:
+    """Those that have several rows, of these distinct keys that each have at least one."""
+    if len(finder.possible_addresses(keys)) == len(keys):
+        return keys[:0]
+    counts = pc.value_counts(pa.concat_tables(finder.keys(keys))[ORDER])
+    return counts.field("values").filter(pc.greater(counts.field("counts"), 1))

@@ -7,13 +7,10 @@ from .images import Images
 from .version_scan import VersionScan
 
 
-def single_change(old: VersionScan | None, new: VersionScan | None, *, check_deletes: bool) -> Images | None:
-    """The one row that may have changed, or None if the candidates need the general path.
-
-    With `check_deletes`, a deleted key may still have another row, which the general path looks for.
-    """
+def single_change(old: VersionScan | None, new: VersionScan | None) -> Images | None:
+    """The one row that may have changed, or None if the candidates need the general path."""
     sides = [side for side in (old, new) if side]
-    if not sides or not all(side.is_single for side in sides) or (check_deletes and not new):
+    if not sides or not all(side.is_single for side in sides):
         return None
     (old_key, before), (new_key, after) = (side.single_row() if side else (None, None) for side in (old, new))
     if old_key is not None and new_key is not None and not old_key.equals(new_key):

@@ -13,6 +13,7 @@ from ...store.lance.table import LanceTable
 from ...store.lance.take import Addresses
 from ...store.model import Column, Cost, Snapshot
 from ..diff.filtering import matches_at
+from ..diff.lookup import find_rows
 from ..snapshots import open_rows
 from .plan import View
 
@@ -51,7 +52,7 @@ class ViewInputs:
         """The keys and addresses of the rows whose `by` is among the distinct `values`."""
         if table := self.table(position):
             columns = self.columns(position, [by, *self.keys(position)])
-            yield from table.find(columns[0], values, columns, self.cost)
+            yield from find_rows(table, columns[:1], [values], columns, self.cost)
 
     def by_id(self, position: int, ids: pa.Array) -> tuple[NDArray[np.bool_], Addresses, pa.Table]:
         """For each id: whether it exists and passes the input's filter, and if so its address and keys."""

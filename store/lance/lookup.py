@@ -26,26 +26,27 @@ def has_index(version: Version, field: Field) -> bool:
         return False
 
 
-def look_up(version: Version, field: Field, values: pa.Array, cost: Cost) -> Addresses | None:
-    """Returns the addresses of the rows with these values, or None if no index works or a scan is faster."""
+def look_up(version: Version, field: Field, values: pa.Array, cost: Cost) -> Addresses:
+    """The addresses that an index gives for these values. None are given if no index works, or a scan is faster."""
+    nothing = np.empty(0, np.uint64)
     if len(values) > max(_FILTER_VALUES, version.rows // _ROWS_PER_PROBE) or not field.name.isidentifier():
-        return None
+        return nothing
     found: list[Addresses] = []
     try:
         with version.dataset.storage.translating(version.label):
             handle = version.full_handle
             indexed = _rows_indexed(version, field)
             if not indexed:
-                return None
+                return nothing
             for start in range(0, len(values), _FILTER_VALUES):
                 # An expression, not SQL: the values are users' text.
                 among = pc.field(field.name).isin(values[start : start + _FILTER_VALUES])
                 found.append(handle.to_table(columns=[], filter=among, with_row_address=True)[0].to_numpy())
                 cost.rows += max(version.rows - max(indexed), 0)
     except (Halt, Missing):
-        return None  # An index can break while the data is sound, as after compacting a branch.
+        return nothing  # An index can break while the data is sound, as after compacting a branch.
     record_io(handle, cost)
-    return np.sort(np.concatenate(found))
+    return np.concatenate(found)
 
 
 def _rows_indexed(version: Version, field: Field) -> list[int]:

@@ -1,4 +1,4 @@
-"""Reads the rows of one Lance version: by address, by fragment or by value."""
+"""Reads the rows of one Lance version: by address or by fragment."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from itertools import groupby
 import lance
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyroaring import FrozenBitMap
 
@@ -141,7 +140,7 @@ class LanceTable(Table):
         """The rows at these addresses, in the same order."""
         if not len(addresses):
             return pa.schema([(column.name, column.type) for column in columns]).empty_table()
-        cached = {id: self._cached(self.version.fragment(id), columns) for id in fragment_ids(addresses)}
+        cached = {id: self.cached_rows(self.version.fragment(id), columns) for id in fragment_ids(addresses)}
         if all(whole is None for whole in cached.values()):
             return self._fetch(addresses, columns, cost)
         pieces: list[pa.Table] = []
@@ -213,31 +212,20 @@ class LanceTable(Table):
 
     def is_cached(self, fragment: Fragment, columns: Sequence[Column]) -> bool:
         """Whether `take` would find the fragment's rows in memory."""
-        return self._cached(fragment, columns) is not None
+        return self.cached_rows(fragment, columns) is not None
+
+    def cached_rows(self, fragment: Fragment, columns: Sequence[Column]) -> pa.Table | None:
+        """All the fragment's rows, the deleted ones too, if they are in memory with just these columns."""
+        return self._caches.rows.get(self._cache_key(fragment, columns))
 
     def has_index(self, column: Column) -> bool:
         field = self._fields.get(column.name)
         return field is not None and has_index(self.version, field)
 
-    def find(
-        self, by: Column, values: pa.Array, columns: Sequence[Column], cost: Cost
-    ) -> Iterator[tuple[Addresses, pa.Table]]:
-        """Yields the live rows whose `by` is one of the distinct `values`. Uses an index if that is faster."""
-        if not len(values) or not self.rows:
-            return
-        cost.lookups += 1
-        wanted = list(dict.fromkeys([by, *columns]))
-        field = self._fields.get(by.name)
-        found = look_up(self.version, field, values, cost) if field else None
-        if found is not None:
-            cost.rows += len(found)
-            yield from self.take_batches(found, wanted, cost)
-            return
-        for addresses, rows in self.scan(self.fragments, wanted, cost):
-            cost.rows += len(addresses)
-            hits = pc.is_in(rows[by.name], value_set=values).to_numpy()
-            if hits.any():
-                yield addresses[hits], rows.filter(hits)
+    def addresses_in_index(self, column: Column, values: pa.Array, cost: Cost) -> Addresses:
+        """Where the column's index says that these values are. It may be wrong, and without one nothing is found."""
+        field = self._fields.get(column.name)
+        return look_up(self.version, field, values, cost) if field else np.empty(0, np.uint64)
 
     def _scan(
         self, fragments: Sequence[Fragment], columns: Sequence[Column], batch_rows: int, cost: Cost
@@ -274,9 +262,6 @@ class LanceTable(Table):
             rows = self._fetch(addresses, columns, cost)
         self._keep(fragment, columns, rows)
         return addresses, rows
-
-    def _cached(self, fragment: Fragment, columns: Sequence[Column]) -> pa.Table | None:
-        return self._caches.rows.get(self._cache_key(fragment, columns))
 
     def _keep(self, fragment: Fragment, columns: Sequence[Column], rows: pa.Table) -> None:
         """The rows that one commit wrote are often the before images of a later one."""

@@ -3,7 +3,7 @@
 import lance
 import pytest
 
-from omnifeed.feed.diff import tables, version_scan
+from omnifeed.feed.diff import keyed, tables, version_scan
 from omnifeed.feed.emit import ScanOptions
 from omnifeed.store import open_source
 from omnifeed.store.model import Cost
@@ -33,7 +33,7 @@ def test_single_changes_equal_those_of_the_general_path(tmp_path, monkeypatch, p
         return [(emit.order, emit.to_table()) for emit in diff.emits], bool(sorts)
 
     quick, was_sorted = zip(*map(changes, range(5)), strict=True)
-    assert was_sorted == (False, False, False, policy != "unchecked", True)
+    assert was_sorted == (False, False, False, False, True)
     assert [[op for _, rows in emits for op in rows["op"].to_pylist()] for emits in quick] == [
         ["insert"],
         ["update"],
@@ -41,5 +41,5 @@ def test_single_changes_equal_those_of_the_general_path(tmp_path, monkeypatch, p
         ["delete"],
         ["delete", "insert"],
     ]
-    monkeypatch.setattr(tables, "single_change", lambda *_, **__: None)
+    monkeypatch.setattr(keyed, "single_change", lambda *_: None)
     assert [changes(at)[0] for at in range(5)] == list(quick)

@@ -45,16 +45,27 @@ def last_commit(path, key=("id",), **options):
     ], cost
 
 
+def test_a_key_that_is_appended_again_halts_there_or_replaces_the_row(path):
+    write(path, {"id": [1], "v": ["a"]})
+    write(path, {"id": [1], "v": ["b"]}).update({"v": "'c'"}, "v = 'a'")
+    stopped = changes(path, status=3)
+    assert summary(stopped.lines) == "c1"
+    assert "t at version 2 has more than one row with the key 1" in stopped.messages
+    kept = changes(path, settings=KEEP_ONE).lines
+    assert summary(kept, "v") == "ca ub uc"
+    assert [event["before"]["v"] for event in kept[1:]] == ["a", "b"]
+
+
 def test_deleting_one_of_two_rows_halts_or_keeps_the_key(path):
     repeated_then_one_deleted(path)
-    stopped = changes(path, status=3)
-    assert summary(stopped.lines) == "c1 c1"
+    stopped = changes(path, "--start", "after:2", status=3)
+    assert stopped.lines == []
     assert "t at version 3" in stopped.messages and "on_duplicate_key: keep_one" in stopped.messages
     kept = changes(path, settings=KEEP_ONE)
-    assert summary(kept.lines, "text") == "cfirst csecond usecond" and "duplicate keys" in kept.messages
+    assert summary(kept.lines, "text") == "cfirst usecond usecond" and "duplicate keys" in kept.messages
     assert summary(changes(path, settings={"on_duplicate_key": "unchecked"}).lines) == "c1 c1 d1"
     assert omnifeed("log", path, "--json", settings=KEEP_ONE).lines[0]["changes"]["t"]["update"] == 1
-    assert summary(omnifeed("get", path, "t", 1, "--history", settings=KEEP_ONE).lines) == "c1 c1 u1"
+    assert summary(omnifeed("get", path, "t", 1, "--history", settings=KEEP_ONE).lines) == "c1 u1 u1"
 
 
 def test_the_python_api_takes_the_policy(path):
@@ -71,7 +82,7 @@ def test_the_python_api_takes_the_policy(path):
     ]
 
 
-@pytest.mark.parametrize(("ops", "wanted"), [(["insert", "delete"], "c1 c1"), (["update"], "u1")])
+@pytest.mark.parametrize(("ops", "wanted"), [(["insert", "delete"], "c1"), (["update"], "u1 u1")])
 def test_a_key_that_lives_on_is_an_update_for_select_ops(path, ops, wanted):
     repeated_then_one_deleted(path)
     assert summary(changes(path, settings=KEEP_ONE | {"select.ops": ops}).lines) == wanted
@@ -82,25 +93,34 @@ def test_a_halted_connector_goes_on_under_keep_one_and_verify_accepts_any_live_r
     connector = Connector(path, kafka.brokers, name, {"source.key": ["id"], "start": "beginning"})
     connector.once(status=3)
     connector.settings |= KEEP_ONE
-    restore(path, 2)  # The topic then holds the row that is stored first.
     connector.once()
+    assert Published(connector).check().replay("table.t") == {1: {"id": 1, "text": "second"}}
+    restore(path, 2)
+    connector.once(settings={"on_duplicate_key": "unchecked"})
     assert Published(connector).check().replay("table.t") == {1: {"id": 1, "text": "first"}}
     connector("verify")
-    assert "create_scalar_index('id')" in str(connector("check", "--json").lines)
-    lance.dataset(path).create_scalar_index("id", "BTREE")
-    assert "create_scalar_index" not in str(connector("check", "--json").lines)
+
+
+def test_a_gap_leaves_the_row_that_the_next_change_starts_from(path):
+    write(path, {"id": [1], "text": ["first"]})
+    (connector := InMemory(path, KEEP_ONE | {"on_gap": "diff"})).run()
+    write(path, {"id": [1], "text": ["second"]})
+    write(path, {"id": [2], "text": ["other"]}).cleanup_old_versions(timedelta(0))
+    connector.run()
+    write(path, {"id": [1], "text": ["third"]})
+    connector.run()
+    events = [event for event in connector.published.events("table.t") if event["after"]["id"] == 1]
+    assert [event["after"]["text"] for event in events] == ["first", "second", "third"]
+    assert [event["before"] for event in events[1:]] == [event["after"] for event in events[:-1]]
 
 
 @pytest.mark.parametrize("kind", [*KEY_TYPES, "boolean", "zeros"])
 @pytest.mark.slow
-def test_an_index_finds_each_type_of_key(path, kind):
+def test_each_type_of_key_is_looked_up(path, kind):
     others = {"boolean": (pa.bool_(), [False, True]), "zeros": (pa.float64(), [0.0, -0.0])}
     type, values = (KEY_TYPES | others)[kind][:2]
     keys = pa.array([*values, *values[1:]], type)
-    dataset = write(path, {"id": keys, "old": [at < len(values) for at in range(len(keys))]})
-    if not pa.types.is_dictionary(type):  # Lance has no index for those.
-        dataset.create_scalar_index("id", "BTREE")
-    dataset.delete("old")
+    write(path, {"id": keys, "old": [at < len(values) for at in range(len(keys))]}).delete("old")
     found, _ = last_commit(path, on_duplicate_key="keep_one")
     assert Counter(op for op, _, _ in found) == {"delete": 1, "update": len(values) - 1}
 
@@ -109,30 +129,6 @@ def test_a_key_with_a_null_part_is_looked_up(path):
     write(path, {"a": [None, 1, None], "b": ["x", None, "x"], "v": [0, 0, 1]}).delete("v = 0")
     found, _ = last_commit(path, ("a", "b"), on_duplicate_key="keep_one")
     assert [(op, key["a"]) for op, key, _ in found] == [("update", None), ("delete", 1)]
-
-
-def test_only_a_delete_is_looked_up_and_an_index_spares_the_scan(path):
-    dataset = write(path, {"tenant": [0] * 5000, "id": range(5000), "v": [0] * 5000})
-
-    def rows_read(policy="stop"):
-        return last_commit(path, ("tenant", "id"), on_duplicate_key=policy)[1].rows
-
-    dataset.delete("id = 1")
-    assert (rows_read(), rows_read("unchecked")) == (5000, 1)
-    dataset.update({"v": "1"}, "id = 2")
-    assert rows_read("keep_one") == 2
-    dataset.create_scalar_index("id", "BTREE")
-    dataset.delete("id = 3")
-    assert rows_read() == 1
-
-
-@pytest.mark.parametrize("kind", ["INVERTED", "NGRAM"])
-def test_a_text_index_is_not_taken_for_one_that_finds_keys(path, kind):
-    dataset = write(path, {"title": ["same"] * 500, "id": range(500)})
-    dataset.create_scalar_index("title", kind)
-    dataset.create_scalar_index("id", "BITMAP")
-    dataset.delete("id = 1")
-    assert last_commit(path, ("title", "id"), on_duplicate_key="stop")[1].rows == 1
 
 
 @pytest.mark.slow
@@ -162,7 +158,7 @@ def test_long_rows_that_outlive_short_ones_are_fetched_in_bounded_batches(path, 
 
 
 @pytest.mark.slow
-def test_a_large_delete_reads_the_keys_twice_at_most(path):
+def test_a_large_delete_reads_the_keys_once(path):
     count = 60_000
     write(path, {"id": range(count), "v": [0] * count})
     write(path, {"id": [*range(0, count, 1000)] * 2, "v": [1] * 60 + [2] * 60}).delete(
@@ -173,7 +169,8 @@ def test_a_large_delete_reads_the_keys_twice_at_most(path):
         (n, 2) for n in range(0, count, 1000)
     ]
     assert len(found) == 45_000 and cost.duplicates == 60
-    assert cost.rows == 45_000 + 2 * lance.dataset(path).count_rows()
+    # The candidates, every stored key, and in both versions the rows that share a deleted key.
+    assert cost.rows == 45_000 + (count + 120) + 2 * 120
 
 
 @pytest.mark.parametrize("seed", range(4))
