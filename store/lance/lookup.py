@@ -18,14 +18,6 @@ _ROWS_PER_PROBE = 200  # Scanning about this many keys costs as much as looking 
 _INDEX_TYPES = frozenset({"BTree", "Bitmap", "BloomFilter", "ZoneMap"})
 
 
-def has_index(version: Version, field: Field) -> bool:
-    try:
-        with version.dataset.storage.translating(version.label):
-            return bool(_rows_indexed(version, field))
-    except (Halt, Missing):
-        return False
-
-
 def look_up(version: Version, field: Field, values: pa.Array, cost: Cost) -> Addresses:
     """The addresses that an index gives for these values. None are given if no index works, or a scan is faster."""
     nothing = np.empty(0, np.uint64)

@@ -23,7 +23,7 @@ from .batch_sizes import DECODE_BYTES, UNBOUNDED_ROWS, fetch_ranges, row_bound
 from .dataset import Version
 from .fragment import Fragment
 from .handles import decode_row_ids, record_io
-from .lookup import has_index, look_up
+from .lookup import look_up
 from .schema import Field
 from .take import Addresses, fragment_ids, take_stored
 from .values import to_image_type
@@ -218,10 +218,6 @@ class LanceTable(Table):
         """All the fragment's rows, the deleted ones too, if they are in memory with just these columns."""
         return self._caches.rows.get(self._cache_key(fragment, columns))
 
-    def has_index(self, column: Column) -> bool:
-        field = self._fields.get(column.name)
-        return field is not None and has_index(self.version, field)
-
     def addresses_in_index(self, column: Column, values: pa.Array, cost: Cost) -> Addresses:
         """Where the column's index says that these values are. It may be wrong, and without one nothing is found."""
         field = self._fields.get(column.name)
@@ -255,7 +251,8 @@ class LanceTable(Table):
         (fragment,) = fragments
         fields = self._stored(columns)
         every = len(fields) == len(columns) == len(self.version.fields)  # A hidden column must not be read.
-        if every and (stored := read_whole_file(self.version, fragment, cost)):
+        in_struct = any(field.route for field in fields)
+        if every and not in_struct and (stored := read_whole_file(self.version, fragment, cost)):
             by_alias = dict(zip((f.alias for f in self.version.fields), stored.columns, strict=True))
             rows = pa.Table.from_arrays([by_alias[f.alias] for f in fields], [c.name for c in columns])
         else:

@@ -182,7 +182,8 @@ def test_renaming_a_company_costs_its_employees_and_not_the_graph(recorded, tmp_
         ("u", True)
     }
     stats = Samples((tmp_path / "stats").read_text())
-    assert stats("view_rows_scanned_total") <= 10 * len(events) <= 1000
+    # A process reads the column that it joins by once, since an index may have lost some edges.
+    assert stats("view_rows_scanned_total") - len(jobs) <= 10 * len(events) <= 1000
 
 
 @pytest.mark.parametrize("command", [["changes", "--view"], ["export", "--view"], ["explain"]])

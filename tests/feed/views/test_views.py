@@ -209,6 +209,17 @@ def test_a_change_to_a_property_that_is_not_shown_costs_no_lookup(hub):
     assert (cost.lookups, cost.rows) == (0, 2)
 
 
+def test_a_later_change_reads_only_the_rows_that_it_joins(hub):
+    for id in ("p1", "p2"):
+        hub.commit(upsert={"Person": [{"id": id, "name": "new"}]})
+    source, costs = open_source(hub.path), []
+    for before, after in pairwise(map(source.snapshot, source.commits()[-3:])):
+        view, cost = make_view(["WorksAt"], after), Cost()
+        assert sum(map(len, view_changes((view, before), (view, after), ScanOptions(), cost))) == 1
+        costs.append(cost.rows)
+    assert costs[1] < 20 < 300 < costs[0]
+
+
 def test_a_hub_fans_out_in_bounded_batches_with_lookups_that_do_not_follow_its_size(hub):
     hub.commit(upsert={"Company": [{"id": "hub", "name": "new"}]})
     cost = Cost()

@@ -2,6 +2,7 @@
 
 import shutil
 import struct
+from itertools import pairwise
 
 import lance
 import numpy as np
@@ -9,7 +10,11 @@ import pyarrow as pa
 import pytest
 from lance import LanceOperation as Operation
 
+from omnifeed.feed.diff.tables import diff_tables
+from omnifeed.feed.emit import ScanOptions
+from omnifeed.store import open_source
 from omnifeed.store.lance import protos
+from omnifeed.store.model import Cost
 from tests.support.cli import Connector, Samples
 from tests.support.tables import (
     OVERLAYS,
@@ -43,12 +48,15 @@ def test_an_append_reads_the_same_whether_the_table_has_20_fragments_or_2000(tmp
     for count in (20, 2000):
         path = tmp_path / f"t{count}.lance"
         write(path, {"id": range(count)}, max_rows_per_file=1)
-        assert len(write(path, {"id": [-1]}).get_fragments()) == count + 1
-        events, stats = measured(path, 1)
-        assert summary(events) == "c-1"
-        costs.append(
-            [stats(name) for name in ("data_reads_total", "data_read_bytes_total", "rows_scanned_total")]
-        )
+        write(path, {"id": [-1]})
+        assert len(write(path, {"id": [-2]}).get_fragments()) == count + 2
+        source = open_source(path, key=["id"])
+        tables = [source.snapshot(commit).pin("t").open() for commit in source.commits()]
+        for before, after in pairwise(tables):  # The first append reads the table's keys.
+            cost = Cost()
+            (emit,) = diff_tables(before, after, ScanOptions(on_duplicate_key="stop"), cost).emits
+        assert emit.after.to_pylist() == [{"id": -2}]
+        costs.append([cost.reads, cost.bytes, cost.rows])
     assert costs[0] == costs[1]
     assert all(costs[0])
 
