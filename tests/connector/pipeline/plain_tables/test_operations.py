@@ -51,7 +51,7 @@ def test_an_append_reads_the_same_whether_the_table_has_20_fragments_or_2000(tmp
         write(path, {"id": [-1]})
         assert len(write(path, {"id": [-2]}).get_fragments()) == count + 2
         source = open_source(path, key=["id"])
-        tables = [source.snapshot(commit).pin("t").open() for commit in source.commits()]
+        tables = [source.snapshot(commit).pin(path.stem).open() for commit in source.commits()]
         for before, after in pairwise(tables):  # The first append reads the table's keys.
             cost = Cost()
             (emit,) = diff_tables(before, after, ScanOptions(on_duplicate_key="stop"), cost).emits
