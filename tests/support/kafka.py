@@ -1,5 +1,7 @@
 """Real Apache Kafka on loopback, and a way to read back everything that it holds.
 
+The clients that are made here also reach the model of Kafka in tests/simulation/kafka, given its address.
+
 Most tests want the shared `kafka` fixture. A test that harms or reconfigures a broker starts its own:
 
     with Cluster(nodes=3, properties={"message.max.bytes": 2000}) as cluster:
@@ -33,7 +35,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from confluent_kafka import Consumer, IsolationLevel, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import Consumer, IsolationLevel, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, OffsetSpec
 
 from tests.support.processes import Server, free_port
@@ -232,6 +234,26 @@ def admin(brokers: str) -> AdminClient:
     return AdminClient({"bootstrap.servers": brokers, **_QUIET, **_QUICK})
 
 
+def producer(brokers: str, config: Mapping[str, Any] | None = None) -> Producer:
+    """Unlike a `Producer` that a test makes itself, it reaches the model of Kafka too."""
+    return Producer({"bootstrap.servers": brokers, **_QUIET, **_QUICK, **(config or {})})
+
+
+def consumer(brokers: str, config: Mapping[str, Any] | None = None) -> Consumer:
+    """A `read_committed` consumer for `assign`, which reports the end of each partition."""
+    defaults = {
+        "group.id": "never-joined",
+        "enable.auto.commit": False,
+        "enable.partition.eof": True,
+        "isolation.level": "read_committed",
+        "auto.offset.reset": "earliest",
+        "fetch.wait.max.ms": 10,
+        "fetch.queue.backoff.ms": 10,
+        "fetch.error.backoff.ms": 50,
+    }
+    return Consumer({"bootstrap.servers": brokers, **defaults, **_QUIET, **_QUICK, **(config or {})})
+
+
 def delete_topics(brokers: str, prefix: str) -> None:
     client = admin(brokers)
     names = [name for name in client.list_topics(timeout=30).topics if name.startswith(prefix)]
@@ -263,28 +285,14 @@ def _read(brokers: str, wanted, timeout: float, wait_open: bool) -> dict[str, li
     unread = {place: end for place, end in ends.items() if end > 0}
     if not unread:
         return records
-    consumer = Consumer(
-        {
-            "bootstrap.servers": brokers,
-            "group.id": "never-joined",
-            "enable.auto.commit": False,
-            "enable.partition.eof": True,
-            "isolation.level": "read_committed",
-            "auto.offset.reset": "earliest",
-            "fetch.wait.max.ms": 10,
-            "fetch.queue.backoff.ms": 10,
-            "fetch.error.backoff.ms": 50,
-            **_QUIET,
-            **_QUICK,
-        }
-    )
+    reader = consumer(brokers)
     try:
         # librdkafka waits half a second if it has to look up an offset before it knows the partition's leader.
-        consumer.assign([TopicPartition(*place, 0) for place in unread])
+        reader.assign([TopicPartition(*place, 0) for place in unread])
         while unread:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"Did not reach these ends; is a transaction open? {unread}")
-            for message in consumer.consume(10_000, 0.01):
+            for message in reader.consume(10_000, 0.01):
                 place, error = (message.topic(), message.partition()), message.error()
                 if error is None:
                     body = message.key(), message.value(), dict(message.headers() or ())
@@ -295,7 +303,7 @@ def _read(brokers: str, wanted, timeout: float, wait_open: bool) -> dict[str, li
                 elif place in unread and message.offset() >= unread[place]:
                     del unread[place]
     finally:
-        consumer.close()
+        reader.close()
     for each in records.values():
         each.sort(key=lambda record: (record.partition, record.offset))
     return records
