@@ -12,6 +12,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from omnifeed.connector.cli.main import invoke
+from tests.simulation.kafka import is_model
 from tests.support.graphs import lines
 from tests.support.processes import Server, free_port
 
@@ -45,14 +46,19 @@ def flags(settings):
     return [part for key, value in settings.items() for part in ("--set", f"{key}={json.dumps(value)}")]
 
 
-def omnifeed(*arguments, settings=None, status=0):
-    """Runs a command in this process, and asserts its exit status unless `status` is None."""
+def invoked(*arguments, settings=None):
+    """Runs a command in this process, however it ends."""
     out, err = io.TextIOWrapper(io.BytesIO()), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err):
         code = invoke([*map(str, arguments), *flags(settings or {})])
     out.flush()
-    result = Result(code, out.buffer.getvalue(), err.getvalue())
-    assert status in (None, code), f"exit status {code}: {result.messages}"
+    return Result(code, out.buffer.getvalue(), err.getvalue())
+
+
+def omnifeed(*arguments, settings=None, status=0):
+    """Runs a command in this process, and asserts its exit status unless `status` is None."""
+    result = invoked(*arguments, settings=settings)
+    assert status in (None, result.status), f"exit status {result.status}: {result.messages}"
     assert "Internal error in omnifeed" not in result.stderr, result.messages
     return result
 
@@ -87,6 +93,7 @@ class Connector:
 
     def start(self, folder, settings=None, env=None):
         """`omnifeed run` as a child process; use it as a context manager."""
+        assert not is_model(self.brokers), "A child cannot reach the model. Mark the test `real_kafka`."
         port = free_port()
         chosen = self._all({"metrics.listen": f"127.0.0.1:{port}", **(settings or {})})
         return Running([OMNIFEED, "run", *flags(chosen)], Path(folder) / f"run-{port}.log", env, port)

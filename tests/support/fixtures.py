@@ -5,6 +5,7 @@ topics stay on that broker, where you can look at them.
 """
 
 import os
+import signal
 import tempfile
 import threading
 import uuid
@@ -49,6 +50,16 @@ class _KafkaHost:
 
 
 _HOST = pytest.StashKey[_KafkaHost]()
+
+
+def pytest_addoption(parser) -> None:
+    parser.addoption("--real-kafka", action="store_true", help="use a broker in place of the model of Kafka")
+
+
+def pytest_configure() -> None:
+    # A shell's background job ignores SIGINT, and its children would too. Some tests press Ctrl-C.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -172,6 +172,7 @@ def test_before_images_use_the_columns_of_their_own_version(schema):
     assert a["after"] == schema.state()["node", "Human"]["a"]
 
 
+@pytest.mark.real_kafka
 def test_stop_halts_before_the_change_and_another_policy_goes_on(schema, kafka, name):
     ids, connector = commits(schema), Connector(schema.graph, kafka.brokers, name, {"start": "beginning"})
     result = connector.once(settings={"on_schema_change": "stop"}, status=3)

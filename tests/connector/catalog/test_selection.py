@@ -73,6 +73,7 @@ def test_an_excluded_property_is_never_read_and_a_change_to_it_is_no_event(graph
     assert omnifeed("log", graph.path, "--json", settings=rule).lines[1]["changes"] == {}
 
 
+@pytest.mark.real_kafka
 def test_hidden_values_reach_no_topic_no_log_and_no_command(graph, kafka, name):
     first = graph.head
     graph.commit(upsert={"Person": [person("a", email="clear-new"), person("e", email=None)]})

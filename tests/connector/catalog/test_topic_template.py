@@ -119,6 +119,7 @@ def test_someone_elses_topic_is_left_alone(graph, kafka, name):
     assert len(read_topic(kafka.brokers, f"x{name}.P")) == 2
 
 
+@pytest.mark.real_kafka
 def test_an_open_transaction_is_looked_for_in_the_connectors_topics_alone(graph, kafka, name):
     template = f"x{name}.{{type}}"
     Connector(graph.path, kafka.brokers, name, {"kafka.topic": template, "kafka.partitions": 1}).once()

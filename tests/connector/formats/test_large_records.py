@@ -68,6 +68,7 @@ def test_stop_names_the_record_and_whose_limit_it_is(docs, kafka, name, settings
     }
 
 
+@pytest.mark.real_kafka
 def test_a_limit_lowered_under_a_running_connector_holds_it_until_it_is_raised(docs, kafka, name, tmp_path):
     connector, topic = Connector(docs.path, kafka.brokers, name, {"on_halt": "hold"}), f"{name}.node.Doc"
     with connector.start(tmp_path) as running:
@@ -88,6 +89,7 @@ def test_a_limit_lowered_under_a_running_connector_holds_it_until_it_is_raised(d
     assert [event["after"]["id"] for event in Published(connector).check().events()] == ["a", "b"]
 
 
+@pytest.mark.real_kafka
 def test_omit_nulls_the_largest_until_it_fits_and_get_fetches_them(docs, kafka, name, tmp_path):
     row = {"id": "b", "body": noise(60_000), "notes": noise(15_000), "title": "B"}
     docs.commit(append={"Doc": [row]})
@@ -122,6 +124,7 @@ def test_every_format_names_what_it_omits(docs, kafka, name, format):
     assert named[format]() == ["body"]
 
 
+@pytest.mark.real_kafka
 def test_a_repair_omits_a_tables_column_that_is_named_as_an_edges_end(tmp_path, kafka, name):
     lance.write_dataset(pa.table({"n": [1], "src": [noise(60_000)]}), tmp_path / "t.lance")
     settings = {"source.key": ["n"], "on_oversized": "omit", "kafka.partitions": 1, **SMALL_TOPICS}
@@ -164,6 +167,7 @@ def test_blob_references_keep_the_bytes_out_and_get_fetches_them(recorded, kafka
     assert max(sizes) > 4_000_000
 
 
+@pytest.mark.real_kafka
 def test_names_that_would_collide_or_be_illegal_get_distinct_topics(tmp_path, kafka, name):
     names = ["a_b", "a.b", "A_B", "Größe", "Gr__e", "x" * 300, "x" * 301]
     graph = GraphWriter(tmp_path / "g.omni", {type: {} for type in names})

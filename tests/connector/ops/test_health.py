@@ -30,6 +30,7 @@ def test_check_fails_where_the_next_commit_of_any_table_would_halt(tmp_path, kaf
     connector("check", settings={"on_oversized": "omit"})
 
 
+@pytest.mark.real_kafka
 def test_check_reads_a_first_snapshot_to_its_end_under_the_brokers_limit(tmp_path, kafka, name):
     write(tmp_path / "t.lance", {"id": [1, 2, 3], "text": ["a", "b", "x" * 2_000_000]})
     connector = Connector(

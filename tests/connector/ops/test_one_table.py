@@ -17,6 +17,7 @@ def connector(tmp_path, kafka, name):
     return connector
 
 
+@pytest.mark.real_kafka
 def test_the_others_go_on_while_status_and_metrics_name_the_table_and_a_bridge_gets_past(connector, tmp_path):
     bad, good = connector.source / "bad.lance", connector.source / "good.lance"
     write(bad, {"id": [2, 3, 4, 5, 6, 9, 9]})

@@ -7,12 +7,11 @@ from itertools import count
 import lance
 import pyarrow as pa
 import pytest
-from confluent_kafka import Producer
 
 from omnifeed.feed.sort import sorter
 from tests.support.cli import Connector
 from tests.support.graphs import Player
-from tests.support.kafka import admin, read_topic
+from tests.support.kafka import admin, producer, read_topic
 from tests.support.processes import wait_until
 from tests.support.topics import Published
 from tests.support.writer import GraphWriter
@@ -21,10 +20,10 @@ VIEWS = {"views": {"friends": {"path": ["Knows"]}}}
 
 
 def produce(brokers, topic, records):
-    producer = Producer({"bootstrap.servers": brokers, "partitioner": "murmur2_random"})
+    stranger = producer(brokers, {"partitioner": "murmur2_random"})
     for key, value in records:
-        producer.produce(topic, value, key)
-    assert producer.flush(60) == 0
+        stranger.produce(topic, value, key)
+    assert stranger.flush(60) == 0
 
 
 def damage(connector, topic, old, new):
@@ -90,6 +89,7 @@ def test_a_record_of_someone_elses_is_a_difference_and_is_removed(recorded, kafk
     assert read_topic(kafka.brokers, f"{name}.transaction")[-1].json()["event_count"] == 1
 
 
+@pytest.mark.real_kafka
 def test_a_topic_that_kafka_has_compacted_agrees(tmp_path, kafka, name):
     graph = GraphWriter(tmp_path / "g.omni", {"Person": {"age": pa.int64()}})
     graph.commit(append={"Person": [{"id": id, "age": 1} for id in "abc"]})
@@ -164,6 +164,7 @@ def test_a_topic_that_was_not_compared_is_no_success(recorded, kafka, name, monk
     assert "was not compared: a snapshot is unfinished" in result.messages
 
 
+@pytest.mark.real_kafka
 def test_a_deleted_topic_and_a_cleaned_up_version_are_named_with_the_way_on(recorded, kafka, name):
     cleanup, client = recorded("cleanup"), admin(kafka.brokers)
     connector = Connector(cleanup.folder / "early.omni", kafka.brokers, name)
@@ -183,6 +184,7 @@ def test_without_the_connectors_key_it_refuses_and_does_not_mend_a_sound_topic(t
     connector("verify", settings={"source.key": ["id"]})
 
 
+@pytest.mark.real_kafka
 def test_it_verifies_and_repairs_beside_a_running_connector_without_fencing_it(tmp_path, kafka, name):
     graph = GraphWriter(tmp_path / "g.omni", {"Person": {"name": pa.string()}, "Busy": {"n": pa.int64()}})
     graph.commit(append={"Person": [{"id": "a", "name": "Ada"}, {"id": "b", "name": "Bo"}]})

@@ -285,6 +285,7 @@ def test_a_detached_version_is_stood_in_for_only_by_one_that_keeps_its_rows(path
     assert stand_in.by_transaction(dataset, removed.version, 3, deleted.version) is None
 
 
+@pytest.mark.real_kafka
 def test_on_kafka_a_backlog_is_delivered_before_the_topic_is_compared(path, kafka, name):
     connector = Connector(path, kafka.brokers, name, KEY | {"kafka.partitions": 1})
     connector.once()
@@ -316,6 +317,7 @@ def test_repeated_rows_are_compared_too(path, settings):
     assert sorted(summary(connector.published.events()[before:]).split()) == ["c3", *["d1"] * copies]
 
 
+@pytest.mark.real_kafka
 def test_a_running_connector_goes_on_and_counts_it(path, kafka, name, tmp_path):
     connector = Connector(path.parent, kafka.brokers, name, KEY | {"kafka.partitions": 1})
     connector.once()

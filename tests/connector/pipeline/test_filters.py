@@ -60,6 +60,7 @@ def test_rows_enter_and_leave_on_every_source(source):  # noqa: F811
     assert [list(entry["changes"].get("Person", {}).values()) for entry in log] == [[], [0, 1, 1], [2, 0, 0]]
 
 
+@pytest.mark.real_kafka
 def test_verify_obeys_it_and_a_command_without_the_settings_does_not_lift_it(source, connector):  # noqa: F811
     old = where("age >= 2", "Person")
     connector.once(settings=old)

@@ -43,6 +43,7 @@ def graph(tmp_path):
     return graph
 
 
+@pytest.mark.real_kafka
 def test_a_cleanup_between_runs_stops_and_resnapshot_deletes_what_vanished(recorded, kafka, name):
     cleanup = recorded("cleanup")
     connector = Connector(cleanup.graph, kafka.brokers, name)

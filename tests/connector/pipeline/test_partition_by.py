@@ -261,6 +261,7 @@ def test_a_column_that_comes_later_and_a_topic_that_is_still_empty(tmp_path):
     ]
 
 
+@pytest.mark.real_kafka
 def test_another_rule_needs_a_new_topic_and_verify_checks_the_partitions(path, kafka, name):
     connector, topic = Connector(path, kafka.brokers, name, {"source.key": ["id"]}), f"{name}.table.t"
     reset, rule = ("reset", "--to", "snapshot", "--yes"), by(t=["tag"])

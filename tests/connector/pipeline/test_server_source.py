@@ -51,6 +51,7 @@ def summary(events):
     return [(event["op"], (event["after"] or event["before"])["id"]) for event in events]
 
 
+@pytest.mark.real_kafka
 def test_the_topics_equal_those_of_the_file_route(recorded, kafka, name, tmp_path):
     basics, tls = recorded("basics"), certificate(tmp_path)
     files = Connector(basics.graph, kafka.brokers, f"{name}f", FROM_START)
@@ -271,6 +272,7 @@ def test_a_snapshot_without_the_export_permission_says_so(kafka, name):
         assert "`read` permission" in connector.once(settings={"source.token": "wrong"}, status=3).messages
 
 
+@pytest.mark.real_kafka
 def test_a_running_connector_follows_the_real_server_through_a_schema_change_and_a_cleanup(
     kafka, name, tmp_path
 ):

@@ -32,6 +32,8 @@ from tests.support.tables import write
 from tests.support.topics import Published
 from tests.support.writer import GraphWriter
 
+pytestmark = pytest.mark.real_kafka
+
 SHARDED = {"snapshot.shards": 3, "kafka.max_transaction_events": 10}
 
 

@@ -182,6 +182,7 @@ def test_kafka_keeps_every_record_and_no_command_counts_a_row_twice(path, kafka,
         assert "PRIMARY KEY" not in connector("ddl", "--for", "flink").stdout
 
 
+@pytest.mark.real_kafka
 def test_a_topic_that_had_a_key_must_stop_compacting(path, kafka, name):
     write(path, {"id": [1]})
     connector = Connector(path, kafka.brokers, name, {"source.key": ["id"]})
