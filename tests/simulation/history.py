@@ -1,0 +1,141 @@
+"""Seeded histories of a folder of real Lance tables, which can be played to a connector again and again.
+
+Writing a history costs more than publishing it, so it is written once. Each *act* is a copy of the folder after some
+commits. Lance names its files at random and stamps its own time, so a seed fixes the rows and not the bytes.
+"""
+
+import random
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from itertools import count
+from pathlib import Path
+
+import lance
+import pyarrow as pa
+
+from tests.support.tables import merge, write
+
+WRITES = ("insert", "upsert", "update", "delete", "compact")
+SECRET = "secret-"
+LONG = "x" * 6000
+_SCHEMA = pa.schema({"id": pa.int64(), "tag": pa.string(), "n": pa.int64(), "secret": pa.string()})
+
+
+class Table:
+    """Each public method is an operation. `versions` has the rows of each version as pylance read them."""
+
+    def __init__(self, path: Path, rng: random.Random) -> None:
+        self._path, self._rng = path, rng
+        self._ids, self._numbers = count(), count()
+        self.versions: dict[int, list[dict]] = {}
+        write(path, self._rows([next(self._ids) for _ in range(6)], _SCHEMA), max_rows_per_file=4)
+        self._note_versions()
+
+    def play(self, operation: str) -> None:
+        if len(self.versions[max(self.versions)]) < 4:
+            self.insert()
+        getattr(self, operation)()
+        self._note_versions()
+
+    def insert(self):
+        write(self._path, self._rows([next(self._ids) for _ in range(self._rng.randint(3, 5))]))
+
+    def upsert(self):
+        merge(self._path, self._rows([*self._some_ids(), next(self._ids)]))
+
+    def update(self):
+        self._dataset.update({"tag": f"'{self._rng.choice('abc')}'"}, self._some())
+
+    def delete(self):
+        self._dataset.delete(self._some())
+
+    def compact(self):
+        self._dataset.optimize.compact_files(num_threads=1)
+
+    def repeat_rows(self):
+        write(self._path, self._dataset.to_table(filter=self._some()))
+
+    def insert_null_key(self):
+        write(self._path, self._rows([None]))
+
+    def oversize(self):
+        merge(self._path, self._rows(self._some_ids(), secret=LONG))
+
+    def clean_up(self):
+        """Removes versions that no connector has seen, and the one that it stands at."""
+        for operation in ("upsert", "delete"):
+            self.play(operation)
+        self._dataset.cleanup_old_versions(timedelta(0), retain_versions=1, delete_unverified=True)
+
+    def add_null_column(self):
+        self._dataset.add_columns(pa.field(f"c{next(self._numbers)}", pa.int64()))
+
+    def add_computed_column(self):
+        self._dataset.add_columns({f"c{next(self._numbers)}": "n + 1"})
+
+    def rename_column(self):
+        """The new name starts with the old one, by which `oracle.canonical` knows the column."""
+        name = self._added_column()
+        self._dataset.alter_columns({"path": name, "name": f"{name}_renamed"})
+
+    def drop_column(self):
+        name = self._added_column()
+        self._dataset.drop_columns([name])
+
+    @property
+    def _dataset(self):
+        return lance.dataset(self._path)
+
+    def _note_versions(self):
+        dataset = self._dataset
+        for version in range(len(self.versions) + 1, dataset.version + 1):
+            self.versions[version] = dataset.checkout_version(version).to_table().to_pylist()
+
+    def _added_column(self):
+        if self._dataset.schema.names == _SCHEMA.names:
+            self.add_computed_column()
+        return self._rng.choice(self._dataset.schema.names[len(_SCHEMA) :])
+
+    def _rows(self, ids, schema=None, **fixed):
+        """`n` is new in each row, so no write repeats an earlier row by chance."""
+        schema, rows = schema or self._dataset.schema, []
+        for id in ids:
+            n = next(self._numbers)
+            row = {"id": id, "tag": self._rng.choice("abc"), "secret": f"{SECRET}{n}", **fixed}
+            rows.append(dict.fromkeys(schema.names, n) | row)
+        return pa.Table.from_pylist(rows, schema)
+
+    def _some_ids(self):
+        ids = sorted({row["id"] for row in self.versions[max(self.versions)]} - {None})
+        return self._rng.sample(ids, min(len(ids), self._rng.randint(1, 3)))
+
+    def _some(self):
+        return f"id IN ({', '.join(map(str, self._some_ids()))})"
+
+
+class History:
+    """The first act has the tables to snapshot. Each later one deals every operation once, in a seeded order."""
+
+    def __init__(self, root: Path, seed: int, operations: Sequence[str], names="ab", acts: int = 3) -> None:
+        rng, written = random.Random(seed), root / "written"
+        self.folder = root / "db"
+        self.tables = {name: Table(written / f"{name}.lance", rng) for name in names}
+        self._acts = [shutil.copytree(written, root / "act-0")]
+        for act in range(1, acts):
+            for operation in rng.sample(operations, len(operations)):
+                self.tables[rng.choice(names)].play(operation)
+            self._acts.append(shutil.copytree(written, root / f"act-{act}"))
+
+    def __len__(self) -> int:
+        return len(self._acts)
+
+    @contextmanager
+    def act(self, number: int) -> Iterator[None]:
+        """Meanwhile, `folder` holds the tables as they were at the end of that act."""
+        self._acts[number].rename(self.folder)
+        try:
+            yield
+        finally:
+            self.folder.rename(self._acts[number])
