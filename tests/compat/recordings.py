@@ -4,20 +4,24 @@ import json
 import lzma
 import re
 import time
+from contextlib import ExitStack
 from functools import cache
-from pathlib import Path
 
 from confluent_kafka import KafkaException, Producer, TopicCollection
-from confluent_kafka.admin import NewTopic
+from confluent_kafka.admin import ConfigResource, ConfigSource, NewTopic
 
+from tests.compat.format_2 import ROOT, sealed
+from tests.compat.tables import FOLDER
 from tests.support.checkpoints import Checkpoints
 from tests.support.kafka import admin, read_topics
+from tests.support.registry import StandInRegistry
 
-FOLDER = Path(__file__).with_name("recordings")
+POSITIONS = FOLDER.with_name("positions")
 OWN_TOPICS = ("checkpoint", "control", "schema", "transaction")
+OPTIONAL_TOPICS = ("dead-letter", "shards")
 
 # What stands in a recording for the values that differ from run to run.
-NAME, CLOCK, VERSION = "CONNECTOR", 1_000_000_000_000, "VERSION"
+NAME, CLOCK, VERSION, SCRATCH = "CONNECTOR", 1_000_000_000_000, "VERSION", "/SCRATCH"
 
 
 @cache
@@ -30,28 +34,57 @@ def recordings():
 
 
 def recorded_checkpoints():
-    """Every distinct checkpoint that a release wrote, as the bytes of its Kafka record."""
-    texts = (text for recording in recordings().values() for text in recording["checkpoints"])
-    return [text.encode() for text in dict.fromkeys(texts)]
+    """Every distinct checkpoint of format 1, as the bytes of its Kafka record."""
+    stored = (each for recording in recordings().values() for each in recording["checkpoints"])
+    return [text.encode() for text in dict.fromkeys(each for each in stored if isinstance(each, str))]
+
+
+def checkpoints_of(recording):
+    """Each checkpoint as {key: text}, which is what a compacted topic keeps of it."""
+    latest, found = {}, []
+    for written in recording["checkpoints"]:
+        latest |= {ROOT: written} if isinstance(written, str) else written
+        found.append({key: text for key, text in latest.items() if text})
+    return found
 
 
 def is_compared(partition):
-    """The checkpoint and control topics may be written at other moments, and in other ways."""
-    return not partition.startswith(("checkpoint/", "control/"))
+    """The topics that only omnifeed reads may be written at other moments, and in other ways."""
+    return not partition.startswith(("checkpoint/", "control/", "shards/"))
 
 
 def now_ms():
     return time.time_ns() // 1_000_000
 
 
-class Topics:
+class Topics(ExitStack):
     """One connector's topics. Make it before the connector runs, since it tells clocks by their value.
 
-    A record is [key, value, headers] as text, and a partition is named as in `node.Person/0`.
+    A record is [key, value, headers] as text, and a partition is named as in `node.Person/0`. `scratch` is the
+    folder that holds the sources. Leaving the context stops the schema registry, if one was needed.
     """
 
-    def __init__(self, brokers, name):
+    def __init__(self, brokers, name, scratch=SCRATCH):
+        super().__init__()
         self.brokers, self.name, self._since = brokers, name, now_ms()
+        self._scratch, self._registry = str(scratch), None
+
+    def settings(self, scenario, step):
+        """All that a step's command needs, other than the source."""
+        settings = scenario.settings(step) | {"kafka.brokers": self.brokers, "name": self.name}
+        if settings.get("format", "").endswith("avro"):
+            settings["schema_registry.url"] = self._started_registry().url
+        return settings
+
+    def schemas(self):
+        """[subject, schema] in the order of their ids."""
+        if self._registry is None:
+            return []
+        subjects = {id: subject for subject, ids in self._registry.subjects.items() for id in ids}
+        return [
+            [text.replace(self.name, NAME) for text in (subjects[id], schema)]
+            for id, schema in self._registry.schemas.items()
+        ]
 
     def read(self):
         """{partition: [(timestamp, record)]} as a `read_committed` consumer sees them."""
@@ -59,16 +92,16 @@ class Topics:
         ids, until = self._ids(topics), now_ms()
 
         def clock(found):
-            return f'"ts_ms":{CLOCK}' if self._since <= int(found[1]) <= until else found[0]
+            return f'"{found[1]}":{CLOCK}' if self._since <= int(found[2]) <= until else found[0]
 
         def spell(data):
             if data is None:
                 return None
-            text = re.sub(r'"ts_ms":(\d+)', clock, data.decode())
+            text = re.sub(r'"(ts_ms|resumed_ms)":(\d+)', clock, data.decode(errors="surrogateescape"))
             text = re.sub(r'(?<="version":")[^"]+(?=","connector":"omnifeed")', VERSION, text)
             for placeholder, id in ids.items():
                 text = text.replace(id, placeholder)
-            return text.replace(self.name, NAME)
+            return text.replace(self._scratch, SCRATCH).replace(self.name, NAME)
 
         partitions = {}
         for topic, records in topics.items():
@@ -90,12 +123,28 @@ class Topics:
         stored = Checkpoints((key, value) for _, (key, value, _) in partitions["checkpoint/0"])
         return {"records": records, "checkpoint": stored.all[-1]}
 
+    def configs(self):
+        """{topic: the settings that it was made with}."""
+        client = admin(self.brokers)
+        names = [name for name in client.list_topics(timeout=60).topics if name.startswith(f"{self.name}.")]
+        found = client.describe_configs([ConfigResource("topic", name) for name in names])
+        return {
+            topic.name.removeprefix(f"{self.name}."): {
+                key: entry.value
+                for key, entry in answer.result().items()
+                if ConfigSource(entry.source) is ConfigSource.DYNAMIC_TOPIC_CONFIG
+            }
+            for topic, answer in found.items()
+        }
+
     def plant(self, recording, crash):
         """Makes the topics as the crash left them."""
-        counts = dict.fromkeys(crash["topics"], recording["partitions"]) | dict.fromkeys(OWN_TOPICS, 1)
+        counts = {
+            topic: 1 if topic in OPTIONAL_TOPICS else recording["partitions"] for topic in crash["topics"]
+        }
         new = [
-            NewTopic(f"{self.name}.{topic}", count, 1, config={"cleanup.policy": _policy(topic)})
-            for topic, count in counts.items()
+            NewTopic(f"{self.name}.{topic}", count, 1, config=_config(recording, topic))
+            for topic, count in (counts | dict.fromkeys(OWN_TOPICS, 1)).items()
         ]
         client = admin(self.brokers)
         for made in client.create_topics(new).values():
@@ -105,17 +154,26 @@ class Topics:
         def spell(text):
             for placeholder, id in ids.items():
                 text = text and text.replace(placeholder, id)
-            return text and text.replace(NAME, self.name)
+            return text and text.replace(NAME, self.name).replace(SCRATCH, self._scratch)
 
+        def data(text):
+            return text and spell(text).encode(errors="surrogateescape")
+
+        for subject, schema in crash.get("schemas", ()):
+            self._started_registry().answer(["subjects", spell(subject), "versions"], spell(schema))
         held = {partition: recording["records"][partition][:n] for partition, n in crash["held"].items()}
+        for partition, records in crash.get("of_shards", {}).items():
+            held[partition] = held.get(partition, []) + records
         held["control/0"] = crash["requests"]
-        held["checkpoint/0"] = [["checkpoint", recording["checkpoints"][crash["checkpoint"]], []]]
+        stored = checkpoints_of(recording)[crash["checkpoint"]]
+        stored = sealed({key: spell(text) for key, text in stored.items()})
+        held["checkpoint/0"] = [[key, text, []] for key, text in stored.items()]
         producer = self._producer()
         for partition, records in held.items():
             topic, number = partition.split("/")
             for key, value, headers in records:
                 where = {"partition": int(number), "headers": list(map(tuple, headers))}
-                producer.produce(f"{self.name}.{topic}", spell(value), spell(key), **where)
+                producer.produce(f"{self.name}.{topic}", data(value), data(key), **where)
         assert producer.flush(60) == 0
 
     def damage(self, keys):
@@ -125,6 +183,11 @@ class Topics:
             for topic, key in keys:
                 producer.produce(f"{self.name}.{topic}", None, key)
             assert producer.flush(60) == 0
+
+    def _started_registry(self):
+        if self._registry is None:
+            self._registry = self.enter_context(StandInRegistry())
+        return self._registry
 
     def _producer(self):
         def delivered(error, _):
@@ -155,5 +218,15 @@ class Topics:
                 time.sleep(0.02)
 
 
-def _policy(topic):
-    return "delete" if topic in ("schema", "transaction") else "compact"
+def planted(crash):
+    """How many records each partition has before the connector resumes."""
+    counts = dict(crash["held"])
+    for partition, records in crash.get("of_shards", {}).items():
+        counts[partition] = counts.get(partition, 0) + len(records)
+    return counts
+
+
+def _config(recording, topic):
+    if "configs" in recording:
+        return recording["configs"][topic]
+    return {"cleanup.policy": "delete" if topic in ("schema", "transaction") else "compact"}

@@ -7,14 +7,15 @@ import shutil
 import tarfile
 from collections.abc import Callable
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tests.compat.tables import FOLDER
 from tests.support.graphs import Player, Recording
 from tests.support.standin import StandIn
 from tests.support.standin_graphs import Script, recorded
 
-TABLES = Path(__file__).with_name("recordings") / "tables.tar.xz"
 RUN = ("run", "--once")
 
 
@@ -24,6 +25,8 @@ class Step:
 
     `damage` lists (topic, key) pairs for which another producer writes a tombstone before the command.
     After a `gap`, the source no longer gives the rows that it had at the step before.
+    With `follow_until`, the release runs as a service until that many transactions have ended. Its tables then take
+    turns as the clock has it, so only the crashes of such a scenario can be repeated.
     """
 
     source: Callable
@@ -31,17 +34,39 @@ class Step:
     settings: dict = field(default_factory=dict)
     damage: tuple[tuple[str, str], ...] = ()
     gap: bool = False
+    follow_until: int = 0
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """A situation is recorded once for each kind of source, and once more for each `feature`."""
+
     own_settings: dict
     steps: list[Step]
+    feature: str | None = None
+    since: str = "0.1.0"  # The first release that can run it.
+
+    @property
+    def is_ordered(self):
+        """Shards write to the same partitions at once."""
+        return "snapshot.shards" not in self.own_settings
+
+    @property
+    def is_repeatable(self):
+        return not any(step.follow_until for step in self.steps)
 
     def settings(self, step):
         # Small transactions leave many checkpoints, and a crash could leave any of them as the last.
         usual = {"kafka.partitions": 2, "kafka.max_transaction_events": 4, "metrics.listen": None}
         return usual | self.own_settings | step.settings
+
+    def subscriber_settings(self, step):
+        """Shaped like the settings file, as `subscribe` takes them."""
+        nested = {}
+        for key, value in deepcopy(self.settings(step)).items():
+            section, _, name = key.rpartition(".")
+            (nested.setdefault(section, {}) if section else nested)[name] = value
+        return nested
 
 
 def graph(name, version=None, copy="graph.omni"):
@@ -84,12 +109,12 @@ def scripted_server(commits):
     return source
 
 
-def tables(path):
-    """A table or folder in the archive that `record.py` wrote. Checkpoints hold its times and fingerprints."""
+def tables(path, archive_name="tables"):
+    """A table or folder in an archive that `tables.py` wrote. Checkpoints hold its times and fingerprints."""
 
     @contextmanager
     def source(folder):
-        with tarfile.open(TABLES) as archive:
+        with tarfile.open(FOLDER / f"{archive_name}.tar.xz") as archive:
             archive.extractall(folder, [m for m in archive if m.name.startswith(path)])
         # Each step finds its source where the last one did, as a connector would.
         place = folder.parent / "tables" / Path(path).name
@@ -100,6 +125,10 @@ def tables(path):
             shutil.rmtree(place)
 
     return source
+
+
+def two_moments(name, gap=False):
+    return [Step(tables(f"1/{name}", "tables-2")), Step(tables(f"2/{name}", "tables-2"), gap=gap)]
 
 
 def reset(to, *more):
@@ -174,4 +203,76 @@ SCENARIOS = {
         {"format": "upsert", "source.key": ["id"], "on_gap": "resnapshot", "select.exclude_types": ["audit"]},
         [Step(tables("1/shop")), Step(tables("2/shop"), gap=True)],
     ),
+    "keyless": Scenario(
+        {"source.key": "none"},
+        [
+            *two_moments("clicks.lance"),
+            Step(tables("2/clicks.lance", "tables-2"), RUN, {"select.where": {"clicks": "ms > 5"}}),
+        ],
+        "no key",
+        "0.2.0",
+    ),
+    "table-rules": Scenario(
+        {
+            "source.key": ["id"],
+            "select": {
+                "where": {"patients": "age > 31"},
+                "mask": ["patients.phone"],
+                "hash": ["patients.contact.email"],
+                "hash_key": "a long key",
+                "exclude_properties": ["patients.notes"],
+            },
+            "kafka.partition_by": {"patients": ["ward"]},
+        },
+        two_moments("patients.lance"),
+        "rules on a plain table",
+        "0.2.0",
+    ),
+    "dead-letters": Scenario(
+        {
+            "source.key": ["id"],
+            "on_bad_row": "dead_letter",
+            "kafka.topic_config": {"max.message.bytes": "8000"},
+        },
+        two_moments("letters.lance"),
+        "dead letters",
+        "0.2.0",
+    ),
+    "gap-diff": Scenario(
+        {"source.key": ["id"], "on_gap": "diff", "kafka.topic": "{name}.cdc.{type}"},
+        two_moments("stock.lance", gap=True),
+        "on_gap: diff",
+        "0.2.0",
+    ),
+    "shards": Scenario(
+        {"source.key": ["id"], "snapshot.shards": 2, "kafka.max_transaction_events": 15},
+        [Step(tables("1/readings.lance", "tables-2"))],
+        "shards",
+        "0.2.0",
+    ),
+    "folder-turns": Scenario(
+        {"source.key": ["id"], "format": "upsert"},
+        [Step(tables("1/queues", "tables-2"), follow_until=3)],
+        since="0.2.0",
+    ),
+    "graph-routing": Scenario(
+        {
+            "select": {
+                "types": ["Person", "WorksAt"],
+                "where": {"WorksAt": "role IS NOT NULL"},
+                "properties": ["Person.name"],
+            },
+            "kafka.partition_by": {"WorksAt": ["src"]},
+            "views": {"employment": {"path": ["WorksAt"]}},
+        },
+        [Step(graph("basics", 2)), Step(graph("basics", 10))],
+        since="0.2.0",
+    ),
+    # A key holds its schema's id, which a registry gives out in the same order in every run.
+    "avro": Scenario(
+        {"source.key": ["id"], "format": "upsert-avro"}, two_moments("patients.lance"), since="0.2.0"
+    ),
 }
+
+#: The scenarios that a subscriber follows too. It takes the source and the settings of each step.
+SUBSCRIBED = ("graph-views", "graph-gap", "server", "folder", "keyless", "table-rules", "gap-diff")

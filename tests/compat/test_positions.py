@@ -1,19 +1,22 @@
 """Every release must go on from the positions in `positions/`. Add to them; never rewrite them.
 
-A state file holds a position and a newline, so each is tried both ways.
+A state file of format 1 holds a position and a newline, so each single file is tried both ways.
 """
 
 import json
+import lzma
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 
 from omnifeed.connector import subscribe
 from omnifeed.connector.state.position import FORMAT_VERSION
-from tests.compat.scenarios import tables
+from tests.compat import subscriber
+from tests.compat.recordings import POSITIONS
+from tests.compat.scenarios import SCENARIOS, SUBSCRIBED, tables
 
-PATHS = sorted(Path(__file__).with_name("positions").glob("*.json"))
+PATHS = sorted(POSITIONS.glob("*.json"))
+RECORDED = sorted(POSITIONS.glob("*/*.json.xz"))
 
 
 def events(batches):
@@ -35,6 +38,24 @@ def test_a_stored_position_gives_what_it_gave_when_it_was_written(path, resume, 
     with nullcontext(recorded("basics").graph) if is_graph else tables(stored["source"])(tmp_path) as source:
         found = events(subscribe(source, follow=False, settings=stored["settings"], **given))
     assert found == stored["then"] != []
+
+
+@pytest.mark.parametrize(
+    "path", RECORDED, ids=lambda path: f"{path.parent.name}-{path.name.partition('.')[0]}"
+)
+def test_what_a_subscriber_left_at_a_crash_gives_what_it_gave_the_release(path, tmp_path_factory):
+    scenario, crashes = SCENARIOS[path.name.partition(".")[0]], json.loads(lzma.decompress(path.read_bytes()))
+    assert {crash["kind"] for crash in crashes if crash["then"]} == {"position", "state"}
+    for index, step in enumerate(scenario.steps):
+        scratch, settings = tmp_path_factory.mktemp("source"), scenario.subscriber_settings(step)
+        with step.source(scratch) as source:
+            for crash in (crash for crash in crashes if crash["step"] == index):
+                found = subscriber.resume(source, settings, crash["kind"], crash["text"], scratch)
+                assert found == crash["then"], (index, crash["moment"])
+
+
+def test_every_subscribed_scenario_is_recorded():
+    assert {path.name.partition(".")[0] for path in RECORDED} == set(SUBSCRIBED)
 
 
 def test_the_newest_format_has_been_recorded():

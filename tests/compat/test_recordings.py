@@ -1,74 +1,92 @@
 """Publishes what each release published, and resumes from its crashes as it did. See README.md."""
 
 import json
+from pathlib import Path
 
 import pytest
 
-from tests.compat.format_1 import FIELDS, fields_in_use, in_format_1, objects, situations
-from tests.compat.recordings import Topics, recorded_checkpoints, recordings
+from omnifeed.connector.state.checkpoint_records import CheckpointWriter, assemble
+from tests.compat import format_2
+from tests.compat.format_1 import FIELDS, fields_in_use, objects, situations
+from tests.compat.format_2 import joined, sealed, with_fields_of
+from tests.compat.recordings import Topics, checkpoints_of, planted, recorded_checkpoints, recordings
 from tests.compat.scenarios import RUN, SCENARIOS
-from tests.support.cli import Connector
+from tests.support.cli import omnifeed
 
-RUNS = [
-    pytest.param(SCENARIOS[key[1]], recording, id="-".join(key)) for key, recording in recordings().items()
-]
 CRASHES = [
-    pytest.param(*run.values, crash, id=f"{run.id}-{crash['checkpoint']}")
-    for run in RUNS
-    for crash in run.values[1]["crashes"]
+    pytest.param(SCENARIOS[scenario], recording, crash, id=f"{release}-{scenario}-{crash['checkpoint']}")
+    for (release, scenario), recording in recordings().items()
+    for crash in recording["crashes"]
 ]
 
 
 def assert_same_checkpoint(found, recorded):
-    """Every field of format 1 is as the release left it. Requests have random ids, so only their number counts."""
+    """Every field that the release stored is as it left it. Requests have random ids, so only their number counts."""
     found, recorded = (
         c | {"requests": len(c["requests"]), "format_version": None} for c in (found, recorded)
     )
-    assert in_format_1(found) == recorded
+    assert with_fields_of(recorded, found) == recorded
 
 
-def assert_same_outcome(found, recorded):
+def assert_same_outcome(found, recorded, is_ordered=True):
+    arranged = list if is_ordered else sorted
     assert found["records"].keys() == recorded["records"].keys()
     for partition, records in recorded["records"].items():
-        assert found["records"][partition] == records, partition
+        assert arranged(found["records"][partition]) == arranged(records), partition
     assert_same_checkpoint(found["checkpoint"], recorded["checkpoint"])
 
 
 @pytest.fixture
-def topics(kafka, name):
-    return Topics(kafka.brokers, name)
+def topics(kafka, name, tmp_path_factory):
+    with Topics(kafka.brokers, name, tmp_path_factory.getbasetemp()) as topics:
+        yield topics
 
 
 @pytest.fixture
 def run(topics, tmp_path_factory):
     def run(scenario, step, command):
         with step.source(tmp_path_factory.mktemp("source")) as uri:
-            Connector(uri, topics.brokers, topics.name, scenario.settings(step))(*command)
+            omnifeed(*command, settings=topics.settings(scenario, step) | {"source.uri": str(uri)})
 
     return run
 
 
-@pytest.mark.parametrize(("scenario", "recording"), RUNS)
-def test_a_scenario_publishes_what_the_release_did(topics, run, scenario, recording):
+@pytest.mark.parametrize("title", [title for title, scenario in SCENARIOS.items() if scenario.is_repeatable])
+def test_a_scenario_publishes_what_each_release_did(topics, run, title):
+    scenario = SCENARIOS[title]
     for step in scenario.steps:
         topics.damage(step.damage)
         run(scenario, step, step.command)
-    assert_same_outcome(topics.outcome(), recording)
+    found = topics.outcome()
+    for (_, recorded_title), recording in recordings().items():
+        if recorded_title == title:
+            assert_same_outcome(found, recording, scenario.is_ordered)
 
 
 @pytest.mark.parametrize(("scenario", "recording", "crash"), CRASHES)
 def test_a_crash_of_the_release_is_resumed_as_the_release_did(topics, run, scenario, recording, crash):
     topics.plant(recording, crash)
     run(scenario, scenario.steps[crash["step"]], RUN)
-    assert_same_outcome(topics.outcome(skip=crash["held"]), crash["resumed"])
+    assert_same_outcome(topics.outcome(skip=planted(crash)), crash["resumed"], scenario.is_ordered)
 
 
-def resumed_in_format_1():
-    """The checkpoints that the test above resumes from."""
+@pytest.mark.parametrize("key", [key for key in recordings() if key[0] != "0.1.0"], ids="-".join)
+def test_every_recorded_checkpoint_is_read_and_written_without_loss(key):
+    """Format 1 is laid out otherwise, so tests/connector/state/test_codec.py has those of 0.1.0."""
+    for stored in checkpoints_of(recordings()[key]):
+        *parts, (_, root) = ((key.encode(), text.encode()) for key, text in sealed(stored).items())
+        written = CheckpointWriter({}).records(assemble(root, dict(parts)))
+        assert_same_checkpoint(joined({key.decode(): value for key, value in written}), joined(stored))
+
+
+def resumed_in_format(version):
+    """The checkpoints that the crashes resume from."""
     stored = (
-        json.loads(r["checkpoints"][c["checkpoint"]]) for r in recordings().values() for c in r["crashes"]
+        joined(checkpoints_of(r)[crash["checkpoint"]])
+        for r in recordings().values()
+        for crash in r["crashes"]
     )
-    return [checkpoint for checkpoint in stored if checkpoint["format_version"] == 1]
+    return [checkpoint for checkpoint in stored if checkpoint["format_version"] == version]
 
 
 def test_every_scenario_is_recorded():
@@ -82,12 +100,29 @@ def test_the_list_of_format_1_has_exactly_the_stored_fields():
 
 
 def test_every_field_of_format_1_is_away_from_its_default_at_some_crash():
-    in_use = set().union(*map(fields_in_use, resumed_in_format_1()))
+    in_use = set().union(*map(fields_in_use, resumed_in_format(1)))
     assert in_use == {f"{name}.{field}" for name, fields in FIELDS.items() for field in fields}
 
 
-def test_the_crashes_cover_every_phase_source_and_format():
-    checkpoints = resumed_in_format_1()
+def test_every_field_of_format_2_is_in_use_at_some_crash():
+    made_up = json.loads(Path(__file__).with_name("format_2.json").read_text())["checkpoint"]
+    every = format_2.fields_in_use(joined({key: json.dumps(value) for key, value in made_up.items()}))
+    in_use = set().union(*map(format_2.fields_in_use, resumed_in_format(2)))
+    assert every - in_use == set()
+
+
+def test_the_crashes_cover_what_format_2_added():
+    assert set().union(*map(format_2.situations, resumed_in_format(2))) >= {
+        *("several open transactions", "diffing after a gap", "part of a snapshot in storage order"),
+        *("shards at work", "shards to be fenced", "after the shards"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("version", "situations"), [(1, situations), (2, format_2.situations)], ids=["1", "2"]
+)
+def test_the_crashes_cover_every_phase_source_and_format(version, situations):
+    checkpoints = resumed_in_format(version)
     assert set().union(*map(situations, checkpoints)) >= {
         *("live", "snapshot", "reconcile", "repair", "stale"),
         *(
@@ -106,7 +141,7 @@ def test_the_crashes_cover_every_phase_source_and_format():
         *("before a bridge", "inside a bridge", "after a reset to a snapshot", "after a reset to a commit"),
         "inside a commit that is published again",
     }
-    assert {c["format"] for c in checkpoints} == {"debezium", "debezium-schema", "upsert", "omnigraph"}
+    assert {c["format"] for c in checkpoints} >= {"debezium", "debezium-schema", "upsert", "omnigraph"}
     for source in [("graph", "files"), ("graph", "server"), ("table", "files"), ("folder", "files")]:
         own = [situations(c) for c in checkpoints if (c["source"]["kind"], c["route"]) == source]
         assert set().union(*own) >= {"live", "snapshot", "reconcile", "inside a commit"}, source
