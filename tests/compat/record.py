@@ -19,11 +19,13 @@ from tests.compat.recordings import (
     NAME,
     OPTIONAL_TOPICS,
     POSITIONS,
+    SCRATCH,
     Topics,
     checkpoints_of,
     is_compared,
     now_ms,
     planted,
+    relocated,
 )
 from tests.compat.scenarios import RUN, SCENARIOS, SUBSCRIBED
 from tests.compat.tables import write_missing_archives
@@ -83,7 +85,8 @@ class Recorder:
                     "scratch": scratch,
                 }
                 answer = subprocess.check_output(command, input=json.dumps(request), text=True, timeout=300)
-            found += [{"step": index, **each} for each in json.loads(answer)]
+            for each in json.loads(answer):
+                found.append(each | {"step": index, "text": relocated(each["text"], self._scratch, SCRATCH)})
         return found
 
     def note(self, scenario, recording):

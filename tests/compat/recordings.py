@@ -4,6 +4,8 @@ import json
 import lzma
 import re
 import time
+import zlib
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from contextlib import ExitStack
 from functools import cache
 
@@ -46,6 +48,17 @@ def checkpoints_of(recording):
         latest |= {ROOT: written} if isinstance(written, str) else written
         found.append({key: text for key, text in latest.items() if text})
     return found
+
+
+def relocated(position, old, new):
+    """A position or state file whose source lies in another folder. Nothing else in it changes."""
+
+    def repacked(found):
+        lines = zlib.decompress(urlsafe_b64decode(found[1])).replace(str(old).encode(), str(new).encode())
+        body = urlsafe_b64encode(zlib.compress(lines))
+        return f"{zlib.crc32(body):08x}:{body.decode()}"
+
+    return re.sub(r"[0-9a-f]{8}:([\w=-]+)", repacked, position)
 
 
 def is_compared(partition):

@@ -16,6 +16,7 @@ from confluent_kafka.admin import NewTopic
 
 from omnifeed.connector.state.checkpoint_records import CheckpointWriter, assemble
 from omnifeed.connector.state.codec import FORMAT_VERSION, decode_shard_progress, encode_shard_progress
+from tests.compat.format_2 import with_fields_of
 from tests.support.checkpoints import Checkpoints
 from tests.support.cli import Connector, omnifeed
 from tests.support.kafka import admin
@@ -95,12 +96,38 @@ def test_a_checkpoint_from_a_newer_release_is_refused_and_kept(recorded, kafka, 
     assert [c["format_version"] for c in Published(connector).values("checkpoint")] == [FORMAT_VERSION + 1]
 
 
-def test_every_field_of_format_2_is_read_and_written_under_its_stored_name():
-    """In `format_2.json`, no field has its default value."""
-    stored = json.loads(FOLDER.with_name("format_2.json").read_text())
-    *parts, (_, root) = ((key.encode(), value.encode()) for key, value in records_of(stored["checkpoint"]))
+def merged(stored, added):
+    """`added` is laid over objects, and over each object of a list."""
+    if isinstance(stored, list) and isinstance(added, dict):
+        return [merged(item, added) for item in stored]
+    if not isinstance(stored, dict):
+        return added
+    return stored | {key: merged(stored.get(key), value) for key, value in added.items()}
+
+
+def made_up(version):
+    """A checkpoint's records in which no field has its default value. Each later format's file has what it adds."""
+    records = json.loads(FOLDER.with_name("format_2.json").read_text())["checkpoint"]
+    for later in range(3, version + 1):
+        records = merged(records, json.loads(FOLDER.with_name(f"format_{later}.json").read_text()))
+    return {key: value | {"format_version": version} for key, value in records.items()}
+
+
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_every_field_is_read_and_written_under_its_stored_name(version):
+    stored = made_up(version)
+    *parts, (_, root) = ((key.encode(), value.encode()) for key, value in records_of(stored))
     written = CheckpointWriter({}).records(assemble(root, dict(parts)))
     found = {key.decode(): json.loads(value) for key, value in written}
-    assert found == stored["checkpoint"] | {"checkpoint": json.loads(root) | {"checksum": ANY}}
-    progress = decode_shard_progress(json.dumps(stored["shard"]).encode(), "g")
-    assert json.loads(encode_shard_progress("g", progress)) == stored["shard"]
+    wanted = {key: value | {"format_version": FORMAT_VERSION} for key, value in stored.items()}
+    wanted["checkpoint"]["checksum"] = ANY
+    assert found.keys() == wanted.keys()
+    if version < FORMAT_VERSION:
+        found = with_fields_of(wanted, found)
+    assert found == wanted, f"A new field needs a value in format_{FORMAT_VERSION}.json."
+
+
+def test_every_field_of_a_shards_progress_is_read_and_written_under_its_stored_name():
+    stored = json.loads(FOLDER.with_name("format_2.json").read_text())["shard"]
+    progress = decode_shard_progress(json.dumps(stored).encode(), "g")
+    assert json.loads(encode_shard_progress("g", progress)) == stored | {"format_version": FORMAT_VERSION}

@@ -12,7 +12,7 @@ import pytest
 from omnifeed.connector import subscribe
 from omnifeed.connector.state.position import FORMAT_VERSION
 from tests.compat import subscriber
-from tests.compat.recordings import POSITIONS
+from tests.compat.recordings import POSITIONS, SCRATCH, relocated
 from tests.compat.scenarios import SCENARIOS, SUBSCRIBED, tables
 
 PATHS = sorted(POSITIONS.glob("*.json"))
@@ -50,7 +50,8 @@ def test_what_a_subscriber_left_at_a_crash_gives_what_it_gave_the_release(path, 
         scratch, settings = tmp_path_factory.mktemp("source"), scenario.subscriber_settings(step)
         with step.source(scratch) as source:
             for crash in (crash for crash in crashes if crash["step"] == index):
-                found = subscriber.resume(source, settings, crash["kind"], crash["text"], scratch)
+                text = relocated(crash["text"], SCRATCH, scratch.parent)
+                found = subscriber.resume(source, settings, crash["kind"], text, scratch)
                 assert found == crash["then"], (index, crash["moment"])
 
 

@@ -22,7 +22,7 @@ class Checkpoints:
                 "lines": self._named("position:"),
                 "streams": self._named("stream:"),
             }
-        if whole["format_version"] >= 2:
+        if "open" not in whole:  # After format 1, each line has its own.
             opened = [line["open"] | {"line": name} for name, line in whole["lines"].items() if line["open"]]
             lines = {
                 name: {k: v for k, v in line.items() if k != "open"} for name, line in whole["lines"].items()
