@@ -1,6 +1,7 @@
 """What a subscriber is given."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +12,7 @@ from ...feed.emit import Emit
 from ...store.model import ROW_HASH, Commit, Kind, Type
 from ..sinks.subscriber import Delivery
 from ..state.position import Heading, encode_position
+from .blobs import with_lance_blobs
 
 
 class Batch:
@@ -31,7 +33,8 @@ class Batch:
         heading = delivery.heading
         self.type, self.kind, self.commit = heading.type, heading.kind, heading.commit
         self.truncate, self.ends_commit = delivery.truncate, bool(delivery.ends_commit)
-        self._rows, self._position, self._ack = delivery.rows or _no_rows(heading), delivery.position, ack
+        self._rows = _as_given(delivery.rows) if delivery.rows else _no_rows(heading)
+        self._position, self._ack = delivery.position, ack
 
     @cached_property
     def upserts(self) -> pa.Table:
@@ -66,6 +69,11 @@ class Batch:
             f"Batch(type={self.type!r}, commit={self.commit.id!r}, upserts={upserts}, "
             f"deletes={len(self._rows) - upserts}, truncate={self.truncate}, ends_commit={self.ends_commit})"
         )
+
+
+def _as_given(rows: Emit) -> Emit:
+    before, after = (None if side is None else with_lance_blobs(side) for side in (rows.before, rows.after))
+    return replace(rows, before=before, after=after)
 
 
 def _where(table: pa.Table, chosen: NDArray[np.bool_]) -> pa.Table:
