@@ -11,6 +11,7 @@ from benchmarks.cases.growth import (
     many_columns,
     storage_order,
 )
+from benchmarks.cases.linear import allow_list, subscribe_many_tables
 from benchmarks.cases.memory import blobs_memory, rows_memory, vectors_memory
 from benchmarks.cases.plain import plain_delete
 from benchmarks.cases.ray import ray
@@ -32,7 +33,9 @@ def _named(*cases):
 
 # The sections of docs/performance.md.
 SECTIONS = {
-    "subscribe": _named(subscribe_bulk, subscribe_latency, subscribe_memory, subscribe_vectors_memory),
+    "subscribe": _named(
+        subscribe_bulk, subscribe_latency, subscribe_memory, subscribe_vectors_memory, subscribe_many_tables
+    ),
     "avro": _named(avro_vectors, avro_narrow),
     "graphs": _named(
         *(one_row, scale, history, stdout, vectors, catch_up, s3, s3_requests, log_start, wide, views),
@@ -40,7 +43,7 @@ SECTIONS = {
     ),
     "tables": _named(
         *(plain_delete, filtered, many_columns, turns, many_tables, many_tables_s3, many_wide_tables),
-        *(storage_order, appends, long_values_memory, dropped_column_memory),
+        *(storage_order, appends, long_values_memory, dropped_column_memory, allow_list),
     ),
     "workers": _named(workers, shards, ray),
 }

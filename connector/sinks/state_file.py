@@ -10,11 +10,19 @@ from pathlib import Path
 from typing import IO
 
 from ...store.errors import Halt, Reason, UsageError
-from ..state.position import Position, decode_position, encode_position
+from ..state.position import Position, decode_position, encode_amendment, encode_position
+
+# From this many tables on, writing the whole position for each batch would cost more than reading the batch.
+_MANY_PARTITIONS = 16
+_ROOM_PER_PARTITION = 1000  # In bytes, about one amendment.
 
 
 class StateFile:
-    """Each write replaces the file, so the lock is on a second one beside it. The system frees it if the process dies."""
+    """A write may replace the file, so the lock is on a second one beside it. The system frees it if the process dies.
+
+    With many tables, a write appends only what changed. The file is replaced after about as many amendments as there
+    are tables, so the cost of a write does not depend on the number of tables.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         """Takes the lock and reads the file. A file that is refused is left as it is."""
@@ -24,6 +32,9 @@ class StateFile:
         self.origin = f"The state file {self._path}"
         self._mutex = threading.RLock()
         self._lock: IO[bytes] | None = None
+        # What was appended to `_text`, and how much more may be. A file that another process wrote is never appended to.
+        self._amendments: list[str] = []
+        self._size = self._room = 0
         try:
             if self._path.is_dir():
                 raise UsageError(f"{self._path} is a folder. Name a file to keep the state in.")
@@ -41,11 +52,10 @@ class StateFile:
 
     def store(self, position: Position) -> None:
         """Returns once the position is on the disk. A crash before that leaves the last one whole."""
-        text = encode_position(position) + "\n"
         try:
             with self._mutex, self._locked():
-                if text != self._text:
-                    self._replace(text)
+                if not self._amend(position):
+                    self._replace(position)
                 self.position = position
         except OSError as error:
             raise Halt(
@@ -67,7 +77,7 @@ class StateFile:
             yield
             return
         with self._take_lock():
-            if self._read() != self._text:
+            if (self._read() or "") != "".join([self._text or "", *self._amendments]):
                 raise UsageError(
                     f"{self.origin} has been changed since this subscription was closed. "
                     "Acknowledge batches inside the `with` block."
@@ -94,13 +104,40 @@ class StateFile:
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         return data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
 
-    def _replace(self, text: str) -> None:
+    def _amend(self, position: Position) -> bool:
+        """Appends what changed. False if the file is to be replaced instead."""
+        if self.position is None or len(position.checkpoint.offsets) < _MANY_PARTITIONS:
+            return False
+        if position == self.position:
+            return True
+        text = encode_amendment(self.position, position) + "\n"
+        if len(text) > self._room or not self._is_as_written():
+            return False
+        with open(self._path, "ab") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        self._amendments.append(text)
+        self._size += len(text)
+        self._room -= len(text)
+        return True
+
+    def _is_as_written(self) -> bool:
+        """False if the file was deleted, or if a write that failed left a part behind."""
+        return self._path.exists() and self._path.stat().st_size == self._size
+
+    def _replace(self, position: Position) -> None:
+        text = encode_position(position) + "\n"
+        if text == self._text and not self._amendments:
+            return
         with open(f"{self._path}.new", "wb") as new:
             new.write(text.encode())
             new.flush()
             os.fsync(new.fileno())
         os.replace(new.name, self._path)
-        self._text = text
+        self._text, self._amendments = text, []
+        self._size = len(text)
+        self._room = len(text) + _ROOM_PER_PARTITION * len(position.checkpoint.offsets)
         folder = os.open(self._path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)  # Without this, a power cut could undo the rename.

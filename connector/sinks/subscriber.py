@@ -5,15 +5,15 @@ The consumer's rows cannot be read back, so they are never reconciled. They are 
 
 import logging
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-import orjson
-
 from ...feed.emit import Emit
+from ..formats.dead_letters import for_log
 from ..settings.model import Settings
 from ..state.checkpoint import Checkpoint, Phase
 from ..state.phases import PENDING
-from ..state.position import Heading, Position, held_streams
+from ..state.position import Heading, HeldStreams, Name, Position
 from ..telemetry.metrics import Metrics, Tally
 from .sink import Batch, DeadLetter, Sink, Step, Truncate
 
@@ -45,7 +45,9 @@ class SubscriberSink(Sink):
         self._truncations = {heading.name: heading for heading in position.truncations} if position else {}
         self._queue: deque[Delivery] = deque()
         self._unended: dict[str, Heading] = {}  # By partition, the last batch of a commit that has not ended.
+        self._held = HeldStreams()
         if position:
+            self._held.move_to(position.checkpoint)
             self._resume(position.checkpoint)
 
     def write(self, step: Step) -> None:
@@ -53,9 +55,10 @@ class SubscriberSink(Sink):
         batches = [record for record in step.records if isinstance(record, Batch) and len(record.rows)]
         assert len(batches) <= 1, "A step has one checkpoint, so no position lies between two of its batches."
         for letter in (record for record in step.records if isinstance(record, DeadLetter)):
-            log.warning("Dead letter: %s", orjson.dumps(letter.value).decode())
+            log.warning("Dead letter: %s", for_log(letter.value, letter.source))
+        lost = self._held.move_to(checkpoint)
         if self.truncates:
-            self._note_truncations(step)
+            self._note_truncations(step, lost)
         for batch in batches:
             self._queue_rows(batch, checkpoint, tally)
         self._queue_truncations(checkpoint)
@@ -88,13 +91,12 @@ class SubscriberSink(Sink):
         self._queue_truncations(checkpoint)
         self._end_commits(checkpoint)
 
-    def _note_truncations(self, step: Step) -> None:
-        """The pipeline says which streams start again. The checkpoints show which names have gone."""
-        before, after = self.committed, step.checkpoint
-        held = held_streams(after)
-        for name, id in held_streams(before).items() if before else ():
+    def _note_truncations(self, step: Step, lost: Mapping[Name, str]) -> None:
+        """The pipeline says which streams start again. `lost` has the names that their streams gave up in this step."""
+        before, after, held = self.committed, step.checkpoint, self._held.ids
+        for name, id in lost.items():
             # An id that is gone while its name stays is the same stream, reached by another route.
-            if before and held.get(name) != id and (id in after.streams or name not in held):
+            if before and (id in after.streams or name not in held):
                 stream = before.streams[id]
                 offset = after.offsets.get(stream.partition) or before.offsets[stream.partition]
                 self._truncations[name] = Heading.of(stream, offset.open_commit or offset.commit)
@@ -113,7 +115,7 @@ class SubscriberSink(Sink):
 
     def _queue_truncations(self, checkpoint: Checkpoint) -> None:
         """A truncation waits for its stream's first rows, and goes alone if none are coming."""
-        held = held_streams(checkpoint) if self._truncations else {}
+        held = self._held.ids
         for name, heading in list(self._truncations.items()):
             if name not in held or checkpoint.streams[held[name]].phase is Phase.LIVE:
                 self._append(heading, None, checkpoint)

@@ -3,12 +3,18 @@
 Format 1 is `omnifeed:1:<checksum>:<body>`, and every later release must read it. The checksum is the CRC-32 of the
 body, in hex. The body is URL-safe Base64 of two lines of JSON, compressed with zlib: the truncations that the consumer
 has yet to apply, and the checkpoint, which has a format version of its own.
+
+A state file of many tables may follow that with amendments, each `+<checksum>:<body>;`. Such a body has a first line
+with the partitions and streams that are gone, and its checkpoint holds only those that changed.
 """
 
 import re
 import zlib
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import compress
+from operator import is_not
 from typing import Any, Self
 
 import orjson
@@ -18,6 +24,7 @@ from ...store.model import Commit, Kind
 from ..catalog.columns import published
 from .checkpoint import Checkpoint, Stream
 from .codec import NewerCheckpoint, decode_checkpoint, encode_checkpoint
+from .frozen import replace
 
 FORMAT_VERSION = 1
 PREFIX = "omnifeed:"
@@ -58,13 +65,63 @@ class Position:
 
 def held_streams(checkpoint: Checkpoint) -> dict[Name, str]:
     """The ids of the streams whose rows a consumer holds at this checkpoint."""
-    return {(s.kind, s.name): id for id, s in checkpoint.streams.items() if s.selected and not s.dropped}
+    return {name: id for id, stream in checkpoint.streams.items() if (name := _held_name(stream))}
+
+
+class HeldStreams:
+    """`held_streams` of one checkpoint after another. It looks only at the streams that differ between them."""
+
+    def __init__(self) -> None:
+        self.ids: dict[Name, str] = {}
+        self._streams: Mapping[str, Stream] = {}
+
+    def move_to(self, checkpoint: Checkpoint) -> Mapping[Name, str]:
+        """Returns the names that are gone or belong to another stream, each with the id that it had."""
+        before, after = self._streams, checkpoint.streams
+        changed, gone = _differences(before, after)
+        self._streams = after
+        moved = [id for id in (*changed, *gone) if _held_name(before.get(id)) != _held_name(after.get(id))]
+        added = {name: id for id in moved if (name := _held_name(after.get(id)))}
+        if not any(_held_name(before.get(id)) for id in moved) and self.ids.keys().isdisjoint(added):
+            self.ids |= added
+            return {}
+        former, self.ids = self.ids, held_streams(checkpoint)
+        return {name: id for name, id in former.items() if self.ids.get(name) != id}
+
+
+def _held_name(stream: Stream | None) -> Name | None:
+    return (stream.kind, stream.name) if stream and stream.selected and not stream.dropped else None
+
+
+def _differences(before: Mapping[str, object], after: Mapping[str, object]) -> tuple[list[str], list[str]]:
+    """The keys that are new or changed, and those that are gone.
+
+    The values are frozen, so the same object is the same value. This runs for each batch, so no line of Python may
+    run for each table.
+    """
+    if before is after:
+        return [], []
+    changed = list(compress(after, map(is_not, after.values(), map(before.get, after))))
+    added = sum(key not in before for key in changed)
+    return changed, sorted(before.keys() - after.keys()) if len(before) + added > len(after) else []
 
 
 def encode_position(position: Position) -> str:
-    lines = orjson.dumps(list(map(_stored, position.truncations))), encode_checkpoint(position.checkpoint)
-    body = urlsafe_b64encode(zlib.compress(b"\n".join(lines))).decode()
-    return f"{PREFIX}{FORMAT_VERSION}:{_checksum(body)}:{body}"
+    return f"{PREFIX}{FORMAT_VERSION}:{_packed(_lines(position))}"
+
+
+def encode_amendment(before: Position, after: Position) -> str:
+    """What to append to the text of `before` so that it stands for `after`."""
+    was, now = before.checkpoint, after.checkpoint
+    partitions, gone_partitions = _differences(was.offsets, now.offsets)
+    streams, gone_streams = _differences(was.streams, now.streams)
+    changed = replace(
+        now,
+        offsets={name: now.offsets[name] for name in partitions},
+        streams={id: now.streams[id] for id in streams},
+    )
+    gone = orjson.dumps({"partitions": gone_partitions, "streams": gone_streams})
+    return f"+{_packed([gone, *_lines(Position(changed, after.truncations))])};"
 
 
 def decode_position(text: str, origin: str) -> Position:
@@ -75,16 +132,57 @@ def decode_position(text: str, origin: str) -> Position:
         raise _damaged(origin, "it is not one that omnifeed wrote" if text else "it is empty")
     if int(envelope[1]) > FORMAT_VERSION:
         raise _newer(origin)
-    checksum, _, body = envelope[2].partition(":")
-    if checksum != _checksum(body):
-        raise _damaged(origin, "it was cut short or changed")
+    whole, *amendments = (
+        envelope[2].rstrip("\0").split("+")
+    )  # A power cut can leave zeros for the last write.
+    if amendments and ";" not in amendments[-1]:
+        amendments.pop()  # A crash cut it short, so its `ack` never returned.
+    first, *later = (_checked(part, origin) for part in (whole, *(a.removesuffix(";") for a in amendments)))
     try:
-        truncations, checkpoint = zlib.decompress(urlsafe_b64decode(body)).split(b"\n", 1)
-        return Position(decode_checkpoint(checkpoint), tuple(map(_heading, orjson.loads(truncations))))
+        return _amended(_position(_unpacked(first)), map(_unpacked, later))
     except NewerCheckpoint as error:
         raise _newer(origin) from error
     except (Halt, KeyError, TypeError, ValueError, zlib.error) as error:
         raise _damaged(origin, "it holds no checkpoint") from error
+
+
+def _lines(position: Position) -> list[bytes]:
+    return [orjson.dumps(list(map(_stored, position.truncations))), encode_checkpoint(position.checkpoint)]
+
+
+def _position(lines: bytes) -> Position:
+    truncations, checkpoint = lines.split(b"\n", 1)
+    return Position(decode_checkpoint(checkpoint), tuple(map(_heading, orjson.loads(truncations))))
+
+
+def _amended(position: Position, amendments: Iterable[bytes]) -> Position:
+    offsets, streams = dict(position.checkpoint.offsets), dict(position.checkpoint.streams)
+    for amendment in amendments:
+        first_line, rest = amendment.split(b"\n", 1)
+        gone, position = orjson.loads(first_line), _position(rest)
+        for name in gone["partitions"]:
+            del offsets[name]
+        for id in gone["streams"]:
+            del streams[id]
+        offsets |= position.checkpoint.offsets
+        streams |= position.checkpoint.streams
+    return Position(replace(position.checkpoint, offsets=offsets, streams=streams), position.truncations)
+
+
+def _packed(lines: Iterable[bytes]) -> str:
+    body = urlsafe_b64encode(zlib.compress(b"\n".join(lines))).decode()
+    return f"{_checksum(body)}:{body}"
+
+
+def _checked(packed: str, origin: str) -> str:
+    checksum, _, body = packed.partition(":")
+    if checksum != _checksum(body):
+        raise _damaged(origin, "it was cut short or changed")
+    return body
+
+
+def _unpacked(body: str) -> bytes:
+    return zlib.decompress(urlsafe_b64decode(body))
 
 
 def _stored(heading: Heading) -> dict[str, Any]:

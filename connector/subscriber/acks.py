@@ -9,7 +9,7 @@ from ..sinks.subscriber import Delivery
 from ..state.advance import StreamChanged, advance
 from ..state.checkpoint import Checkpoint
 from ..state.phases import Trigger, transition
-from ..state.position import Heading, Name, Position, held_streams
+from ..state.position import Heading, HeldStreams, Name, Position
 from ..state.state import State
 
 
@@ -25,9 +25,12 @@ class Acks:
     def __init__(self, file: StateFile, start: Position, *, truncates: bool) -> None:
         self._file, self._truncates, self._mutex = file, truncates, threading.RLock()
         self._handed = self._acked = 0  # The numbers of the last batches that were.
-        self._last_rows: dict[Name, tuple[int, Heading]] = {}  # Each type's last batch that had rows.
+        self._last_rows: dict[
+            Name, tuple[int, Heading]
+        ] = {}  # Each type's last batch with rows, until its ack.
         self._last_truncation: dict[Name, tuple[int, Heading]] = {}
-        self._position, self._known = start, set(held_streams(start.checkpoint))
+        self._position, self._held = start, HeldStreams()
+        self._noted: set[Name] = set()  # The types that the file says to truncate.
         if file.position is None:  # `start: now` must not mean a later moment after a restart.
             self._store(start)
 
@@ -42,7 +45,7 @@ class Acks:
                 self._last_truncation[heading.name] = self._handed, heading
                 # From its own position, a restart repeats just this snapshot, and not an older one before it.
                 self._store(delivery.position if self._acked == self._handed - 1 else self._position)
-            elif delivery.rows and self._truncates and heading.name not in self._known:
+            elif delivery.rows and self._truncates and not self._is_known(heading.name):
                 self._store(self._position)
             return partial(self._ack, self._handed, delivery.position)
 
@@ -57,18 +60,26 @@ class Acks:
             if number > self._acked:
                 self._store(position, number)
 
+    def _is_known(self, name: Name) -> bool:
+        self._held.move_to(self._position.checkpoint)
+        return name in self._held.ids or name in self._noted
+
     def _store(self, position: Position, acked: int = 0) -> None:
         acked = max(acked, self._acked)
-        checkpoint, held = position.checkpoint, held_streams(position.checkpoint)
+        self._held.move_to(position.checkpoint)
+        checkpoint, held = position.checkpoint, self._held.ids
+        last_rows = {name: last for name, last in self._last_rows.items() if last[0] > acked}
+        last_truncation = {name: last for name, last in self._last_truncation.items() if last[0] > acked}
         truncations = {heading.name: heading for heading in position.truncations}
-        for name, (number, heading) in (*self._last_rows.items(), *self._last_truncation.items()):
-            if number > acked and name not in held:
+        for name, (_, heading) in (*last_rows.items(), *last_truncation.items()):
+            if name not in held:
                 truncations.setdefault(name, heading)
-        for name, (number, _) in self._last_truncation.items():
-            if number > acked and name in held:
+        for name in last_truncation:
+            if name in held:
                 checkpoint = _starting_again(checkpoint, held[name])
         self._file.store(Position(checkpoint, tuple(truncations.values())))
-        self._position, self._acked, self._known = position, acked, {*held, *truncations}
+        self._position, self._acked, self._noted = position, acked, set(truncations)
+        self._last_rows, self._last_truncation = last_rows, last_truncation
 
 
 def _starting_again(checkpoint: Checkpoint, id: str) -> Checkpoint:

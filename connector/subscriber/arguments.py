@@ -49,4 +49,5 @@ def check_arguments(
 def settings_for(
     source: str | os.PathLike[str], settings: Mapping[str, Any] | str | os.PathLike[str] | None
 ) -> Settings:
-    return load_settings(settings, flags={"source.uri": os.fspath(source)}, variables=False, ignored=_IGNORED)
+    flags = {"source.uri": os.fspath(source)}
+    return load_settings(settings, flags=flags, variables=False, ignored=_IGNORED).with_required_key()

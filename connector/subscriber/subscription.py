@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from typing import Any, Self
 
 from ...store.errors import OmnifeedError, Unreachable, UsageError
+from ...store.login import LoginRenewed
 from ..pipeline.identity import check_position, without_reset
 from ..pipeline.pipeline import Pipeline
 from ..runtime.file_watcher import CommitWaiter
@@ -156,7 +157,7 @@ class _Reader:
             except Unreachable as error:
                 if self._closed.is_set():  # That is how an interrupted read ends.
                     return
-                if not self._follow:
+                if not self._follow and not isinstance(error, LoginRenewed):
                     raise
                 log.warning("%s (omnifeed keeps trying.)", error)
                 self._pipeline = None  # Its state may be ahead of what the sink has delivered.
