@@ -104,8 +104,9 @@ def another_graph(root: str) -> Halt:
 def branch_deleted(branch: str, source: str) -> Halt:
     return Halt(
         Reason.BRANCH_DELETED,
-        f"Branch {branch} of {source} was deleted. Retire this connector, or set another source.branch "
-        "and run `omnifeed reset --to snapshot`.",
+        f"Branch {branch} of {source} was deleted. Retire this connector, or move its topics to another branch, "
+        "such as main: write its name and the new source.branch in the settings, and run "
+        "`omnifeed reset --to snapshot --branch main`.",
     )
 
 

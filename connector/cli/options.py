@@ -14,7 +14,7 @@ from ...store.errors import UsageError
 from ...store.open import has_random_access
 from ..settings.load import load_settings
 from ..settings.model import Settings
-from ..telemetry.hints import remember
+from ..telemetry.hints import remember, remember_name
 from ..telemetry.metrics import Metrics
 
 Command = Callable[..., Any]
@@ -114,6 +114,7 @@ def with_settings(*, needs_key: bool = True) -> Callable[[Command], Command]:
             )
             flags = {key: rest.pop(flag) for flag, key in _FLAGS.items()} | {"source.uri": source}
             settings = load_settings(config, assignments, flags)
+            remember_name(settings.connector)
             return command(settings if needs_key else settings.with_optional_key(), **rest)
 
         for option in reversed(_OPTIONS):

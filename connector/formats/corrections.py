@@ -12,7 +12,7 @@ from ...store.model import Kind
 from .dead_letters import BadRow
 from .events import BYTES, OVERHEAD, Events
 from .format import Format, Record, SourceInfo
-from .refusals import Limit, Oversized, Refused
+from .refusals import OMIT, Limit, Oversized, Refused
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ def _fitted(
                 else shorten(format.serializer.show_key(correction.key, source.topic)),
                 size,
                 limit,
-                omitting=kept is not None,
+                remedies=[OMIT] if kept is None else [],
             )
         _, largest = max(left, key=lambda sized: sized[0])
         for properties in images:

@@ -8,7 +8,7 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from ...feed.sort.keys import shorten
+from ...feed.sort.keys import HIDDEN_KEY, shorten
 from .format import Record, SourceInfo
 from .json_encoder import JsonEncoder
 
@@ -57,6 +57,11 @@ class BadRow:
             "transaction_id": source.transaction,
             "ts_ms": source.now_ms,
         }
+
+
+def for_log(letter: Record, source: SourceInfo) -> str:
+    """A dead letter's value as JSON. The log gets no value of a table that hides something, not even a key."""
+    return orjson.dumps(letter | {"key": HIDDEN_KEY} if source.hide_key else letter).decode()
 
 
 def _json(column: pa.ChunkedArray) -> bytes:

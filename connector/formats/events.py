@@ -13,13 +13,16 @@ from numpy.typing import NDArray
 from ...feed.emit import Emit
 from ...feed.sort.keys import HIDDEN_KEY, show_key
 from ...store.errors import Halt, Reason
-from ...store.model import Type
+from ...store.model import BLOB, Type
 from .format import Format, SourceInfo
-from .refusals import Limit, Oversized, Refused, Unencodable
+from .refusals import OMIT, REFERENCE_BLOBS, Limit, Oversized, Refused, Unencodable
 
 BYTES = pa.large_binary()
 # A record's framing, its batch's header and omnifeed's headers, all of which count against the limit.
 OVERHEAD = 160
+# An encoder's own words can quote the value, so they are not used for a table that hides something.
+_CAUSE_LEFT_OUT = "one of its values is outside what the format can hold"
+_REFERENCE_BYTES = 100  # At most, of a blob's digest and size.
 
 
 @dataclass(frozen=True)
@@ -109,6 +112,7 @@ def _encoded(
     bodies: pa.Array | None = None,
 ) -> Iterator[Events | Refused]:
     """Yields the whole batch's events, or else each refusal in order. Its rows are counted from `start`."""
+    keys = None
     try:
         keys = format.keys(emit.keys, info.topic).view(BYTES)
         values = format.values(emit, info) if bodies is None else format.complete(bodies, emit, info)
@@ -116,7 +120,8 @@ def _encoded(
     except ValueError as error:
         # A column is encoded whole, so the batch is halved to find the rows.
         if len(emit) == 1:
-            yield Unencodable(emit.type.name, _shown_key(emit, info), error, start)
+            cause = _CAUSE_LEFT_OUT if info.hide_key else str(error)
+            yield Unencodable(emit.type.name, _shown_key(emit, info), cause, start, in_key=keys is None)
             return
         for a, b in ((0, len(emit) // 2), (len(emit) // 2, len(emit))):
             half = _encoded(format, emit.slice(a, b), info.advanced(a), limit, omit, start + a)
@@ -135,11 +140,13 @@ def _encoded(
     omitted: dict[int, tuple[str, ...]] = {}
     for row in (too_large := np.flatnonzero(sizes > limit.bytes).tolist()):
         one = emit.slice(row, row + 1)
-        if fitted := omit and _shrink(format, one, info.advanced(row), limit.bytes - key_sizes[row]):
+        room = limit.bytes - key_sizes[row]
+        if fitted := omit and _shrink(format, one, info.advanced(row), room):
             shrunk[row], omitted[row] = fitted
         else:
+            remedies = [] if omit else _remedies(format, one, info.advanced(row), room)
             yield Oversized(
-                emit.type.name, _shown_key(one, info), int(sizes[row]), limit, start + row, omitting=omit
+                emit.type.name, _shown_key(one, info), int(sizes[row]), limit, start + row, remedies=remedies
             )
     if len(shrunk) == len(too_large):
         yield replace(events.with_values(shrunk), omitted=omitted) if shrunk else events
@@ -147,6 +154,33 @@ def _encoded(
 
 def _shown_key(one: Emit, info: SourceInfo) -> str:
     return HIDDEN_KEY if info.hide_key else show_key(one.keys.columns)
+
+
+def _remedies(format: Format, one: Emit, info: SourceInfo, room: int) -> list[str]:
+    """Tries what each setting would do to the record, so that only those are advised under which it fits."""
+    fitted = _shrink(format, one, info, room)
+    if fitted is None:
+        return []
+    remedies = [OMIT, f"leave out {', '.join(fitted[1])} with select.exclude_properties"]
+    return [REFERENCE_BLOBS, *remedies] if _fits_with_references(format, one, info, room) else remedies
+
+
+def _fits_with_references(format: Format, one: Emit, info: SourceInfo, room: int) -> bool:
+    """`blobs: reference` replaces only columns of blobs: no `binary` column, and no blob inside another value."""
+    images, blobs = {"before": one.before, "after": one.after}, 0
+    for side, rows in images.items():
+        if rows is None:
+            continue
+        for at, column in enumerate(rows.columns):
+            if column.type == BLOB and not pc.struct_field(column, "data").null_count:
+                rows = rows.set_column(at, rows.column_names[at], pa.nulls(1, BLOB))
+                blobs += 1
+        images[side] = rows
+    if not blobs:
+        return False
+    smaller = replace(one, before=images["before"], after=images["after"])
+    value = format.values(smaller, info).view(BYTES)[0].as_py() or b""
+    return len(value) + blobs * _REFERENCE_BYTES <= room
 
 
 def _shrink(format: Format, one: Emit, info: SourceInfo, room: int) -> tuple[bytes, tuple[str, ...]] | None:

@@ -1,10 +1,14 @@
 """Why a row's record cannot be published."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...store.errors import Halt, Reason
 
 _DEAD_LETTER = "To go on without such rows, set `on_bad_row: dead_letter`."
+
+OMIT = "set `on_oversized: omit`"
+REFERENCE_BLOBS = "set `blobs: reference`"
 
 
 @dataclass(frozen=True)
@@ -24,10 +28,12 @@ class Refused(Halt):
 
 
 class Oversized(Refused):
+    """`remedies` are the changes of settings, other than a higher limit, under which this record would fit."""
+
     def __init__(
-        self, type: str, key: str, size: int, limit: Limit, row: int = 0, *, omitting: bool = False
+        self, type: str, key: str, size: int, limit: Limit, row: int = 0, *, remedies: Sequence[str] = ()
     ) -> None:
-        ways = "" if omitting else ", set `on_oversized: omit` or `blobs: reference`, or exclude the property"
+        ways = "".join(f", or {remedy}" for remedy in remedies)
         fact = f"is {size:,} bytes, and {limit.setting} allows {limit.bytes:,}."
         message = f"The record for {type} {key} {fact} Raise that limit{ways}."
         super().__init__(Reason.OVERSIZED, message, f"The record {fact}", row)
@@ -35,7 +41,9 @@ class Oversized(Refused):
 
 
 class Unencodable(Refused):
-    def __init__(self, type: str, key: str, cause: Exception, row: int) -> None:
+    def __init__(self, type: str, key: str, cause: str, row: int, *, in_key: bool = False) -> None:
         fact = f"cannot be encoded: {cause}."
-        message = f"The record for {type} {key} {fact} Leave the column out with select.exclude_properties."
+        message = f"The record for {type} {key} {fact}"
+        if not in_key:  # A key's columns cannot be excluded.
+            message += " Leave the column out with select.exclude_properties."
         super().__init__(Reason.UNENCODABLE, message, f"The record {fact}", row)

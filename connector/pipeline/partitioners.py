@@ -46,6 +46,7 @@ def require_as_many_partitions(stream: Stream, streams: Mapping[str, Stream]) ->
         raise Halt(
             Reason.TOPIC,
             f"kafka.partition_by puts each row of {stream.name} in the partition of its node, but {stream.topic.name} has "
-            f"{stream.topic.partitions} partitions and {node.topic.name} has {node.topic.partitions}. Delete one of them, "
-            "set kafka.partitions to the other's number, and run `omnifeed reset --to snapshot`.",
+            f"{stream.topic.partitions} partitions and {node.topic.name} has {node.topic.partitions}. Delete "
+            f"{stream.topic.name}, set kafka.partitions to {node.topic.partitions}, and run "
+            f"`omnifeed reset --to snapshot --set kafka.partitions={node.topic.partitions}`.",
         )

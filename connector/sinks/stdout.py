@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from ...feed.emit import Op
 from ...feed.text import TEXT, concat
 from ..formats.by_name import FORMATS
+from ..formats.dead_letters import for_log
 from ..formats.events import Events, Message
 from ..settings.model import Settings
 from ..state.position import Position
@@ -68,9 +69,10 @@ class StdoutSink(EncodingSink):
                 write_lines(events.values)
                 self._left_out += events.values.null_count
             tally.add(events)
-        for letter in [self._encoder.message(r) for r in step.records if isinstance(r, DeadLetter)]:
-            self._print_dead_letter(letter)
-            tally.add(letter)
+        for letter in (record for record in step.records if isinstance(record, DeadLetter)):
+            message = self._encoder.message(letter)
+            self._print_dead_letter(letter, message)
+            tally.add(message)
         self.committed = step.checkpoint
         self._metrics.delivered(tally)
         for record in step.records:
@@ -95,17 +97,17 @@ class StdoutSink(EncodingSink):
         self.flush()
         self.report_left_out()
 
-    def _print_dead_letter(self, letter: Message) -> None:
+    def _print_dead_letter(self, letter: DeadLetter, message: Message) -> None:
         """Without `keys` a line has no topic and would look like an event, so the dead letter is logged instead."""
         if self._keys:
             line = b'{"topic":%b,"key":%b,"value":%b}\n' % (
-                orjson.dumps(letter.topic),
-                letter.key,
-                letter.value,
+                orjson.dumps(message.topic),
+                message.key,
+                message.value,
             )
             sys.stdout.buffer.write(line)
         else:
-            log.warning("Dead letter: %s", (letter.value or b"").decode())
+            log.warning("Dead letter: %s", for_log(letter.value, letter.source))
 
     def report_left_out(self) -> None:
         """Logs how many deletes had no value to print, since the last report."""
