@@ -2,6 +2,7 @@ import gc
 
 import pytest
 
+from omnifeed.connector.telemetry import hints
 from tests.support.graphs import Recording
 
 pytest_plugins = ["tests.support.fixtures"]
@@ -17,7 +18,7 @@ def recorded(tmp_path_factory):
 def own_secrets(monkeypatch):
     """Or one test's password would be blanked in the messages of the next."""
     monkeypatch.setattr("omnifeed.connector.telemetry.secrets._secrets", set())
-    monkeypatch.setattr("omnifeed.connector.telemetry.hints._arguments", [])
+    hints.remember(None, {}, ())
 
 
 def pytest_collection_finish():
