@@ -67,7 +67,9 @@ def assert_listed(found, *kinds):
     """`kinds` are the first words of the lines that `found` stands for."""
     listed, found = {line for line in LISTED if line.split()[0] in kinds}, set(found)
     assert not listed - found, "A released name is gone, which breaks programs that use it."
-    assert not found - listed, f"A new public name is for ever. If that is meant, list it: {sorted(found - listed)}"
+    assert not found - listed, (
+        f"A new public name is for ever. If that is meant, list it: {sorted(found - listed)}"
+    )
 
 
 def paths(value, prefix="", opaque=()):

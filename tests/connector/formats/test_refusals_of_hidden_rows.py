@@ -1,6 +1,5 @@
 """No message about a bad row quotes a value of a table that hides something."""
 
-import pyarrow as pa
 import pytest
 
 from omnifeed.connector import subscribe
@@ -10,13 +9,11 @@ from tests.support.memory import InMemory
 from tests.support.tables import write
 
 MARK = "zq7marked"
-HIDING = {"source": {"key": ["id", "part"]}, "select": {"exclude_properties": ["t.*"]}}
+HIDING = {"source": {"key": ["id"]}, "select": {"exclude_properties": ["t.*"]}}
 
 
-def table(tmp_path, id, part=1):
-    return write(
-        tmp_path / "t.lance", {"id": [id], "part": pa.array([part], "float64"), "secret": [MARK]}
-    ).uri
+def table(tmp_path, id):
+    return write(tmp_path / "t.lance", {"id": [id], "secret": [MARK]}).uri
 
 
 def test_an_oversized_row_is_refused_without_its_key(tmp_path):
@@ -40,7 +37,7 @@ def test_an_encoders_own_words_are_left_out(tmp_path, monkeypatch):
 
 
 def test_a_dead_letter_is_logged_without_its_key(tmp_path, caplog):
-    path, settings = table(tmp_path, MARK, float("nan")), HIDING | {"on_bad_row": "dead_letter"}
+    path, settings = table(tmp_path, MARK * 5000), HIDING | {"on_bad_row": "dead_letter"}
     list(subscribe(path, follow=False, settings=settings))
     for log in (caplog.text, omnifeed("changes", path, settings=settings).messages):
         assert "Dead letter" in log and MARK not in log

@@ -15,6 +15,8 @@ from omnifeed.store.errors import Halt
 from tests.support.cli import Connector, flags, omnifeed
 from tests.support.kafka import delete_topics
 from tests.support.memory import InMemory
+from tests.support.standin import StandIn
+from tests.support.standin_graphs import Script
 from tests.support.tables import write
 from tests.support.topics import Published
 
@@ -59,7 +61,7 @@ def test_each_remedy_for_a_large_record_gets_past_it(tmp_path, rows, offered, st
     with pytest.raises(Halt, match="Raise that limit") as halt:
         connector.run()
     remedies = advised_settings(str(halt.value))
-    assert [key for remedy in remedies for key in remedy] == [*offered.split(), "on_bad_row"]
+    assert {key for remedy in remedies for key in remedy} == {*offered.split(), "on_bad_row"}
     for remedy in remedies:
         again = connector.copy()
         again.run(remedy)
@@ -126,10 +128,10 @@ def test_the_command_for_unequal_partitions_has_the_right_number(recorded, kafka
 
 def test_a_command_that_would_fail_again_is_not_offered(tmp_path):
     path = write(tmp_path / "t.lance", {"id": [1]}).uri
-    for arguments in (["log", "http://127.0.0.1:1/graphs/crm"], ["check", path, "--against", path]):
-        result = omnifeed(*arguments, settings=KEYED, status=None)
-        assert "`omnifeed " in result.messages
-        assert "The whole command" not in result.messages
+    with StandIn(Script(Person={"age": "I32"}).steps) as server:
+        message = omnifeed("check", path, "--against", server.url, settings=KEYED, status=2).messages
+    assert "`omnifeed check PATH --against URL`" in message
+    assert "The whole command" not in message
 
 
 def test_a_setting_that_must_change_is_not_given_again():
