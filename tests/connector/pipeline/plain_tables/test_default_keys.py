@@ -163,6 +163,7 @@ def test_once_publishes_the_other_tables_unless_exit_is_written_out(db, kafka, n
 
 
 @pytest.mark.slow
+@pytest.mark.real_kafka
 def test_the_workers_of_a_snapshot_use_the_chosen_key(db, kafka, name):
     write(db / "t.lance", {"id": range(900)}, max_rows_per_file=300)
     sharded = {"snapshot.shards": 2, "workers": 2, "kafka.max_transaction_events": 100}

@@ -49,6 +49,7 @@ def test_the_quick_start_prints_what_the_manual_says(tmp_path):
     assert [{part: event[part] for part in ("before", "after", "op")} for event in events] == lines(printed)
 
 
+@pytest.mark.real_kafka
 def test_lancedb_writes_while_the_connector_runs(db, connector, tmp_path):
     table = db.create_table("docs", docs(1, 2, 3))
     with connector.start(tmp_path, HEALING) as running:
