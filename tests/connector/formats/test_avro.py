@@ -417,6 +417,7 @@ def test_check_and_verify_register_nothing_and_a_repair_mends(recorded, registry
     assert differences(connector, status=0) == {}
 
 
+@pytest.mark.real_kafka
 def test_run_waits_for_the_registry_and_a_reset_replaces_the_keys_of_a_lost_one(
     path, registry, kafka, name, tmp_path
 ):
