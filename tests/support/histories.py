@@ -198,7 +198,13 @@ class History:
 
     def compact(self, **options):
         size = self.random.choice([6, 12, 1000])
-        self.dataset.optimize.compact_files(target_rows_per_fragment=size, **options)
+        try:
+            self.dataset.optimize.compact_files(target_rows_per_fragment=size, **options)
+        except (OSError, ValueError) as error:
+            # Once a compaction has put off remapping an index, Lance 15 has later ones put it off too.
+            if "pending remaps" not in str(error):
+                raise
+            self.dataset.optimize.compact_files(target_rows_per_fragment=size, defer_index_remap=True)
 
     def compact_deferred(self):
         self.compact(defer_index_remap=not self._options["enable_stable_row_ids"])
