@@ -1,4 +1,7 @@
-"""Changes or removes a field of a struct, at any depth. A path passes through lists, and then means every item's field."""
+"""Changes or removes a field of a struct, at any depth.
+
+A path passes through lists and maps, and then means that field of every item, key or value.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -32,7 +35,17 @@ def change_field(values: pa.Array, path: Path, change: Callable[[pa.Array], pa.A
         offsets = np.append(0, np.cumsum(values.value_lengths().fill_null(0).to_numpy()))
         lists = pa.ListArray if pa.types.is_list(type) else pa.LargeListArray
         return lists.from_arrays(offsets, change_field(values.flatten(), path, change), mask=nulls)
+    if pa.types.is_map(type):
+        return change_entries(values, lambda part: change_field(part, path, change))
     return values
+
+
+def change_entries(maps: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
+    """Applies `change` to all the keys of these maps, and to all their values."""
+    entries = pa.ListArray.from_arrays(maps.offsets, maps.values)  # A map has no `flatten` of its own.
+    offsets = np.append(0, np.cumsum(entries.value_lengths().to_numpy())).astype(np.int32)
+    keys, items = entries.flatten().flatten()
+    return pa.MapArray.from_arrays(offsets, change(keys), change(items), mask=maps.is_null())
 
 
 def without_fields(values: pa.Array, paths: Iterable[Path]) -> pa.Array:

@@ -325,8 +325,6 @@ class Partition(Source):
 
     #: Whether a commit's id is used nowhere else, so that it can be the id of a transaction. A version number is not.
     unique_commit_ids: bool = True
-    #: Whether a column's id can be given to another column later, so that only `renamed_columns` can show a rename.
-    reuses_column_ids: bool = False
     #: For a plain table, whose field ids are reused: what its versions prove about where each field's values came from.
     field_history: FieldHistory | None = None
 
@@ -351,10 +349,6 @@ class Partition(Source):
     def upgraded(self, commit: Commit) -> Commit:
         """The same commit, with whatever an earlier release left out of its bookmark."""
         return commit
-
-    def renamed_columns(self, before: Commit, after: Commit) -> Mapping[str, str]:
-        """With `reuses_column_ids`, the old name of each column that is proven to have been renamed, by its new one."""
-        return {}
 
     def lag(self, after: Commit | None) -> tuple[int, int | None]:
         """How many commits follow `after`, and when the oldest of them was made."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +11,8 @@ from ...feed.structs import Path
 from ...store.columns import match_columns
 from ...store.model import Commit, Role, Table
 from ..state.checkpoint import Property, Redaction, Stream
-from .rules import LaterNames, hides
-from .struct_fields import fields_of, likely_renames, type_without
+from .rules import hides
+from .struct_fields import type_without
 from .type_names import type_name
 
 log = logging.getLogger("omnifeed")
@@ -26,7 +26,7 @@ def properties_of(table: Table) -> tuple[Property, ...]:
 
 
 def carry_rules(type: str, old: Sequence[Property], new: Sequence[Property]) -> tuple[Property, ...]:
-    """Gives each new column the rules of the old column that it matches."""
+    """Gives each property of a graph's type the rules of the old one that it matches. `evidence` does so for plain tables."""
     matched = match_columns(old, new)
     continued = {column.name for column in matched.values()}
     # Without stable ids, a rename can look like a drop and an addition. Hide the new column, since a leak cannot be undone.
@@ -50,20 +50,9 @@ def carry_rules(type: str, old: Sequence[Property], new: Sequence[Property]) -> 
     return tuple(carried)
 
 
-def later_names(
-    columns: Sequence[Property], at_head: Sequence[Property], proven: Mapping[str, str] | None
-) -> LaterNames:
-    """`proven` has the old name of each renamed column by its new one, or is None where ids prove a rename."""
-    matched = match_columns(columns, at_head)
-    # A struct whose fields have changed has another type too, so only its id can tell.
-    structs = {c.id: c for c in columns if fields_of(c.type) and c not in matched.values()}
-    likely: dict[Path, Path] = {}
-    for now in at_head:
-        if was := matched.get(now.name) or structs.get(now.id):
-            fields = [((), ()), *likely_renames(was.type, now.type)]
-            likely |= {(was.name, *old): (now.name, *new) for old, new in fields}
-    proven = {name: was.name for name, was in matched.items()} if proven is None else proven
-    return LaterNames(likely, {was: now for now, was in proven.items() if was != now})
+def later_names(columns: Sequence[Property], at_head: Sequence[Property]) -> dict[Path, Path]:
+    """What each of a graph's properties is called at the head."""
+    return {(was.name,): (name,) for name, was in match_columns(columns, at_head).items()}
 
 
 def published(columns: Sequence[Property] | None) -> list[Property]:

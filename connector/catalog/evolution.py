@@ -107,13 +107,13 @@ def started_again(old: Stream | None, new: Stream) -> Stream:
 
 
 def retired(stream: Stream) -> Stream:
-    """A dropped stream once all its keys are deleted. Only its topic is remembered."""
+    """A dropped stream once all its keys are deleted. Only its topic and its evidence are remembered."""
     return replace(
         stream,
         selected=False,
         columns=None,
         former_columns=None,
-        rules={},
+        rules=stream.rules if stream.evidence else {},  # The table may only have been renamed.
         partial=False,
         filters=(),
         former_filters=(),

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import hashlib
 import hmac
+import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 
 from ...feed.structs import Path
 from ...store.errors import UsageError
@@ -18,11 +19,14 @@ from ...store.filters import all_of
 from ...store.model import Kind, Role
 from ..settings.model import Settings
 from ..state.checkpoint import ALL_OPS, Property, Redaction, Stream, StructField
+from .patterns import PathPatterns, matches
 from .struct_fields import fields_of, paths_in
+from .struct_keys import require_keys_in_clear
 
 TYPES, EXCLUDE_TYPES, WHERE, SHOW = "types", "exclude_types", "where", "show"
 PROPERTIES, PARTITION_BY = "properties", "partition_by"
 _REDACTIONS = {"exclude_properties": Redaction.EXCLUDE, "mask": Redaction.MASK, "hash": Redaction.HASH}
+_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,12 @@ class Rule:
     @property
     def restricts(self) -> bool:
         """Whether a type that it misses would publish more."""
-        return self.hides or self.setting in (WHERE, PROPERTIES)
+        return restricts(self.key)
+
+    def names_exactly(self, type: str) -> bool:
+        """Whether it is about this type by its name, and not through a glob."""
+        pattern, name = self.pattern.casefold(), type.casefold()
+        return pattern.startswith(f"{name}.") if self.names_properties else pattern == name
 
     def property_pattern(self, type_names: Iterable[str], fold: bool) -> str | None:
         """The part of the pattern that matches properties, or None if the rule does not apply to this type.
@@ -66,17 +75,6 @@ class Rule:
             if letter == "." and matches(self.pattern[:at], type_names, fold):
                 return self.pattern[at + 1 :]
         return None
-
-
-@dataclass(frozen=True)
-class LaterNames:
-    """What a version's columns and fields are called at the head, whose names the rules are written with.
-
-    A `likely` name is enough to hide a value. To publish one under an allow-list, the rename must be `proven`.
-    """
-
-    likely: Mapping[Path, Path] = field(default_factory=dict)
-    proven: Mapping[str, str] = field(default_factory=dict)
 
 
 def allows(key: str) -> bool:
@@ -93,22 +91,15 @@ def hides(key: str) -> bool:
     return key.partition(" ")[0] in _REDACTIONS
 
 
-def matches(pattern: str, names: Iterable[str], fold: bool) -> bool:
-    if fold:
-        pattern, names = pattern.casefold(), [name.casefold() for name in names]
-    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+def restricts(key: str) -> bool:
+    """Whether a type would publish more without the rule with this key."""
+    return hides(key) or key.startswith((f"{WHERE} ", f"{PROPERTIES} "))
 
 
-def matches_path(pattern: str, path: Path, fold: bool) -> bool:
-    """Each name must match a part of its own, so a `*` does not reach into a struct."""
-    if len(path) == 1:
-        return matches(pattern, path, fold)
-    return any(
-        letter == "."
-        and matches(pattern[:at], path[:1], fold)
-        and matches_path(pattern[at + 1 :], path[1:], fold)
-        for at, letter in enumerate(pattern)
-    )
+def reviewed_setting(table: str, created_at: int) -> str:
+    """The entry of `select.reviewed` that covers the table's versions up to this time."""
+    time = (_EPOCH + timedelta(microseconds=created_at)).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    return f"`select.reviewed: {json.dumps({table: time}, ensure_ascii=False)}`"
 
 
 def selected_by(ignores_case: Mapping[str, bool], name: str) -> bool:
@@ -121,13 +112,16 @@ def selected_by(ignores_case: Mapping[str, bool], name: str) -> bool:
 
 
 def masks_key(stream: Stream) -> bool:
-    """Whether a rule such as `mask: [users.*]` covers a plain table's key column.
+    """Whether messages must leave out the stream's keys, which its records carry in clear.
 
-    Records must carry the key in clear, but error messages go to logs, so they leave it out.
+    Logs reach more people than topics do, so they get no value at all from a table that hides something.
     """
-    return stream.kind is Kind.TABLE and any(
-        rule.partition(" ")[0] in _REDACTIONS and matches(pattern, stream.key, True)
-        for rule, pattern in stream.rules.items()
+    if stream.evidence and stream.evidence.hidden_names:
+        return True
+    if any(column.hides for column in (*(stream.columns or ()), *(stream.former_columns or ()))):
+        return True
+    return stream.kind is Kind.TABLE and any(  # As in `mask: [users.*]`, for a table that has only its key.
+        hides(rule) and matches(pattern, stream.key, True) for rule, pattern in stream.rules.items()
     )
 
 
@@ -168,8 +162,14 @@ class Rules:
         self.has_views = bool(settings.views)
         self._conditions = {Rule(WHERE, pattern).key: sql for pattern, sql in select.where.items()}
         self._views, self._views_only = settings.views.keys(), views_only
-        self._every_type = not select.types
+        self.selected_types = select.types
+        #: Whether any rule keeps tables, rows or values back.
+        self.restrict = any(rule.restricts or rule.setting == EXCLUDE_TYPES for rule in listed)
         self._references = settings.blobs == "reference"
+        #: By table, the time up to which its columns are what their names say, in microseconds since 1970.
+        self.reviewed = {
+            name: (time - _EPOCH) // timedelta.resolution for name, time in select.reviewed.items()
+        }
 
     @property
     def hash_key_id(self) -> str | None:
@@ -198,7 +198,7 @@ class Rules:
         return kept
 
     def selects(self, bound: Collection[str]) -> bool:
-        named = self._every_type or any(key.startswith(f"{TYPES} ") for key in bound)
+        named = not self.selected_types or any(key.startswith(f"{TYPES} ") for key in bound)
         return named and not self.excludes(bound) and not self._views_only
 
     def where(self, bound: Collection[str]) -> str | None:
@@ -219,6 +219,22 @@ class Rules:
     def selects_name(self, name: str) -> bool:
         return self.selects(self.bind_type({}, name))
 
+    def excludes_name(self, name: str) -> bool:
+        return self.excludes(self.bind_type({}, name))
+
+    def restrict_exactly(self, name: str) -> bool:
+        """Whether a rule keeps this table, or some of it, back by its name and not through a glob."""
+        return any(
+            rule.names_exactly(name)
+            for rule in self.all.values()
+            if rule.restricts or rule.setting == EXCLUDE_TYPES
+        )
+
+    def name_exactly(self, name: str) -> bool:
+        """Whether the settings show that the operator knows of this table."""
+        about_it = (rule for rule in self.all.values() if rule.restricts or rule.setting == TYPES)
+        return any(rule.names_exactly(name) for rule in about_it)
+
     def excludes(self, bound: Collection[str]) -> bool:
         return any(key.startswith(f"{EXCLUDE_TYPES} ") for key in bound)
 
@@ -227,61 +243,47 @@ class Rules:
         type: str,
         bound: Mapping[str, str],
         columns: Sequence[Property],
-        later: LaterNames | None = None,
+        at_head: Mapping[Path, Path] | None = None,
+        in_use: Collection[str] = (),
     ) -> tuple[Property, ...]:
-        """Gives each column, and the fields inside it, their rules and redactions."""
-        later, is_listed = later or LaterNames(), any(map(allows, bound))
-        has_paths = any("." in pattern for pattern in bound.values())
+        """Gives each column, and the fields inside it, their rules and redactions.
+
+        Rules are written with the names `at_head`, where those are known to differ. The entries of the allow-list that
+        are `in_use` have had a column, so they are not about one that will only get their name later.
+        """
         # A rule that chooses partitions keeps to its column, even if another takes the name.
-        bound = {
-            **bound,
-            **{key: "" for c in columns for key in c.all_rules if partitions(key) and key in bound},
-        }
+        placed = {key for column in columns for key in column.all_rules if partitions(key)}
+        patterns = {key: "" if key in placed else pattern for key, pattern in bound.items()}
+        matcher = _Matcher(PathPatterns(patterns, self.ignores_case), at_head or {}, in_use)
+        is_listed = any(map(allows, bound))
+        has_paths = any("." in pattern for pattern in bound.values())
         treated: list[Property] = []
         for column in columns:
-            keys = self._matching(bound, column, (), column.rules, later)
-            rules: dict[Path, tuple[str, ...]] = {
-                (): tuple(key for key in keys if self._applies(key, bound[key], type, column, columns))
-            }
-            carried = {field.path: field.rules for field in column.fields}
-            for path in paths_in(column.type) if has_paths or carried else ():
-                rules[path] = self._matching(bound, column, path, carried.get(path, ()), later)
-            is_allowed = not is_listed or column.role in (Role.KEY, Role.ENDPOINT)
-            redactions = _redactions(column.type, (), rules, is_allowed)
-            if not redactions and self._references and column.type == "blob":
-                redactions[()] = Redaction.REFERENCE
-            fields = [
-                StructField(p, keys, redactions.get(p))
-                for p, keys in rules.items()
-                if p and (keys or p in redactions)
-            ]
-            treated.append(
-                replace(column, rules=rules[()], redaction=redactions.get(()), fields=tuple(fields))
-            )
+            keys = matcher.rules_for(column, (), column.rules)
+            rules = {(): tuple(k for k in keys if self._applies(k, patterns[k], type, column, columns))}
+            rules |= matcher.rules_inside(column) if has_paths or column.fields else {}
+            treated.append(self._treated(column, rules, is_listed))
+        require_keys_in_clear(type, bound, treated)
         return tuple(treated)
 
-    def _matching(
-        self,
-        bound: Mapping[str, str],
-        column: Property,
-        path: Path,
-        carried: Collection[str],
-        later: LaterNames,
-    ) -> tuple[str, ...]:
-        """The rules for a column, or with a `path` for one of its fields."""
-        own = (column.name, *path)
-        proven = {(later.proven[column.name], *path)} if column.name in later.proven else set[Path]()
-        today = {own, (column.declared or column.name, *path)}
-        likely = {*today, *proven, later.likely.get(own, own)}
-        return tuple(
-            key
-            for key, pattern in bound.items()
-            if key in carried
-            or any(
-                pattern and matches_path(pattern, name, self.ignores_case.get(key, False))
-                for name in ((proven or today) if allows(key) or partitions(key) else likely)
-            )
+    def bind_again(
+        self, type: str, bound: Mapping[str, str], columns: Sequence[Property]
+    ) -> tuple[Property, ...]:
+        """For columns whose table is not read. An entry of the allow-list keeps to its column, whatever the names."""
+        listed = {key for column in columns for key in column.all_rules if allows(key)}
+        return self.bind_columns(type, {key: "" if key in listed else p for key, p in bound.items()}, columns)
+
+    def _treated(self, column: Property, rules: Mapping[Path, tuple[str, ...]], is_listed: bool) -> Property:
+        is_allowed = not is_listed or column.role in (Role.KEY, Role.ENDPOINT)
+        redactions = _redactions(column.type, (), rules, is_allowed)
+        if not redactions and self._references and column.type == "blob":
+            redactions[()] = Redaction.REFERENCE
+        fields = tuple(
+            StructField(path, keys, redactions.get(path))
+            for path, keys in rules.items()
+            if path and (keys or path in redactions)
         )
+        return replace(column, rules=rules[()], redaction=redactions.get(()), fields=fields)
 
     def _applies(
         self, key: str, pattern: str, type: str, column: Property, columns: Sequence[Property]
@@ -299,6 +301,32 @@ class Rules:
             f"records carry in clear. Take it out of the rule, or exclude the whole type. Its other properties "
             f"are: {others}."
         )
+
+
+@dataclass(frozen=True)
+class _Matcher:
+    patterns: PathPatterns
+    at_head: Mapping[Path, Path]
+    in_use: Collection[str]
+
+    def rules_inside(self, column: Property) -> dict[Path, tuple[str, ...]]:
+        carried = {field.path: field.rules for field in column.fields}
+        return {path: self.rules_for(column, path, carried.get(path, ())) for path in paths_in(column.type)}
+
+    def rules_for(self, column: Property, path: Path, carried: Collection[str]) -> tuple[str, ...]:
+        """The rules for a column, or with a `path` for one of its fields. Either of its names is enough to hide it."""
+        own = (column.name, *path)
+        by_own_name = self.patterns.matching(own) | self.patterns.matching(
+            (column.declared or column.name, *path)
+        )
+        later = self.at_head.get(own, own)
+        if later == own:
+            return self.patterns.in_order({*carried, *by_own_name})
+        found = {key for key in by_own_name if not (allows(key) or partitions(key))}
+        found |= {
+            key for key in self.patterns.matching(later) if key in by_own_name or key not in self.in_use
+        }
+        return self.patterns.in_order({*carried, *found})
 
 
 def _redactions(

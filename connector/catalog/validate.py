@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cached_property
 
+from ...feed.structs import Path
 from ...store.errors import UsageError
-from ...store.model import Source, Table
+from ...store.model import Partition, Pin, Role, Source, Table
 from ..state.checkpoint import Property, Stream
 from .columns import properties_of
 from .filters import check_at_head
 from .partitioning import check_partition_rules
-from .rules import TYPES, WHERE, Rule, Rules, matches
+from .patterns import is_glob, matches, matches_path
+from .rules import TYPES, WHERE, Rule, Rules
 from .struct_fields import paths_in
 
 _LISTED = 60
@@ -20,9 +22,65 @@ _LISTED = 60
 
 @dataclass(frozen=True)
 class _Candidate:
+    """A type at the head. A folder's table has no `pin`, and is opened only if a rule needs its columns."""
+
     id: str
     name: str
-    open: Callable[[], Table]
+    partition: Partition
+    rules: Rules
+    pin: Pin | None = None
+
+    @cached_property
+    def table(self) -> Table:
+        (pin,) = [self.pin] if self.pin else self.partition.snapshot(self.partition.head()).pins.values()
+        return pin.open()
+
+    @cached_property
+    def columns(self) -> tuple[Property, ...]:
+        return properties_of(self.table)
+
+    @cached_property
+    def is_read(self) -> bool:
+        bound = self.rules.bind_type({}, self.name)
+        return not self.rules.excludes(bound) and (self.rules.selects(bound) or self.rules.has_views)
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        return [(column.name, *path) for column in self.columns for path in ((), *paths_in(column.type))]
+
+    @cached_property
+    def _spellings(self) -> dict[bool, set[str]]:
+        """The dotted paths as they are, and in one letter case."""
+        names = {*map(".".join, self.paths), *(column.declared for column in self.columns if column.declared)}
+        return {False: names, True: {name.casefold() for name in names}}
+
+    def has_a_match(self, rule: Rule, pattern: str, fold: bool) -> bool:
+        """It also refuses a rule that would hide a key."""
+        if rule.hides or is_glob(pattern):
+            columns = self.rules.bind_columns(self.name, {rule.key: pattern}, self._columns_for(pattern))
+            return any(column.all_rules for column in columns) or self._had_a_match(rule, pattern, fold)
+        return (pattern.casefold() if fold else pattern) in self._spellings[fold]
+
+    def _columns_for(self, pattern: str) -> Sequence[Property]:
+        """A plain name can match only its own column, unless it is a key. There may be thousands of both."""
+        first = pattern.partition(".")[0].casefold()
+        own = () if is_glob(pattern) else self._by_first_name.get(first, ())
+        return own if own and all(column.role is Role.PROPERTY for column in own) else self.columns
+
+    @cached_property
+    def _by_first_name(self) -> dict[str, list[Property]]:
+        found: dict[str, list[Property]] = {}
+        for column in self.columns:
+            for name in {column.name, column.declared or column.name}:
+                found.setdefault(name.partition(".")[0].casefold(), []).append(column)
+        return found
+
+    def _had_a_match(self, rule: Rule, pattern: str, fold: bool) -> bool:
+        """In a table whose history the operator has reviewed, a rule may hide a column of an older version."""
+        history = self.partition.field_history
+        if not (history and rule.hides and self.name in self.rules.reviewed):
+            return False
+        return any(matches_path(pattern, path, fold) for path in history.all_paths())
 
 
 def check_rules(
@@ -34,36 +92,68 @@ def check_rules(
     """
     streams = streams or {}
     new = [rule for key, rule in rules.all.items() if key not in rules.ignores_case]
-    unopened = {id: s for id, s in streams.items() if s.columns is None and not (s.selected or s.dropped)}
-    filtered = any(rule.setting == WHERE for rule in rules.all.values())
-    if not (new or filtered or (unopened and rules.about_properties)):
+    unopened = _unopened(streams) if rules.about_properties else {}
+    is_filtered = any(rule.setting == WHERE for rule in rules.all.values())
+    if not (new or is_filtered or unopened):
         return
-    types = list(_types(source))
-    # A dropped table can be excluded, which is the way to go on without emptying its topic.
-    followed = [stream.name for stream in streams.values() if source.gains_partitions and not stream.dropped]
+    types = list(_types(source, rules))
+    _check_new_rules(new, rules, source, types, views, streams)
+    installed = {stream.name for stream in streams.values() if stream.path and stream.selected}
+    for type in types:
+        if is_filtered:
+            _check_filter(type, streams.get(type.id), rules)
+        if type.id in unopened:
+            _check_newly_read(type, unopened[type.id], rules, in_view=not installed.issuperset(views))
+
+
+def _unopened(streams: Mapping[str, Stream]) -> dict[str, Stream]:
+    return {id: s for id, s in streams.items() if s.columns is None and not (s.selected or s.dropped)}
+
+
+def _check_new_rules(
+    new: Sequence[Rule],
+    rules: Rules,
+    source: Source,
+    types: Sequence[_Candidate],
+    views: Collection[str],
+    streams: Mapping[str, Stream],
+) -> None:
+    # The rules about types come first, since they decide which types the others are checked against.
     for rule in sorted(new, key=lambda rule: rule.names_properties):
         view = rules.partition_by.get(rule.key, ("",))[0]
         if matches(view, views, True):  # A view's columns are checked when they are known.
-            rules.ignores_case[rule.key] = not matches(view, views, False)
-            continue
-        if rule.names_properties:
-            rules.ignores_case[rule.key] = _check_properties(rule, rules, types)
-            continue
-        names = {*(type.name for type in types), *followed, *(views if rule.setting == TYPES else ())}
-        fold = next((fold for fold in (False, True) if matches(rule.pattern, names, fold)), None)
-        awaits_tables = source.gains_partitions and any(letter in rule.pattern for letter in "*?[")
-        if fold is None and not awaits_tables:
-            raise _no_match(rule, "types", names)
-        rules.ignores_case[rule.key] = bool(fold)
+            fold = not matches(view, views, False)
+        elif rule.names_properties:
+            fold = _check_properties(rule, rules, types)
+        else:
+            fold = _check_types(rule, source, types, views, streams)
+        rules.ignores_case[rule.key] = fold
     if new and rules.partition_by:
         named = [type for type in types if rules.partition_rules(rules.bind_type({}, type.name))]
-        check_partition_rules(rules, (type.open() for type in named if rules.selects_name(type.name)))
-    installed = {stream.name for stream in streams.values() if stream.path and stream.selected}
-    for type in types:
-        if filtered:
-            _check_filter(type, streams.get(type.id), rules)
-        if stream := unopened.get(type.id):
-            _check_newly_read(type, stream, rules, in_view=not installed.issuperset(views))
+        check_partition_rules(rules, (type.table for type in named if rules.selects_name(type.name)))
+
+
+def _check_types(
+    rule: Rule,
+    source: Source,
+    types: Sequence[_Candidate],
+    views: Collection[str],
+    streams: Mapping[str, Stream],
+) -> bool:
+    """Returns whether the rule must ignore case."""
+    names = {type.name for type in types}
+    if (
+        source.gains_partitions
+    ):  # A dropped table can be excluded, which is the way to go on without emptying its topic.
+        names.update(stream.name for stream in streams.values() if not stream.dropped)
+    if rule.setting == TYPES:
+        names.update(views)
+    for fold in (False, True):
+        if matches(rule.pattern, names, fold):
+            return fold
+    if source.gains_partitions and is_glob(rule.pattern):  # Its tables may be yet to come.
+        return False
+    raise _no_match(rule, "types", names)
 
 
 def _check_filter(type: _Candidate, stream: Stream | None, rules: Rules) -> None:
@@ -73,8 +163,9 @@ def _check_filter(type: _Candidate, stream: Stream | None, rules: Rules) -> None
     if not sql or rules.excludes(bound) or not (rules.selects(bound) or rules.has_views):
         return
     is_new_rule = not all(key in rules.checked for key in bound if key.startswith(f"{WHERE} "))
-    if is_new_rule or (stream and [filter.written for filter in stream.filters] != [sql]):
-        check_at_head(sql, type.open())
+    is_other_condition = stream is not None and [filter.written for filter in stream.filters] != [sql]
+    if is_new_rule or is_other_condition:
+        check_at_head(sql, type.table)
 
 
 def _check_newly_read(type: _Candidate, stream: Stream, rules: Rules, *, in_view: bool) -> None:
@@ -87,58 +178,54 @@ def _check_newly_read(type: _Candidate, stream: Stream, rules: Rules, *, in_view
         return
     for key, pattern in bound.items():
         rule = rules.all[key]
-        if rule.names_properties and rule.restricts and "*" not in rule.pattern.removesuffix(pattern):
-            columns = rules.bind_columns(type.name, {key: pattern}, properties_of(type.open()))
-            if not any(column.all_rules for column in columns):
-                raise _no_match(rule, "properties", _names(type.name, columns))
+        must_match = rule.names_properties and rule.restricts and _names_one_type(rule, pattern)
+        if must_match and not type.has_a_match(rule, pattern, rules.ignores_case.get(key, False)):
+            raise _no_match(rule, "properties", _names([type]))
 
 
-def _types(source: Source) -> Iterator[_Candidate]:
+def _types(source: Source, rules: Rules) -> Iterator[_Candidate]:
     for name, partition in source.partitions().items():
-        # A folder's table is opened only if needed, since opening fails for one that has no key.
         if table := source.identity.table_in(name):
-            yield _Candidate(name, table, cache(partial(_only_table, partition)))
+            yield _Candidate(name, table, partition, rules)
         else:
             pins = partition.snapshot(partition.head()).pins
-            yield from (_Candidate(id, pin.type.name, cache(pin.open)) for id, pin in pins.items())
-
-
-def _only_table(partition: Source) -> Table:
-    (pin,) = partition.snapshot(partition.head()).pins.values()
-    return pin.open()
+            yield from (_Candidate(id, pin.type.name, partition, rules, pin) for id, pin in pins.items())
 
 
 def _check_properties(rule: Rule, rules: Rules, types: Sequence[_Candidate]) -> bool:
+    """Returns whether the rule must ignore case."""
     if "." not in rule.pattern:
         raise UsageError(
             f"{rule.place} has {rule.pattern!r}. Write Type.property, or *.{rule.pattern} for every type."
         )
-    existing: dict[str, None] = {}
     for fold in (False, True):
-        found = False
         rules.ignores_case[rule.key] = fold
-        for type in types:
-            pattern = rule.property_pattern([type.name], fold)
-            if pattern is None:
-                continue
-            bound = rules.bind_type({}, type.name)
-            if rules.excludes(bound) or not (rules.selects(bound) or rules.has_views):
-                # This type is never published, so a rule that names it exactly needs no check.
-                found |= "*" not in rule.pattern.removesuffix(pattern)
-                continue
-            columns = rules.bind_columns(type.name, {rule.key: pattern}, properties_of(type.open()))
-            found |= any(column.all_rules for column in columns)
-            existing |= dict.fromkeys(_names(type.name, columns))
-        if found:
+        # Every type is looked at, since the rule may name a key in any of them.
+        found = [_fits(rule, type, fold) for type in types]
+        if any(found):
             return fold
     del rules.ignores_case[rule.key]
-    raise _no_match(
-        rule, *(("properties", existing) if existing else ("types", [type.name for type in types]))
-    )
+    named = [type for type in types if rule.property_pattern([type.name], True) is not None and type.is_read]
+    if named:
+        raise _no_match(rule, "properties", _names(named))
+    raise _no_match(rule, "types", [type.name for type in types])
 
 
-def _names(type: str, columns: Sequence[Property]) -> list[str]:
-    return [".".join((type, c.name, *path)) for c in columns for path in ((), *paths_in(c.type))]
+def _fits(rule: Rule, type: _Candidate, fold: bool) -> bool:
+    pattern = rule.property_pattern([type.name], fold)
+    if pattern is None:
+        return False
+    if not type.is_read:  # It is never published, so a rule that names it exactly needs no check.
+        return _names_one_type(rule, pattern)
+    return type.has_a_match(rule, pattern, fold)
+
+
+def _names_one_type(rule: Rule, pattern: str) -> bool:
+    return "*" not in rule.pattern.removesuffix(pattern)
+
+
+def _names(types: Sequence[_Candidate]) -> set[str]:
+    return {".".join((type.name, *path)) for type in types for path in type.paths}
 
 
 def _no_match(rule: Rule, what: str, names: Collection[str]) -> UsageError:

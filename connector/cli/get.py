@@ -85,7 +85,8 @@ def command(
             raise UsageError(
                 f"{stream.name} has no blob property {blob!r}. Choose from: {', '.join(holders) or 'none'}."
             )
-    rows = find_row(table, key, [blob] if blob else list(columns), condition(stream.filters))
+    with browser.withholding_values(snapshot.commit):
+        rows = find_row(table, key, [blob] if blob else list(columns), condition(stream.filters))
     if not rows.num_rows:
         raise UsageError(
             f"There is no {stream.name} {id!r} at commit {snapshot.commit.id}"
@@ -144,7 +145,7 @@ def _print_history(browser: Browser, snapshot: Snapshot, type: str, key: object,
     changes = history(
         partition, type, key, until=snapshot.commit, on_gap=unreadable.append, on_duplicate_key=policy
     )
-    with browser.hiding_masked_keys():
+    with browser.withholding_values(snapshot.commit):
         for commit, _ in changes:
             found = True
             parent = origin if commit == first else commits.get(commit.parent_id or origin.id, origin)

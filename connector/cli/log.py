@@ -90,7 +90,7 @@ def _counts(partition: Partition, parent: Commit | None, commit: Commit, browser
                 where_before=was.where_after,
                 where_after=now.where_after,
             )
-            with browser.hiding_masked_keys():
+            with browser.withholding_values(commit):
                 for emit in _emits(old, new, options, partition.random_access):
                     found = zip(Op, np.bincount(emit.ops).tolist(), strict=False)
                     counts[type.name] = counts.get(type.name, Counter()) + Counter(

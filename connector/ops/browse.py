@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from ...feed.emit import Emit
 from ...feed.snapshots import changed_types
-from ...feed.sort.keys import BadKey
 from ...store.errors import Gap, NotServed, UsageError
 from ...store.model import Commit, Partition, Snapshot, Source, Type
 from ..catalog.evolution import Cause
-from ..catalog.rules import TYPES, Rule, Rules, masks_key, matches
+from ..catalog.patterns import matches
+from ..catalog.rules import TYPES, Rule, Rules, masks_key
 from ..pipeline.pipeline import Pipeline
 from ..pipeline.planner import in_order
 from ..pipeline.tasks import read_rows
+from ..pipeline.withholding import withholding_values
 from ..settings.model import Settings
 from ..sinks.sink import Sink
 from ..state.advance import Configured, OffsetMoved, StreamChanged, TurnChanged
@@ -64,7 +65,9 @@ class Browser:
             }
             rules = Rules(settings, {}).partition_by
             named |= {key: False for key, (type, _) in rules.items() if matches(type, settings.views, True)}
-            checkpoint = Checkpoint(source.identity, source.route, settings.format, rules=named)
+            checkpoint = Checkpoint(
+                source.identity, source.route, settings.format, rules=named, follows_namespaces=True
+            )
             settings = settings.model_copy(update={"views": {}})
         settings = settings.model_copy(update={"on_gap": "stop", "on_schema_change": "announce"})
         metrics = metrics or Metrics(settings.connector, exported=False)
@@ -92,15 +95,10 @@ class Browser:
         head = self.partition.snapshot(self.partition.head()).pins.get(type.id) if rules.all else None
         return rules.selects_name(head.type.name if head else type.name)
 
-    @contextmanager
-    def hiding_masked_keys(self) -> Iterator[None]:
-        """Removes masked keys from `BadKey` errors. The scanner does that itself, so this is for reads that bypass it."""
-        try:
-            yield
-        except BadKey as error:
-            raise (
-                error.without_key() if any(map(masks_key, self.context.streams.values())) else error
-            ) from None
+    def withholding_values(self, commit: Commit) -> AbstractContextManager[None]:
+        """The scanner keeps values out of its errors itself, so this is for the reads that bypass it."""
+        hides = any(map(masks_key, self.context.streams.values()))
+        return withholding_values(self.partition.name, commit, if_hidden=hides)
 
     def streams(self, snapshot: Snapshot, among: Collection[str] | None = None) -> dict[str, Stream]:
         """The selected streams as they are at this snapshot, in order. `among` limits the types, by id."""

@@ -67,7 +67,7 @@ class Context(Sequencer):
         check_template(settings.topic_template, settings.connector, source)
         require_same_partitioning(checkpoint.streams, self.rules, lambda name: not sink.is_empty(Topic(name)))
         paths = bind_paths(settings, source, checkpoint.streams, self.rules)
-        self.schemas = SchemaTracker(settings, self, self.rules, paths)
+        self.schemas = SchemaTracker(settings, self, self.rules, paths, source)
         self.scan_options = ScanOptions(
             strategy=settings.strategy,
             max_rows=batch_rows(settings),

@@ -12,7 +12,6 @@ import logging
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import chain, takewhile
 
 from cachetools import TTLCache
@@ -20,9 +19,8 @@ from cachetools import TTLCache
 from ...feed.snapshots import open_rows
 from ...store.errors import Gap, NotServed, Replaced, UsageError
 from ...store.model import MAX_TYPES, Commit, Partition, Pin, Snapshot
-from ..catalog.columns import properties_of
+from ..catalog.describer import TypeAt
 from ..catalog.filters import fits
-from ..catalog.hidden_columns import inherit_rules, loses_rules
 from ..state.advance import FoundUnchanged
 from ..state.checkpoint import Phase, Property, Redaction, Stream
 from .context import Context
@@ -182,12 +180,10 @@ def _is_equal(context: Context, id: str, snapshot: Snapshot) -> bool:
         ):
             return False
     else:
-        (table,) = tables
-        columns = inherit_rules(stream.columns or (), properties_of(table), {})
-        columns = context.rules.bind_columns(stream.name, stream.rules, columns)
-        if loses_rules(stream.columns or (), columns) or tuple(c.name for c in table.key) != stream.key:
-            return False  # A hidden column may have another name now, and must not be read.
-        stream = replace(stream, columns=columns)
+        found = TypeAt(context.partitions[stream.partition], snapshot, snapshot.pins[id])
+        stream = context.schemas.describer.for_comparing(stream, found)
+        if stream is None:
+            return False
     read = with_every_duplicate(read_rows(id, stream, snapshot.commit, context.scan_options))
     rows = context.scanner.scan(read, context.partitions[stream.partition])
     differences = comparer_for(context, id, stream, exact=True).differences(rows, snapshot.commit)

@@ -146,6 +146,7 @@ def resume(context: Context) -> None:
 def follow(context: Context, task: PartitionTask) -> None:
     """A new table is published from its first version if all are still there, and otherwise from a snapshot."""
     name, partition = task.partition, context.partitions[task.partition]
+    context.schemas.describer.newcomers.admit(partition, context.streams)
     stream, origin = context.streams.get(name), partition.origin()
     whole_history = (stream is None or stream.dropped) and partition.oldest_readable() is None
     first = (partition.key_added_at() or origin) if whole_history else partition.anchor()
@@ -156,7 +157,11 @@ def unfollow(context: Context, task: PartitionTask) -> None:
     name = task.partition
     if context.state.turns[name].stage is Stage.EXCLUDED:
         stream = transition(context.streams.get(name) or Stream(Kind.TABLE, name, name), Trigger.CANCELLED)
-        context.apply(StreamChanged(name, replace(stream, selected=False, dropped=False, partial=True)))
+        evidence = context.schemas.describer.newcomers.evidence_of_excluded(
+            context.partitions.get(name), stream
+        )
+        stream = replace(stream, selected=False, dropped=False, partial=True, evidence=evidence)
+        context.apply(StreamChanged(name, stream))
     elif (
         context.source.default_keys is not None
     ):  # A table that takes the dropped one's name gets its own key.

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...feed.structs import Path, change_field, without_fields
+from ...feed.structs import Path, change_entries, change_field, without_fields
 from ...store.model import BLOB
 from ..formats.json_encoder import is_bytes, is_sequence, is_text
 from ..state.checkpoint import Redaction
@@ -97,7 +97,7 @@ def _constant(type: pa.DataType) -> Any:
 
 
 def _hashed(values: pa.Array, key: bytes) -> pa.Array:
-    """HMAC-SHA-256 of each value, cut to fit the type. Lists and structs are hashed item by item."""
+    """HMAC-SHA-256 of each value, cut to fit the type. Lists, maps and structs are hashed item by item."""
     type, nulls = values.type, values.is_null()
     if values.null_count == len(values):
         return values
@@ -111,35 +111,44 @@ def _hashed(values: pa.Array, key: bytes) -> pa.Array:
             [_hashed(f, key) for f in values.flatten()], fields=list(type), mask=nulls
         )
     if _types.is_map(type):
-        return _hashed(values.cast(pa.list_(pa.struct([type.key_field, type.item_field]))), key).cast(type)
+        return change_entries(values, partial(_hashed, key=key))
     if is_sequence(type):
         lists = values.cast(pa.large_list(type.value_field))
         offsets = np.append(0, np.cumsum(lists.value_lengths().fill_null(0).to_numpy()))
         hashed = pa.LargeListArray.from_arrays(offsets, _hashed(lists.flatten(), key), lists.type, mask=nulls)
         return hashed.cast(type)
+    return _hashed_scalars(values, key)
+
+
+def _hashed_scalars(values: pa.Array, key: bytes) -> pa.Array:
+    type = values.type
     if _types.is_temporal(type):
         values = values.view(pa.int32() if type.bit_width == 32 else pa.int64())
-    digests = [
-        None
-        if value is None
-        else hmac.digest(key, value if isinstance(value, bytes) else str(value).encode(), "sha256")
-        for value in values.to_pylist()
-    ]
+    digests = [_digest(value, key) for value in values.to_pylist()]
     if is_text(type):
         return pa.array([digest and digest.hex() for digest in digests], type)
     if is_bytes(type):
-        width = type.byte_width if _types.is_fixed_size_binary(type) else 32
-        return pa.array([digest and (digest * (width // 32 + 1))[:width] for digest in digests], type)
-    span = _span(type)
+        return _as_bytes(digests, type)
+    return _as_numbers(digests, values.type, _span(type)).view(type)
+
+
+def _digest(value: object, key: bytes) -> bytes | None:
+    if value is None:
+        return None
+    return hmac.digest(key, value if isinstance(value, bytes) else str(value).encode(), "sha256")
+
+
+def _as_bytes(digests: list[bytes | None], type: pa.DataType) -> pa.Array:
+    width = type.byte_width if _types.is_fixed_size_binary(type) else 32
+    return pa.array([digest and (digest * (width // 32 + 1))[:width] for digest in digests], type)
+
+
+def _as_numbers(digests: list[bytes | None], type: pa.DataType, span: int) -> pa.Array:
     numbers = pa.array([digest and int.from_bytes(digest[:8]) % span for digest in digests], pa.int64())
-    if _types.is_decimal(type):
-        return (
-            numbers.cast(pa.decimal256(19, 0))
-            .cast(pa.decimal256(type.precision, 0))
-            .view(pa.decimal256(type.precision, type.scale))
-            .cast(type)
-        )
-    return numbers.cast(values.type).view(type)
+    if not _types.is_decimal(type):
+        return numbers.cast(type)
+    whole = numbers.cast(pa.decimal256(19, 0)).cast(pa.decimal256(type.precision, 0))
+    return whole.view(pa.decimal256(type.precision, type.scale)).cast(type)
 
 
 def _span(type: pa.DataType) -> int:

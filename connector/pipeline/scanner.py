@@ -12,7 +12,6 @@ from ...feed.diff.size import Size, estimate_size
 from ...feed.diff.tables import diff_tables, table_rows
 from ...feed.emit import Emit
 from ...feed.snapshots import open_rows
-from ...feed.sort.keys import BadKey
 from ...feed.views.rows import view_changes, view_rows
 from ...store.batches import release_memory
 from ...store.model import Commit, Cost, Partition, Snapshot
@@ -21,6 +20,7 @@ from .cursors import Cursors, Scan
 from .prefetcher import Prefetcher
 from .redact import Redactor, redact
 from .tasks import Read
+from .withholding import withholding_values
 
 log = logging.getLogger("omnifeed")
 
@@ -86,6 +86,10 @@ class Scanner:
         """All the batches of a read. `partition` is None for a table that is gone."""
         if partition is None or read.dropped:
             return
+        with withholding_values(partition.name, read.after.commit, if_hidden=read.after.hide_key):
+            yield from self._scan(read, partition)
+
+    def _scan(self, read: Read, partition: Partition) -> Iterator[Emit]:
         cost, view = Cost(is_cancelled=self.cursors.closing.is_set), read.after.view
         if read.keyless:
             read = self._hashing_redacted(read)
@@ -98,8 +102,6 @@ class Scanner:
             started = time.perf_counter()
             try:
                 batch = next(batches, None)
-            except BadKey as error:
-                raise (error.without_key() if read.after.hide_key else error) from None
             finally:
                 self._metrics.read(path, view and view.name, cost, time.perf_counter() - started)
             if cost.duplicates:

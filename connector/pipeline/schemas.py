@@ -1,64 +1,40 @@
 """Reads the tables' schemas, and keeps the streams in step with them. `catalog.evolution` decides what a change means."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 
 from ...feed.views.plan import view_id
-from ...store.columns import match_columns
-from ...store.errors import Gap, NotServed, Replaced, UsageError
-from ...store.model import Commit, Kind, Partition, Pin, Snapshot, Table
-from ..catalog.columns import carry_rules, later_names, properties_of, schema_record
+from ...store.errors import Gap, NotServed, Replaced
+from ...store.model import Commit, Kind, Partition, Snapshot, Source
+from ..catalog.columns import schema_record
+from ..catalog.describer import Describer, TypeAt
 from ..catalog.evolution import Cause, Situation, evolve, is_starting, started, started_again
-from ..catalog.filters import bind_filter, for_view, reads_another_column
-from ..catalog.hidden_columns import inherit_rules, keep_lifted_rules, require_settled
+from ..catalog.filters import for_view
 from ..catalog.partitioning import repartitioned
-from ..catalog.rules import LaterNames, Rules
+from ..catalog.rules import Rules
 from ..catalog.views import as_inputs_are, rebound, view_columns
 from ..settings.model import Settings
 from ..state.advance import StreamChanged, StreamDone
-from ..state.checkpoint import Phase, Property, Stream, ViewPath
+from ..state.checkpoint import Phase, Stream, ViewPath
 from ..state.phases import Trigger, transition
 from .sequencer import Sequencer, now_ms
 from .topics import TopicAssigner
 
 log = logging.getLogger("omnifeed")
 
-#: Hands the rules of a stream's old columns to its new ones.
-_Carry = Callable[[Sequence[Property], Sequence[Property]], tuple[Property, ...]]
-_Later = Callable[[Sequence[Property]], LaterNames]
-
-
-def _at_head(
-    partition: Partition, commit: Commit, table: Table, pin: Pin | None
-) -> tuple[Table, Mapping[str, str]] | None:
-    """The table at the head, and the name that each of its renamed columns had at `commit`."""
-    if pin is None:
-        return None
-    head = pin.open()
-    if partition.reuses_column_ids:
-        return head, partition.renamed_columns(commit, partition.head())
-    return head, {name: was.name for name, was in match_columns(table.columns, head.columns).items()}
-
-
-def _later_names(
-    partition: Partition, commit: Commit, head: Pin | None, columns: Sequence[Property]
-) -> LaterNames:
-    at_head = properties_of(head.open()) if head else ()
-    is_same = [(c.name, c.id, c.type) for c in columns] == [(c.name, c.id, c.type) for c in at_head]
-    if is_same or not head:
-        return LaterNames()
-    proven = partition.renamed_columns(commit, partition.head()) if partition.reuses_column_ids else None
-    return later_names(columns, at_head, proven)
-
 
 class SchemaTracker:
     def __init__(
-        self, settings: Settings, sequencer: Sequencer, rules: Rules, paths: dict[str, ViewPath]
+        self,
+        settings: Settings,
+        sequencer: Sequencer,
+        rules: Rules,
+        paths: dict[str, ViewPath],
+        source: Source,
     ) -> None:
         self._settings, self._sequencer, self._rules, self._paths = settings, sequencer, rules, paths
-        self._columns_seen: dict[str, object] = {}
+        self.describer = Describer(settings, source, rules, lambda: sequencer.checkpoint)
         #: The requests, each with a stream, that were met by reconciling that stream after a gap.
         self.resnapshotted: set[tuple[str, str]] = set()
         self.topics = TopicAssigner(settings.topic_template, sequencer, rules)
@@ -78,14 +54,12 @@ class SchemaTracker:
         found: dict[str, Stream] = {}
         for id in ids:
             old, pin = streams.get(id), snapshot.pins.get(id)
-            if (
-                pin
-                and partition
-                and (stream := self._described(name, partition, snapshot, old, pin, cause, reopen))
-            ):
-                if stream is not old:
-                    found[id] = stream
-            elif old and not old.dropped:
+            stream = None
+            if pin and partition:
+                stream = self._described(name, TypeAt(partition, snapshot, pin), old, cause, reopen)
+            if stream and stream is not old:
+                found[id] = stream
+            elif stream is None and old and not old.dropped:
                 found[id] = replace(old, dropped=True)
         if partition and partition.has_edges and (found or cause is not Cause.COMMIT):
             found |= self._views(name, snapshot, {**streams, **found}, cause)
@@ -103,10 +77,8 @@ class SchemaTracker:
         for id, stream in streams.items():
             if stream.columns and not stream.path:
                 bound = rules.bind_type(stream.rules, stream.name, keep=True)
-                former = stream.former_columns and rules.bind_columns(
-                    stream.name, bound, stream.former_columns
-                )
-                columns = rules.bind_columns(stream.name, bound, stream.columns)
+                former = stream.former_columns and rules.bind_again(stream.name, bound, stream.former_columns)
+                columns = rules.bind_again(stream.name, bound, stream.columns)
                 found[id] = replace(stream, rules=bound, columns=columns, former_columns=former)
         for id, stream in streams.items():
             if stream.path and stream.columns:
@@ -141,7 +113,7 @@ class SchemaTracker:
             sequencer.trigger(id, Trigger.KEYS_OUTDATED, "selection")
 
     def forget(self, id: str) -> None:
-        self._columns_seen.pop(id, None)
+        self.describer.forget(id)
         self.resnapshotted = {met for met in self.resnapshotted if met[1] != id}
 
     def lose(self, id: str, gap: Gap, commit: Commit) -> None:
@@ -206,95 +178,31 @@ class SchemaTracker:
         return replace(transition(stream, Trigger.DIFF_IMPOSSIBLE, reason), stale_since=since)
 
     def _described(
-        self,
-        name: str,
-        partition: Partition,
-        snapshot: Snapshot,
-        old: Stream | None,
-        pin: Pin,
-        cause: Cause,
-        reopen: bool,
+        self, name: str, found: TypeAt, old: Stream | None, cause: Cause, reopen: bool
     ) -> Stream | None:
-        """The stream as this table and the settings would have it, or `old` itself if nothing is new."""
-        rules, type, known = self._rules, pin.type, old if old and not old.dropped else None
-        # A server reveals the id only when the type changes.
-        public_id = type.public_id or (old and old.public_id)
-        if cause is Cause.COMMIT and known and (known.name, known.public_id) == (type.name, public_id):
-            if known.columns is None or known.phase is Phase.STALE:
-                return known
-            try:
-                if self._columns_seen.get(type.id) == pin.open().columns:
-                    return known
-            except Gap as gap:
-                return self._lost(known, gap, snapshot.commit)
-        stream = known or Stream(type.kind, type.name, name, topic=old and old.topic)
-        # Rules are written with today's names, and must hide the same things in older versions.
-        head = partition.snapshot(partition.head()).pins.get(type.id) if rules.all else None
-        bound = rules.bind_type(stream.rules, head.type.name if head else type.name, former=type.name)
-        selected = rules.selects(bound)
-        stream = replace(
-            stream, name=type.name, public_id=public_id, rules=bound, selected=selected, ops=rules.ops
-        )
-        in_view = any(type.id in rebound(*view, snapshot).types for view in self._paths.items())
-        if rules.excludes(bound) or not (
-            selected or in_view or any(column.all_rules for column in stream.columns or ())
-        ):
-            return replace(transition(stream, Trigger.CANCELLED), columns=None, filters=())
-        if stream.phase is Phase.STALE and cause is not Cause.HEAD:
-            return stream
-        where = rules.where(bound) if selected or in_view else None
-        is_other_filter = where and [where] != [filter.written for filter in stream.filters]
+        """The stream as this table and the settings would have it, or `old` itself if nothing is new.
+
+        None for a type that is not there yet.
+        """
+        type = found.pin.type
+        known = old if old and not old.dropped else None
+        stream = known or Stream(type.kind, type.name, name)
+        if old and old.dropped:
+            stream = replace(stream, public_id=old.public_id, topic=old.topic, evidence=old.evidence)
+        in_view = any(type.id in rebound(*view, found.snapshot).types for view in self._paths.items())
         try:
-            table = pin.open() if reopen or stream.columns is None or is_other_filter else None
+            if cause is Cause.COMMIT and known and self.describer.is_unchanged(known, found):
+                return known
+            stream = self.describer.with_selection(stream, found)
+            if not self.describer.needs_columns(stream, in_view=in_view):
+                return replace(transition(stream, Trigger.CANCELLED), columns=None, filters=())
+            if stream.phase is Phase.STALE and cause is not Cause.HEAD:
+                return stream
+            return self.describer.with_columns(stream, found, cause, in_view=in_view, reopen=reopen)
         except Gap as gap:
-            if old is None and pin.rows == 0 and not in_view and cause is not Cause.HEAD:
+            if old is None and found.pin.rows == 0 and not in_view and cause is not Cause.HEAD:
                 return None  # No row was lost, and the commit that replaced this version brings the type.
-            return self._lost(stream, gap, snapshot.commit)
-        if not where:
-            stream = replace(stream, filters=())
-        elif table:
-            at_head = partial(_at_head, partition, snapshot.commit, table, head)
-            filter = bind_filter(where, table, at_head, snapshot.commit, stream.filters)
-            if cause is Cause.COMMIT and partition.reuses_column_ids:
-                renamed = self._renamed_in(partition, snapshot.commit, stream)
-                if reads_another_column(stream, filter, table, renamed):
-                    stream = transition(stream, Trigger.DIFF_IMPOSSIBLE, "schema_change")
-            stream = replace(stream, filters=(filter,))
-        later = partial(_later_names, partition, snapshot.commit, head)
-        if partition.reuses_column_ids and any(column.all_rules for column in stream.columns or ()):
-            return self._with_hidden_columns(partition, snapshot.commit, stream, table, later)
-        return self._with_columns(stream, table, later, partial(carry_rules, stream.name))
-
-    def _renamed_in(self, partition: Partition, commit: Commit, stream: Stream) -> Mapping[str, str]:
-        offset = self._sequencer.checkpoint.offsets.get(stream.partition)
-        return partition.renamed_columns(offset.commit, commit) if offset else {}
-
-    def _with_hidden_columns(
-        self, partition: Partition, commit: Commit, stream: Stream, table: Table | None, later: _Later
-    ) -> Stream:
-        def columns_at_head() -> list[Property]:
-            pins = partition.snapshot(partition.head()).pins.values()
-            return [column for pin in pins for column in properties_of(pin.open())]
-
-        renamed = self._renamed_in(partition, commit, stream) if table else {}
-        old = keep_lifted_rules(stream, self._rules, columns_at_head)
-        new = self._with_columns(old, table, later, partial(inherit_rules, renamed=renamed))
-        require_settled(old.columns or (), new, renamed, self._rules, commit)
-        return new
-
-    def _with_columns(self, stream: Stream, table: Table | None, later: _Later, carry: _Carry) -> Stream:
-        columns = stream.columns or ()
-        if table:
-            self._columns_seen[table.type.id] = table.columns
-            columns = carry(columns, properties_of(table))
-            stream = replace(stream, key=tuple(column.name for column in table.key))
-            if stream.selected and not table.key and self._settings.format.startswith("upsert"):
-                raise UsageError(
-                    f"{stream.name} has no key, and the {self._settings.format} format tells a delete by its key "
-                    "alone. Set source.key to the columns that identify a row, or use `format: debezium`."
-                )
-        names = later(columns) if any(stream.rules.values()) else None
-        return replace(stream, columns=self._rules.bind_columns(stream.name, stream.rules, columns, names))
+            return self._lost(stream, gap, found.commit)
 
     def _views(
         self, partition: str, snapshot: Snapshot, streams: Mapping[str, Stream], cause: Cause

@@ -34,6 +34,9 @@ class Redaction(StrEnum):
     REFERENCE = "reference"
 
 
+HIDING = (Redaction.EXCLUDE, Redaction.MASK, Redaction.HASH)
+
+
 @dataclass(frozen=True)
 class StructField:
     """A field inside a column, which has rules or a redaction of its own. Its `path` starts below the column."""
@@ -68,6 +71,11 @@ class Property:
         """Those of the column and of its fields, by the path from the row."""
         parts = (StructField((), (), self.redaction), *self.fields)
         return {(self.name, *part.path): part.redaction for part in parts if part.redaction}
+
+    @property
+    def hides(self) -> bool:
+        """Whether it, or one of its fields, is excluded, masked or hashed."""
+        return self.redaction in HIDING or any(field.redaction for field in self.fields)
 
 
 def redactions_of(columns: Iterable[Property] | None) -> dict[tuple[str, ...], Redaction]:
@@ -154,7 +162,7 @@ class Evidence:
     ids: tuple[int, ...] = ()  # The id of each column and of each field inside one, in order.
     verdicts: tuple[Verdicts, ...] = ()  # The newest first.
     hidden_names: tuple[str, ...] = ()  # Of every column and field that has been hidden, in lower case.
-    spent_rules: tuple[str, ...] = ()  # The entries of the allow-list whose columns have gone.
+    spent_rules: tuple[str, ...] = ()  # The entries of the allow-list that have no column.
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 
 import pyarrow as pa
@@ -30,8 +30,8 @@ from ..model import (
     choose_commit,
 )
 from ..storage import Storage
-from . import renames
 from .keys import ROW_ID, Keys, TableKey
+from .lineage import PlainFieldHistory
 
 _FEW_COMMITS = 2
 
@@ -42,7 +42,6 @@ class PlainTable(Partition):
     has_one_table = True
     takes_key = True
     unique_commit_ids = False
-    reuses_column_ids = True
 
     def __init__(
         self, storage: Storage, name: str, branch: str, keys: Keys, *, in_folder: bool = False
@@ -55,6 +54,7 @@ class PlainTable(Partition):
         self._lock = threading.RLock()
         self._datasets: dict[str, Dataset] = {MAIN: Dataset(storage, storage.root)}
         self._poller = LatestVersionPoller(self._dataset(branch))
+        self.field_history = PlainFieldHistory(self._poller.dataset, self._version)
         self._head: Commit | None = None
         self.dropped = False
         self._oldest: tuple[Commit | None, int] | None = None
@@ -174,11 +174,8 @@ class PlainTable(Partition):
         twin = self._read(self._poller.dataset, commit.version) if lacks_digest else None
         return twin if twin and _fingerprint(twin) == _fingerprint(commit) else commit
 
-    def renamed_columns(self, before: Commit, after: Commit) -> Mapping[str, str]:
-        try:
-            return renames.renamed_columns(self._version(before), self._version(after))
-        except Gap:
-            return {}
+    def unmerged_writes(self) -> frozenset[Hashable]:
+        return self._poller.unmerged_generations()
 
     def is_moved_from(self, offsets: Mapping[str, Commit]) -> bool:
         return WHOLE in offsets and self.has_version(offsets[WHOLE])
@@ -276,15 +273,16 @@ class PlainTable(Partition):
     def _open(self, commit: Commit) -> LanceTable:
         version = self._version(commit)
         names = self._key.columns(version)
+        stored = version.fields_for_key(names)
         columns = [
             Column(f.name, f.type, f.nullable, Role.KEY if f.name in names else Role.PROPERTY, str(f.ids[0]))
-            for f in version.fields
+            for f in stored
         ]
         if names == [ROW_ID]:
             columns.insert(0, Column(ROW_ID, pa.uint64(), False, Role.KEY))
         by_name = {column.name: column for column in columns}
         key = tuple(by_name[name] for name in names)
-        fields = {field.name: field for field in version.fields}
+        fields = {field.name: field for field in stored}
         return LanceTable(self._type, version, tuple(columns), key, fields, unique_keys=names == [ROW_ID])
 
 

@@ -12,6 +12,7 @@ from omnifeed.feed.structs import without_fields
 from omnifeed.store.errors import Halt
 from tests.connector.pipeline.test_every_source import source  # noqa: F401
 from tests.support.cli import Connector, omnifeed
+from tests.support.hidden import review_in
 from tests.support.memory import InMemory
 from tests.support.subscriber import KEYED, Replica
 from tests.support.tables import changes, merge, summary, write
@@ -100,11 +101,13 @@ def test_columns_that_traded_names_are_told_apart_after_a_compaction(tmp_path, r
         assert printed.lines[0]["after"] == {"id": 1, "a": "open"}
 
 
-def test_an_overwrite_in_another_order_is_no_trade_of_names(tmp_path):
+def test_an_overwrite_in_another_order_is_published_once_it_is_reviewed(tmp_path):
     write(path := tmp_path / "t.lance", {"id": [1], "a": ["open"], "b": ["secret"]})
     write(path, {"id": [1], "b": ["secret"], "a": ["open"]}, "overwrite")
     write(path, {"id": [2], "b": ["secret"], "a": ["open"]})
-    printed = changes(path, settings=select(properties=["t.a"]))
+    halted = changes(path, settings=select(properties=["t.a"]), status=3)
+    assert not halted.lines
+    printed = changes(path, settings=select(properties=["t.a"]) | review_in(halted.messages))
     assert [line["after"] for line in printed.lines] == [{"id": id, "a": "open"} for id in (1, 2)]
 
 
@@ -167,14 +170,14 @@ def test_a_new_rule_publishes_the_rows_again_and_no_delete_repeats_the_field(pat
     assert memory.run(rules) == 0
 
 
-def test_a_rule_follows_its_column_and_a_renamed_field_halts(path):
+def test_a_rule_follows_its_column_and_its_renamed_field(path):
     memory = following(path, mask=["t.metadata.author"], exclude_properties=["t.chunks"])
     memory.run()
     lance.dataset(path).alter_columns({"path": "metadata", "name": "meta"})
     memory.run()
     lance.dataset(path).alter_columns({"path": "meta.author", "name": "writer"})
-    with pytest.raises(Halt, match=r"lost the hidden column meta\.author and gained meta\.writer"):
-        memory.run()
+    memory.run()
+    assert memory.published.replay("table.t")[1]["meta"]["writer"] == "****"
     memory.run(select(mask=["t.meta.writer"]))
     assert memory.published.replay("table.t")[1]["meta"]["writer"] == "****"
     assert b"secret" not in everything(memory)
@@ -185,7 +188,9 @@ def test_a_new_field_is_private_and_changes_no_record(path):
     memory = following(path, properties=["t.metadata.tenant"])
     memory.run()
     write(path, {"id": [1, 2], "metadata": [{"ssn": "secret", "tenant": "a"}] * 2}, "overwrite")
-    memory.run()
+    with pytest.raises(Halt, match=r"where metadata\.tenant came from") as halt:
+        memory.run()
+    memory.run(review_in(str(halt.value)))
     assert summary(memory.published.events()) == "r1 r2"
 
 
