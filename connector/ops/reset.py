@@ -179,6 +179,8 @@ def reset(settings: Settings, move: Move, source: Source, topics: Topics, sink: 
             context.apply(*(StreamChanged(*found) for found in announced.items()))
     for name in sorted(move.tables or {*offsets, *targets}):
         was = offsets.get(name)
+        if old and not was and name in targets:
+            context.schemas.describer.newcomers.admit(context.partitions[name], context.streams)
         if was:
             context.end_transaction(name)  # Consumers that wait for END must not wait for ever.
         for id, stream in context.checkpoint.streams_in(name).items():
