@@ -197,6 +197,22 @@ def test_a_real_registry_does_not_take_a_new_meaning_for_the_old_schema(
     assert "does not see that change" in connector.once(status=3).messages
 
 
+@pytest.mark.parametrize(("rule", "status"), [("BACKWARD_TRANSITIVE", 3), ("BACKWARD", 0)])
+def test_check_agrees_with_a_real_registry_about_an_older_version(
+    rule, status, registry, kafka, name, tmp_path
+):
+    registry.request("PUT", "config", {"compatibility": rule}).raise_for_status()
+    settings = {"source.key": ["id"], "format": "upsert-avro", "schema_registry.url": registry.url}
+    connector = Connector(path := tmp_path / "t.lance", kafka.brokers, name, settings)
+    for columns in ({"x": [1]}, {"y": [2]}):
+        write(path, {"id": [1]} | columns, "overwrite")
+        connector.once()
+    write(path, {"id": [1], "x": ["one"]}, "overwrite")
+    for command in ("check", "run --once"):
+        refused = "refuses a new schema" in connector(*command.split(), status=status).messages
+        assert refused == bool(status)
+
+
 @pytest.mark.parametrize("mechanism", ["PLAIN", "SCRAM-SHA-512"])
 def test_the_login_module_is_one_that_flinks_kafka_connector_has(mechanism, recorded):
     client = {"kafka.client": {"security.protocol": "SASL_SSL", "sasl.mechanism": mechanism}}

@@ -112,7 +112,16 @@ class Registry:
         except SchemaRegistryError as error:
             if error.http_status_code not in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
                 raise
-        return self._client.test_compatibility(subject, schema)  # Apicurio 2.3 has only this request.
+        # Apicurio 2.3 tests against one version at a time.
+        versions = self._client.get_versions(subject) if self._is_transitive(subject) else ["latest"]
+        return all(self._client.test_compatibility(subject, schema, version) for version in versions)
+
+    def _is_transitive(self, subject: str) -> bool:
+        """Apicurio says NONE for a subject that has no rule of its own, and so follows the registry's."""
+        rule = self._ask_once(lambda: self._client.get_compatibility(subject), subject)
+        if rule in (None, "NONE"):
+            rule = self._client.get_compatibility()
+        return rule.endswith("_TRANSITIVE")
 
     def _ask(self, request: Callable[[], T], subject: str = "") -> T | None:
         """None for what the registry does not have."""
