@@ -85,4 +85,7 @@ def serve(service: Service, poll_seconds: float, *, once: bool = False) -> None:
             service.close()
     if service.failure:
         raise service.failure
-    log.info("Caught up." if once else "Stopped.")
+    if not once:
+        log.info("Stopped.")
+    elif not service.unmerged.message:
+        log.info("Caught up.")
