@@ -41,7 +41,7 @@ test-pylance14: java $(VENV)/.tools
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/pylance14 pylance==14.0.3
 	export PYTHONPATH=$(CURDIR)/$(VENV)/pylance14 && $(BIN)/python -c 'import lance; assert lance.__version__ == "14.0.3"' && \
 		$(BIN)/pytest -n $(WORKERS) $(ARGS) tests/store/lance tests/feed/diff tests/connector/pipeline/test_cleanups.py \
-		$(patsubst %,tests/connector/pipeline/plain_tables/test_%.py,layouts operations types compactions)
+		$(patsubst %,tests/connector/pipeline/plain_tables/test_%.py,layouts operations types compactions mem_wal struct_keys)
 
 # pyright reads Ray's types.
 lint: $(VENV)/.ray
