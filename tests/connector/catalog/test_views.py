@@ -28,6 +28,7 @@ def exported(graph, view, settings, *more):
     }
 
 
+@pytest.mark.real_kafka
 def test_view_events_follow_the_edges_in_their_commits_transaction(recorded, kafka, name, tmp_path):
     basics = recorded("basics")
     settings = VIEWS | {"start": "beginning", "kafka.max_transaction_events": 7}

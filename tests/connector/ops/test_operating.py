@@ -107,6 +107,7 @@ def test_status_shows_the_position_and_wait_gives_up_in_time(graph, connector, k
     assert "error" not in without_source
 
 
+@pytest.mark.real_kafka
 def test_looking_never_fences_and_resnapshot_asks_the_running_connector(
     graph, connector, tmp_path, monkeypatch
 ):
@@ -277,6 +278,7 @@ def test_reset_to_snapshot_follows_a_graph_that_was_restored_from_a_backup(recor
     assert Published(connector).check().state() == schema.state()
 
 
+@pytest.mark.real_kafka
 def test_reset_to_snapshot_mends_a_lost_checkpoint_and_keeps_a_renamed_types_topic(recorded, kafka, name):
     schema = recorded("schema")
     player, connector = Player(schema.graph), Connector(schema.graph, kafka.brokers, name)
@@ -294,6 +296,7 @@ def test_reset_to_snapshot_mends_a_lost_checkpoint_and_keeps_a_renamed_types_top
     assert set(published.data) == {"node.Person", "node.Tag", "node.Team", "edge.Knows"}
 
 
+@pytest.mark.real_kafka
 def test_a_connector_holds_on_a_rebuilt_graph_until_it_is_reset(graph, connector, tmp_path):
     rebuilt = GraphWriter(tmp_path / "rebuilt.omni", {"Tag": {}, "Person": PERSON})
     rebuilt.commit(append={"Person": people("bz")})
@@ -310,6 +313,7 @@ def test_a_connector_holds_on_a_rebuilt_graph_until_it_is_reset(graph, connector
     assert Published(connector).check().state() == {("node", "Person"): by_id(people("bz"))}
 
 
+@pytest.mark.real_kafka
 def test_a_running_connector_goes_on_after_a_reset_onto_the_new_life_of_its_branch(
     recorded, kafka, name, tmp_path
 ):
