@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ..store.errors import Gap, UsageError
 from ..store.lance.table import LanceTable
-from ..store.model import Column, Commit, CommitLike, Cost, Snapshot, Source, Table
+from ..store.model import Column, Commit, CommitLike, Cost, Pin, Snapshot, Source, Table
 from .diff.filtering import matches_at
 from .diff.lookup import find_rows
 from .diff.tables import diff_tables
@@ -63,24 +63,39 @@ def history(
     pin = source.snapshot(last).pin(type)
     table = pin.open()
     options = ScanOptions(only_key=order_key(table, key), on_duplicate_key=on_duplicate_key)
-    origin, first = source.only_partition().origin(), source.only_partition().key_added_at()
-    commits = [origin, first, *source.commits(first)] if first else [origin, *source.commits(origin)]
-    if last not in commits:
-        raise UsageError(
-            f"Commit {last.id} is not on branch {source.identity.branch}. Open the source on the commit's branch."
-        )
-    for parent, commit in pairwise(commits[: commits.index(last) + 1]):
+    first = source.only_partition().key_added_at()
+    for parent, commit in pairwise(_commits_between(source, first, last)):
         try:
-            old, new = (source.snapshot(c).pins.get(pin.type.id) for c in (parent, commit))
-            if commit.parent_id not in (None, parent.id) and commit != first:
-                raise Gap(f"A cleanup removed the versions before {commit.id}.")
-            if (old and old.state) != (new and new.state):
+            old, new = (source.snapshot(each).pins.get(pin.type.id) for each in (parent, commit))
+            if commit != first:
+                _require_adjacent(parent, commit)
+            if _state(old) != _state(new):
                 diff = diff_tables(open_rows(old), open_rows(new), options, Cost())
                 yield from ((commit, emit) for emit in diff.emits)
         except Gap:
             if on_gap is None:
                 raise
             on_gap(commit)
+
+
+def _commits_between(source: Source, first: Commit | None, last: Commit) -> list[Commit]:
+    """The origin, and the commits up to `last`. If the key was added later, they start at `first`."""
+    origin = source.only_partition().origin()
+    commits = [origin, first, *source.commits(first)] if first else [origin, *source.commits(origin)]
+    if last not in commits:
+        raise UsageError(
+            f"Commit {last.id} is not on branch {source.identity.branch}. Open the source on the commit's branch."
+        )
+    return commits[: commits.index(last) + 1]
+
+
+def _require_adjacent(parent: Commit, commit: Commit) -> None:
+    if commit.parent_id not in (None, parent.id):
+        raise Gap(f"A cleanup removed the versions before {commit.id}.")
+
+
+def _state(pin: Pin | None) -> object:
+    return pin.state if pin else None
 
 
 def order_key(table: Table, key: Key) -> bytes:

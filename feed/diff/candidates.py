@@ -70,36 +70,56 @@ def find_candidates(
     old, new = Candidates(plan.before_only), Candidates(plan.after_only)
     if before is None or after is None:
         return old, new
-    columns = list(dict.fromkeys([*columns, *filter_pairs(before, after, where)])) if where else columns
-    same_columns = before.version.fields == after.version.fields and all(p.before == p.after for p in columns)
+    if where:
+        columns = list(dict.fromkeys([*columns, *filter_pairs(before, after, where)]))
+    pairs = _PairedFragments(before, after, columns, bool(where), cost)
     for old_fragment, new_fragment in plan.pairs:
-        untouched = same_columns and old_fragment.same_values_as(new_fragment)
-        patched = (
-            []
-            if untouched
-            else [p for p in columns if _may_differ(before, old_fragment, after, new_fragment, p)]
-        )
-        if old_fragment.deletion_file == new_fragment.deletion_file and not patched:
-            continue
-        old_deleted, new_deleted = before.deleted(old_fragment, cost), after.deleted(new_fragment, cost)
-        if any(holds_blobs(p.after.type) or (where and after.width(p.after) >= WIDE_BYTES) for p in patched):
-            # Blobs can only be compared by their bytes, and wide values only need to be for the rows that pass the
-            # filter. That happens later, within the byte budget, so every live row is a candidate.
-            changed = BitMap(range(new_fragment.physical_rows)) - old_deleted - new_deleted
-        else:
-            changed = (
-                _changed_offsets(before, old_fragment, after, new_fragment, patched, cost)
-                if patched
-                else BitMap()
-            )
-        # Both directions count, since a restore brings deleted rows back.
-        for side, fragment, offsets in (
-            (old, old_fragment, changed | (new_deleted - old_deleted)),
-            (new, new_fragment, changed | (old_deleted - new_deleted)),
-        ):
-            if offsets:
-                side.some[fragment] = offsets
+        removed, added = pairs.candidates(old_fragment, new_fragment)
+        if removed:
+            old.some[old_fragment] = removed
+        if added:
+            new.some[new_fragment] = added
     return old, new
+
+
+class _PairedFragments:
+    """Compares the fragments that were changed in place."""
+
+    def __init__(
+        self, before: LanceTable, after: LanceTable, columns: Sequence[ColumnPair], filtered: bool, cost: Cost
+    ) -> None:
+        self._before, self._after, self._columns = before, after, columns
+        self._filtered, self._cost = filtered, cost
+        same_schema = before.version.fields == after.version.fields
+        self._same_columns = same_schema and all(pair.before == pair.after for pair in columns)
+
+    def candidates(self, old: Fragment, new: Fragment) -> tuple[AbstractBitMap, AbstractBitMap]:
+        """The offsets that may have changed, of those that are live in each."""
+        patched = self._patched(old, new)
+        if old.deletion_file == new.deletion_file and not patched:
+            return BitMap(), BitMap()
+        old_deleted, new_deleted = self._before.deleted(old, self._cost), self._after.deleted(new, self._cost)
+        if not patched:
+            changed = BitMap()
+        elif any(self._is_compared_later(pair.after) for pair in patched):
+            changed = BitMap(range(new.physical_rows)) - old_deleted - new_deleted
+        else:
+            changed = _changed_offsets(self._before, old, self._after, new, patched, self._cost)
+        # Both directions count, since a restore brings deleted rows back.
+        return changed | (new_deleted - old_deleted), changed | (old_deleted - new_deleted)
+
+    def _patched(self, old: Fragment, new: Fragment) -> list[ColumnPair]:
+        """The columns that are stored differently in the two."""
+        if self._same_columns and old.same_values_as(new):
+            return []
+        return [pair for pair in self._columns if _may_differ(self._before, old, self._after, new, pair)]
+
+    def _is_compared_later(self, column: Column) -> bool:
+        """Blobs can only be compared by their bytes, and wide values only need to be for the rows that pass the filter.
+
+        That happens later, within the byte budget, so every live row is a candidate.
+        """
+        return holds_blobs(column.type) or (self._filtered and self._after.width(column) >= WIDE_BYTES)
 
 
 def offsets_of(addresses: NDArray[np.uint64]) -> NDArray[np.uint32]:

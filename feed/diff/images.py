@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ...store.errors import Halt, Reason
+from ...store.lance.table import LanceTable
 from ...store.model import Column, Table, Type
 from ..emit import CHANGE_OPS, Emit, Op, ScanOptions
 from ..sort.merge import Indices
@@ -102,6 +103,10 @@ def within_budget(emit: Emit, options: ScanOptions) -> Iterator[Emit]:
         yield from within_budget(emit.slice(count // 2, count), options)
     else:
         yield emit
+
+
+def row_count(table: LanceTable | None) -> int:
+    return table.rows if table else 0
 
 
 def check_row_count(table: Table, found: int, expected: int) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from ...store.lance.fragment import Fragment
+from ...store.lance.schema import Field
 from ...store.lance.table import LanceTable
 from ...store.lance.take import Addresses
 from ...store.model import Column, Cost
@@ -57,6 +58,8 @@ class KeySummary:
         with self._lock:
             if self._is_outgrown(table):
                 self._clear()
+            if table.version.fields != self._last_fields:  # Another column may have taken the key's name.
+                self._last_fields, self._last_asked = table.version.fields, set()
             unread = [f for f in fragments - self._last_asked if self._identity(table, f) not in self._read]
             unread.sort(key=lambda fragment: fragment.id)
             for group in _groups(unread):
@@ -70,6 +73,7 @@ class KeySummary:
         self._read: set[Hashable] = set()
         # Versions share the objects of their fragments, so these spare working out the identity of each.
         self._last_asked: set[Fragment] = set()
+        self._last_fields: Sequence[Field] = ()
 
     def _is_outgrown(self, table: LanceTable) -> bool:
         allowed_for = (sum(run.rows for run in self._runs) - _SPARE_ROWS) // _MOST_GROWTH

@@ -20,7 +20,7 @@ from ..sort.merge import ORDER, Indices, Joined, join, pick, windows
 from .candidates import Candidates, find_candidates
 from .duplicates import UntouchedRows, copies_at, moved_repeats, newest_rows, policy_of
 from .equality import ColumnPair, Mask, pair_columns, rows_differ
-from .images import Images, check_row_count, has_selected_op, ops_of, split_by_budget, to_emits
+from .images import Images, check_row_count, has_selected_op, ops_of, row_count, split_by_budget, to_emits
 from .lookup import ADDRESS
 from .plan import Plan, Why
 from .single import single_change
@@ -105,7 +105,7 @@ class KeyedDiff:
         ]
 
         old, new = self._candidates(plan, before, after)
-        check_row_count(table, len(new) - len(old), _row_count(after) - _row_count(before))
+        check_row_count(table, len(new) - len(old), row_count(after) - row_count(before))
         self._old = _Side(before, old, old_columns, options.where_before, options, cost)
         self._new = _Side(after, new, new_columns, options.where_after, options, cost)
         self._untouched = self._untouched_rows()
@@ -142,7 +142,7 @@ class KeyedDiff:
         scan = new.scan or old.scan
         if scan is None or self._policy not in ("stop", "keep_one"):
             return None
-        if old.table is None or _row_count(new.table) == len(new.candidates):
+        if old.table is None or row_count(new.table) == len(new.candidates):
             return None
         # A scan leaves small fragments in memory with these columns, so the last commit's keys need no read.
         same_key = all(pair.before == pair.after for pair in self._key)
@@ -242,7 +242,3 @@ class KeyedDiff:
 
 def _ops(joined: Joined) -> NDArray[np.int8]:
     return ops_of(joined.left >= 0, joined.right >= 0)
-
-
-def _row_count(table: LanceTable | None) -> int:
-    return table.rows if table else 0

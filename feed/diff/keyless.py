@@ -28,7 +28,7 @@ from ..sort.sorter import sort_batches
 from .candidates import Candidates, find_candidates
 from .duplicates import COPIES, KEEP_NEWEST, copies_at
 from .equality import pair_columns
-from .images import check_row_count, has_selected_op, ops_of, split_by_budget, within_budget
+from .images import check_row_count, has_selected_op, ops_of, row_count, split_by_budget, within_budget
 from .plan import Plan, Why, plan
 from .row_hashes import HASH_BYTES, row_hashes
 from .version_scan import VersionScan
@@ -105,9 +105,7 @@ def keyless_emits(
     removed, added = find_candidates(
         chosen, before, after, pair_columns(old_columns, new_columns), cost, options.where_after
     )
-    check_row_count(
-        table, len(added) - len(removed), (after.rows if after else 0) - (before.rows if before else 0)
-    )
+    check_row_count(table, len(added) - len(removed), row_count(after) - row_count(before))
     options = replace(options, on_duplicate_key="unchecked")
     old = new = None
     if before and len(removed):
@@ -116,7 +114,13 @@ def keyless_emits(
         )
     if after and len(added):
         new = _HashedScan(after, added, new_columns, options.redact_after, options, cost, options.where_after)
+    yield from _counted_changes(table, old, new, options)
 
+
+def _counted_changes(
+    table: LanceTable, old: _HashedScan | None, new: _HashedScan | None, options: ScanOptions
+) -> Iterator[Emit]:
+    """An insert or a delete for each copy of a row that one side has more than the other."""
     net_inserts = 0
     for old_rows, new_rows in windows([side.sorted_rows() if side else () for side in (old, new)]):
         joined = join(old_rows, new_rows)
@@ -129,17 +133,23 @@ def keyless_emits(
                 (old, old_rows, np.where(deleted, joined.left[rows], -1)),
                 (new, new_rows, np.where(deleted, -1, joined.right[rows])),
             )
-            sizes = np.zeros(len(rows), np.int64)
-            for scan, batch, at in sides:
-                if scan and batch is not None:
-                    sizes += scan.estimate_bytes(batch, at)
-            for some in split_by_budget(np.arange(len(rows)), sizes, options):
+            for some in split_by_budget(np.arange(len(rows)), _estimate_bytes(sides, len(rows)), options):
                 images = (_images(scan, batch, at[some]) for scan, batch, at in sides)
                 keys = hash_keys(joined.order.take(rows[some]))
                 yield from within_budget(
                     Emit(table.type, ops[rows[some]], order.take(some), keys, *images), options
                 )
     check_row_count(table, net_inserts, (new.count if new else 0) - (old.count if old else 0))
+
+
+def _estimate_bytes(
+    sides: Sequence[tuple[_HashedScan | None, pa.Table | None, Indices]], count: int
+) -> NDArray[np.int64]:
+    sizes = np.zeros(count, np.int64)
+    for scan, batch, at in sides:
+        if scan and batch is not None:
+            sizes += scan.estimate_bytes(batch, at)
+    return sizes
 
 
 def _copies(

@@ -1,6 +1,7 @@
 """Compares versions that have at most one candidate each, as after a one-row commit. That needs no sort and no join."""
 
 import numpy as np
+import pyarrow as pa
 
 from ..emit import Op
 from .images import Images
@@ -10,11 +11,19 @@ from .version_scan import VersionScan
 def single_change(old: VersionScan | None, new: VersionScan | None) -> Images | None:
     """The one row that may have changed, or None if the candidates need the general path."""
     sides = [side for side in (old, new) if side]
-    if not sides or not all(side.is_single for side in sides):
+    if not all(side.is_single for side in sides):
         return None
-    (old_key, before), (new_key, after) = (side.single_row() if side else (None, None) for side in (old, new))
-    if old_key is not None and new_key is not None and not old_key.equals(new_key):
-        return None
-    op = Op.INSERT if before is None else Op.DELETE if after is None else Op.UPDATE
-    order = old_key if new_key is None else new_key
+    if old and new:
+        (old_key, before), (new_key, after) = old.single_row(), new.single_row()
+        return _change(Op.UPDATE, new_key, before, after) if old_key.equals(new_key) else None
+    if new:
+        key, after = new.single_row()
+        return _change(Op.INSERT, key, None, after)
+    if old:
+        key, before = old.single_row()
+        return _change(Op.DELETE, key, before, None)
+    return None
+
+
+def _change(op: Op, order: pa.Array, before: pa.Table | None, after: pa.Table | None) -> Images:
     return Images(order, np.array([op.value], np.int8), before, after, np.array([op is Op.UPDATE]))

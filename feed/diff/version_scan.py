@@ -118,35 +118,35 @@ class VersionScan:
 
     def _choose_late_columns(self) -> list[Column]:
         """Returns the columns that would be costly to sort, or that might be read and then not needed."""
-        table, options = self._table, self._options
         blobs = [column for column in self._columns if holds_blobs(column.type)]
-        if self.count == 1 and options.ops == CHANGE_OPS:
+        if self.count == 1 and self._options.ops == CHANGE_OPS:
             return blobs
-        widths = {c: table.width(c) for c in self._columns if c not in table.key and c not in blobs}
+        return blobs + self._late_wide_columns([column for column in self._columns if column not in blobs])
+
+    def _late_wide_columns(self, columns: Sequence[Column]) -> list[Column]:
+        table, options = self._table, self._options
+        widths = {column: table.width(column) for column in columns if column not in table.key}
         wide = [column for column, width in widths.items() if width >= WIDE_BYTES]
         if not wide or options.fetch == "scan":
-            return blobs
+            return []
         if options.fetch == "take" or options.ops != CHANGE_OPS:
-            return blobs + wide
-        size = self.count * sum(widths.values())
-        scanned = self.count >= WIDE_DENSITY * sum(
-            f.rows for f in (*self._candidates.whole, *self._candidates.some)
-        )
+            return wide
+        return [] if self._is_worth_sorting(self.count * sum(widths.values())) else wide
+
+    def _is_worth_sorting(self, size: int) -> bool:
+        """Whether to sort whole rows of this total size, instead of fetching their wide values afterwards."""
+        if size <= self._options.sort_bytes // 2:
+            return True
+        stored = sum(fragment.rows for fragment in (*self._candidates.whole, *self._candidates.some))
         # One scan and a sort on disk are faster than a read per row, if the disk has room. On object storage
         # they are always faster.
-        early = size <= options.sort_bytes // 2 or (scanned and (table.remote or has_room(size)))
-        return blobs if early else blobs + wide
+        return self.count >= WIDE_DENSITY * stored and (self._table.remote or has_room(size))
 
     def _read(
         self, candidates: Candidates, columns: Sequence[Column]
     ) -> Iterator[tuple[Addresses, pa.Table]]:
         table, cost = self._table, self._cost
-        # A fragment that was written lately is still in memory, with the rows that have been deleted since.
-        sparse: dict[Fragment, AbstractBitMap] = {
-            fragment: table.deleted(fragment, cost).flip(0, fragment.physical_rows)
-            for fragment in candidates.whole
-            if fragment.deletion_file and fragment.rows and table.is_cached(fragment, columns)
-        }
+        sparse = self._live_in_memory(candidates.whole, columns)
         if unread := [fragment for fragment in candidates.whole if fragment not in sparse]:
             yield from table.scan(unread, columns, cost)
         for fragment, offsets in candidates.some.items():
@@ -157,6 +157,16 @@ class VersionScan:
         if sparse:
             every = np.concatenate([_array(o).astype(np.uint64) + (f.id << 32) for f, o in sparse.items()])
             yield from table.take_batches(every, columns, cost)
+
+    def _live_in_memory(
+        self, fragments: Sequence[Fragment], columns: Sequence[Column]
+    ) -> dict[Fragment, AbstractBitMap]:
+        """A fragment that was written lately is still in memory, with the rows that have been deleted since."""
+        return {
+            fragment: self._table.deleted(fragment, self._cost).flip(0, fragment.physical_rows)
+            for fragment in fragments
+            if fragment.deletion_file and fragment.rows and self._table.is_cached(fragment, columns)
+        }
 
     def _is_dense(self, fragment: Fragment, count: int, columns: Sequence[Column]) -> bool:
         if self._options.fetch == "scan":

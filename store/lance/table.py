@@ -165,27 +165,16 @@ class LanceTable(Table):
         if not live:
             return
         few = _FEW_ROWS if self._internal else UNBOUNDED_ROWS
-        if live <= few and not any(fragment.deletion_file for fragment in fragments):
+        if live <= few and not _has_deletions(fragments):
             yield self._read_in_one_batch(fragments, columns, cost)
             return
-        sized = [
-            (f, self._batch_rows(f, columns, cost), len(self._fetch_ranges(f, columns, cost)) > 1)
-            for f in sorted(fragments, key=lambda f: f.id)
-            if f.rows
-        ]
-        # A scan has a single batch size, so fragments with much wider or narrower rows are scanned separately.
-        for (_, large_pages), run in groupby(sized, lambda each: (each[1].bit_length() // 3, each[2])):
-            alike, sizes, _ = zip(*run, strict=True)
+        for alike, batch_rows, large_pages in self._alike(fragments, columns, cost):
             if large_pages:
-                for fragment in alike:
-                    offsets = FrozenBitMap(range(fragment.physical_rows)) - self.deleted(fragment, cost)
-                    yield from self.scan_some(
-                        fragment, np.frombuffer(offsets.to_array(), np.uint32), columns, cost
-                    )
-            elif len(alike) == 1 and alike[0].rows <= sizes[0] and not alike[0].deletion_file:
+                yield from self._scan_in_ranges(alike, columns, cost)
+            elif len(alike) == 1 and alike[0].rows <= batch_rows and not _has_deletions(alike):
                 yield from _cut(*self._read_in_one_batch(alike, columns, cost))
             else:
-                yield from self._scan(alike, columns, min(sizes), cost)
+                yield from self._scan(alike, columns, batch_rows, cost)
 
     def scan_some(
         self, fragment: Fragment, offsets: NDArray[np.uint32], columns: Sequence[Column], cost: Cost
@@ -223,6 +212,27 @@ class LanceTable(Table):
         field = self._fields.get(column.name)
         return look_up(self.version, field, values, cost) if field else np.empty(0, np.uint64)
 
+    def _alike(
+        self, fragments: Sequence[Fragment], columns: Sequence[Column], cost: Cost
+    ) -> Iterator[tuple[Sequence[Fragment], int, bool]]:
+        """Groups fragments for a scan each. Gives its batch size, and whether the pages are too large to fetch whole."""
+        sized = [
+            (f, self._batch_rows(f, columns, cost), len(self._fetch_ranges(f, columns, cost)) > 1)
+            for f in sorted(fragments, key=lambda f: f.id)
+            if f.rows
+        ]
+        # A scan has a single batch size, so fragments with much wider or narrower rows are scanned separately.
+        for (_, large_pages), run in groupby(sized, lambda each: (each[1].bit_length() // 3, each[2])):
+            alike, sizes, _ = zip(*run, strict=True)
+            yield alike, min(sizes), large_pages
+
+    def _scan_in_ranges(
+        self, fragments: Sequence[Fragment], columns: Sequence[Column], cost: Cost
+    ) -> Iterator[tuple[Addresses, pa.Table]]:
+        for fragment in fragments:
+            offsets = FrozenBitMap(range(fragment.physical_rows)) - self.deleted(fragment, cost)
+            yield from self.scan_some(fragment, np.frombuffer(offsets.to_array(), np.uint32), columns, cost)
+
     def _scan(
         self, fragments: Sequence[Fragment], columns: Sequence[Column], batch_rows: int, cost: Cost
     ) -> Iterator[tuple[Addresses, pa.Table]]:
@@ -249,16 +259,22 @@ class LanceTable(Table):
         if len(fragments) > 1 or any(holds_blobs(column.type) for column in columns):
             return addresses, self._fetch(addresses, columns, cost)
         (fragment,) = fragments
-        fields = self._stored(columns)
-        every = len(fields) == len(columns) == len(self.version.fields)  # A hidden column must not be read.
-        in_struct = any(field.route for field in fields)
-        if every and not in_struct and (stored := read_whole_file(self.version, fragment, cost)):
-            by_alias = dict(zip((f.alias for f in self.version.fields), stored.columns, strict=True))
-            rows = pa.Table.from_arrays([by_alias[f.alias] for f in fields], [c.name for c in columns])
-        else:
+        rows = self._read_whole_file(fragment, columns, cost)
+        if rows is None:
             rows = self._fetch(addresses, columns, cost)
         self._keep(fragment, columns, rows)
         return addresses, rows
+
+    def _read_whole_file(self, fragment: Fragment, columns: Sequence[Column], cost: Cost) -> pa.Table | None:
+        """None unless these are just the columns of the fragment's file, since a hidden one must not be read."""
+        fields = self._stored(columns)
+        every = len(fields) == len(columns) == len(self.version.fields)
+        if not every or any(field.route for field in fields):
+            return None
+        if not (stored := read_whole_file(self.version, fragment, cost)):
+            return None
+        by_alias = dict(zip((f.alias for f in self.version.fields), stored.columns, strict=True))
+        return pa.Table.from_arrays([by_alias[f.alias] for f in fields], [c.name for c in columns])
 
     def _keep(self, fragment: Fragment, columns: Sequence[Column], rows: pa.Table) -> None:
         """The rows that one commit wrote are often the before images of a later one."""
@@ -425,6 +441,10 @@ class LanceTable(Table):
         if stored is None or stored.fingerprint != version.fingerprint:
             return Gap(f"A cleanup removed {version.label} while it was being read.")
         return None
+
+
+def _has_deletions(fragments: Sequence[Fragment]) -> bool:
+    return any(fragment.deletion_file for fragment in fragments)
 
 
 def _cut(addresses: Addresses, rows: pa.Table) -> Iterator[tuple[Addresses, pa.Table]]:

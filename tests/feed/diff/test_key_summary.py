@@ -121,6 +121,31 @@ def test_a_fragment_larger_than_a_run_is_found_from_the_scratch_file_by_several_
     assert max(run.rows for run in runs_of(table)) <= 40_000
 
 
+def test_a_column_that_takes_the_name_of_the_key_is_read_anew(path):
+    dataset = write(path, {"id": [1], "other": [2]})
+    dataset.drop_columns(["id"])
+    dataset.alter_columns({"path": "other", "name": "id"})
+    source = open_source(path, key=["id"])
+    found = [feed.get(source.snapshot(version), "t", id).num_rows for version in (1, 3) for id in (1, 2)]
+    assert found == [1, 0, 0, 1]
+
+
+def test_a_warm_check_makes_no_request_to_object_storage(path, s3, name):
+    write(path, rows_of(range(300)), max_rows_per_file=100)
+    write(path, rows_of([300]))
+    write(path, rows_of([301])).delete("n = 7")
+    uri, requests = s3.upload(path, f"{name}/t.lance"), {}
+    with s3.proxy() as proxy:
+        for policy in ("stop", "unchecked"):
+            source = open_source(uri, key=["id"], storage_options=proxy.reader.storage_options)
+            cost_of(source, 2, policy)
+            proxy.requests.clear()
+            for version in (3, 4):
+                cost_of(source, version, policy)
+            requests[policy] = len(proxy.requests)
+    assert 0 < requests["stop"] <= requests["unchecked"]
+
+
 def test_keys_with_equal_hashes_are_told_apart(path, monkeypatch):
     for module in (key_summary, lookup):
         monkeypatch.setattr(module, "hash_keys", lambda order: np.zeros(len(order), np.uint64))
