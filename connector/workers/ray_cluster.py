@@ -154,8 +154,10 @@ class _Connection:
         advice = "Check the cluster, and ray.address."
         if not (self.answered.is_set() or self._address.startswith("ray://")):
             advice += " From a machine that is not one of its nodes, use ray://host:10001."
-        if "authenticat" in cause.lower():
-            advice = "Set RAY_AUTH_MODE=token, and give the cluster's token in RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
+        if not self.answered.is_set():  # Ray reports a wrong token as a failure to connect.
+            advice += (
+                " If it asks for a token, set RAY_AUTH_MODE=token, and RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
+            )
         with self._lock:
             if self.failure:
                 return

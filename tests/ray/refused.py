@@ -7,4 +7,4 @@ from omnifeed.connector.workers.channel import to_parent
 if __name__ == "__main__":
     channel = to_parent()
     channel.receive()
-    channel.send((None, f"AuthenticationError: {os.environ['RAY_AUTH_MODE']} {os.environ['RAY_AUTH_TOKEN']}"))
+    channel.send((None, f"ConnectionError: {os.environ['RAY_AUTH_MODE']} {os.environ['RAY_AUTH_TOKEN']}"))
