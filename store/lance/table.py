@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from pyroaring import FrozenBitMap
 
 from ..batches import cut
+from ..concurrently import for_each
 from ..errors import Gap, Halt, Reason, corrupt
 from ..model import BLOB, Column, Cost, Table, Type, holds_blobs
 from ..retry import retry_while_none
@@ -216,15 +217,17 @@ class LanceTable(Table):
         self, fragments: Sequence[Fragment], columns: Sequence[Column], cost: Cost
     ) -> Iterator[tuple[Sequence[Fragment], int, bool]]:
         """Groups fragments for a scan each. Gives its batch size, and whether the pages are too large to fetch whole."""
-        sized = [
-            (f, self._batch_rows(f, columns, cost), len(self._fetch_ranges(f, columns, cost)) > 1)
-            for f in sorted(fragments, key=lambda f: f.id)
-            if f.rows
-        ]
+
+        def size(fragment: Fragment) -> tuple[int, bool]:
+            ranges = self._fetch_ranges(fragment, columns, cost)
+            return self._batch_rows(fragment, columns, cost), len(ranges) > 1
+
+        live = sorted((fragment for fragment in fragments if fragment.rows), key=lambda f: f.id)
+        sizes = for_each(live, size, remote=self.remote)  # Each may take a request for the file's pages.
         # A scan has a single batch size, so fragments with much wider or narrower rows are scanned separately.
-        for (_, large_pages), run in groupby(sized, lambda each: (each[1].bit_length() // 3, each[2])):
-            alike, sizes, _ = zip(*run, strict=True)
-            yield alike, min(sizes), large_pages
+        for (_, large_pages), run in groupby(live, lambda f: (sizes[f][0].bit_length() // 3, sizes[f][1])):
+            alike = list(run)
+            yield alike, min(sizes[fragment][0] for fragment in alike), large_pages
 
     def _scan_in_ranges(
         self, fragments: Sequence[Fragment], columns: Sequence[Column], cost: Cost
