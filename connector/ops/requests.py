@@ -88,10 +88,12 @@ def end_abandoned_transactions(settings: Settings, topics: Topics) -> None:
         return
     with closing(Control(topics)) as control:
         control.catch_up()
-        if vitals(control).may_be_alive:
+        if _may_be_running(control, settings.takeover_after):
             return
     checkpoint = require_checkpoint(topics)
     if not _same_rules(settings, checkpoint):
+        if not topics.unsettled(unsettled, topics.patience):  # It has expired.
+            return
         raise UsageError(
             f"A transaction is open on {unsettled[0][0]}, and no connector is running to end it. "
             "Start the connector, or pass its settings file with -c."
@@ -99,6 +101,13 @@ def end_abandoned_transactions(settings: Settings, topics: Topics) -> None:
     log.info("No connector is running, so this process ends the transaction that it left open.")
     partitions = frozenset(checkpoint.streams[id].partition for id in sharded_topics(checkpoint))
     stand_in(settings, topics, Scope(once=True, follow=False, partitions=partitions))
+
+
+def _may_be_running(control: Control, takeover_after: float) -> bool:
+    owner = control.owner
+    if owner and owner.state != "stopped" and not owner.answers_probes:  # While busy, it renews its claim.
+        return time.time() - owner.ts_ms / 1000 < takeover_after
+    return vitals(control).may_be_alive
 
 
 def _is_same(one: Checkpoint, other: Checkpoint, partition: str) -> bool:

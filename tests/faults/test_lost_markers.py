@@ -127,6 +127,19 @@ def test_each_row_comes_once_when_a_shards_commit_misses_a_partition(
     assert_whole(connector, rows)
 
 
+def test_rows_that_a_shard_of_a_finished_snapshot_has_left_open_come_once(connector, proxy):
+    connector.settings |= SHARDED
+    rows, process = stored(connector.source), Process(connector)
+    process.until_a_job_waits()
+    shard = process.jobs[0][0].id
+    with withholding(".table.t", 1) as records:
+        process.work()
+    process.finish()
+    leave_open(proxy, transactional_id(connector.name, shard.partition, shard.index), records)
+    connector.once()
+    assert_whole(connector, rows)
+
+
 def test_verify_repair_ends_what_a_dead_connector_left_open(connector, proxy):
     rows = broken_shard(connector, proxy, ".shards", 0)
     connector("verify", "--repair")

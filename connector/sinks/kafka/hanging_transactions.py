@@ -65,6 +65,9 @@ def _settle(topics: Topics, control: Control, leftovers: Sequence[Leftover]) -> 
     # 2. Abort.
     places = [leftover.place for leftover in leftovers]
     abort_on(topics, [None], places)
+    # Release 0.2 could close a generation of shards and leave their records open.
+    if (left := topics.unsettled(places)) and (shards := known_shards(topics)):
+        abort_on(topics, shards, left)
     stable = topics.offsets(places, stable=True)
     own = [leftover for leftover in leftovers if stable[leftover.place] >= leftover.end]
     # 3. Send the committed records again.
@@ -98,6 +101,19 @@ def abort_on(topics: Topics, ids: Sequence[str | None], places: Sequence[Place])
     # Each id adds a record and a marker, unless another crash has lost this marker too.
     if any(after[place] < before[place] + 2 * len(ids) for place in places):
         raise KafkaUnreachable(f"Kafka did not abort the transaction on {places[0][0]}. Check the brokers.")
+
+
+def known_shards(topics: Topics) -> list[str]:
+    """The transactional ids of the shards of every table that has ever had any, for when no checkpoint names them."""
+    name = topics.own(SHARDS)
+    topic = topics.describe([name])().get(name)
+    ends = topics.ends(topic) if topic else {}
+    batches = topics.read(name, dict.fromkeys(ends, 0), ends, committed=False)
+    keys = {(record.key() or b"").decode(errors="replace") for batch in batches for record in batch}
+    reported = {key for key in keys if key.startswith(topics.own("shard-"))}
+    # A shard may have sent rows, and no progress yet.
+    indexes = range(topics.clients.settings.snapshot.shards)
+    return sorted(reported | {f"{id.rpartition('-')[0]}-{index}" for id in reported for index in indexes})
 
 
 def send_again(topics: Topics, id: str | None, records: Iterator[Message]) -> None:

@@ -5,6 +5,7 @@ A record's key is the shard's transactional id, and its value names the generati
 """
 
 import hashlib
+import logging
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -26,11 +27,13 @@ from ..shards import ShardId, Shards, ShardSink
 from ..sink import Step
 from .checkpoints import newest_first
 from .clients import Clients, KafkaUnreachable
-from .hanging_transactions import PRODUCER_THREADS, abort_on, ask_for_repair
+from .hanging_transactions import PRODUCER_THREADS, abort_on, ask_for_repair, known_shards
 from .producer import Renew, Transactions
 from .shard_recovery import ShardRecovery
 from .topic_specs import SHARDS
 from .topics import Place, Topics, places_of
+
+log = logging.getLogger("omnifeed")
 
 _TRANSACTION_SECONDS = 1.0
 _FLUSH_SECONDS = 0.5
@@ -195,6 +198,7 @@ class KafkaShards(Shards):
         if any(name == letters for name, _ in hanging):  # Dead letters have no `seq` to restore them by.
             ask_for_repair(self._topics, names)
         if hanging:
+            log.warning("A transaction is still open on %s. Ending it, if it is a shard's.", hanging[0][0])
             abort_on(self._topics, ids, hanging)
         return bool(hanging)
 
@@ -213,14 +217,7 @@ class KafkaShards(Shards):
 
     def fence_all(self) -> None:
         topics = self._topics
-        topic = topics.describe([self._name])().get(self._name)
-        ends = topics.ends(topic) if topic else {}
-        batches = topics.read(self._name, dict.fromkeys(ends, 0), ends, committed=False)
-        keys = {(record.key() or b"").decode(errors="replace") for batch in batches for record in batch}
-        reported = {key for key in keys if key.startswith(topics.own("shard-"))}
-        # A shard may have sent rows, and no progress yet.
-        indexes = range(topics.clients.settings.snapshot.shards)
-        ids = sorted(reported | {f"{id.rpartition('-')[0]}-{index}" for id in reported for index in indexes})
+        ids = known_shards(topics)
         self._fence(ids)
         if ids and (hanging := self._unsettled(topics.names())):
             abort_on(topics, ids, hanging)
