@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 _SUGGESTED = re.compile(r"`omnifeed (reset|resnapshot|verify|status|log|branches|run|check)\b([^`]*)`")
-#: Advice that holds one of these has no whole command: it is for another source, or says what cannot be run.
-_NOT_TO_COMPLETE = ("--against", "cannot work over HTTP")
+#: Advice with this option is for another source than the one that was given.
+_OTHER_SOURCE = "--against"
 #: After this advice, a value that was given with `--set` is out of date.
 _CHANGES_A_SETTING = "Change that setting"
 _MAY_BE_SECRET = re.compile(
@@ -46,7 +46,7 @@ def remember_name(connector: str) -> None:
 def complete(text: str) -> str:
     """Appends the last command that the text suggests, with this invocation's arguments filled in."""
     found = _SUGGESTED.findall(text)
-    if not found or any(words in text for words in _NOT_TO_COMPLETE):
+    if not found or _OTHER_SOURCE in found[-1][1]:
         return text
     if _CHANGES_A_SETTING in text and _invocation.assignments:
         return text
