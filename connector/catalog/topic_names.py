@@ -2,12 +2,14 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 
 from ...store.errors import UsageError
 from ...store.model import Kind, Source
 from ..state.checkpoint import Stream
+from ..state.frozen import differences
 
 _LONGEST = 249
 _SUFFIX = 9
@@ -44,6 +46,35 @@ def check_template(template: str, connector: str, source: Source) -> None:
 def is_named_by(template: str, topic: str) -> bool:
     pattern = re.escape(template).replace(r"\{kind\}", f"({'|'.join(Kind)})").replace(r"\{type\}", ".+")
     return re.fullmatch(pattern, topic) is not None
+
+
+class TopicChooser:
+    """`choose_topic` for one stream after another. In the usual case it looks only at the streams that have changed."""
+
+    def __init__(self, template: str, connector: str) -> None:
+        self._template, self._connector = template, connector
+        self._streams: Mapping[str, Stream] = {}
+        self._used = Counter(map(_collides_as, _reserved(connector)))
+        self._unusual = 0  # How many streams have left a topic behind, or keep a name for their nodes.
+
+    def choose(self, id: str, stream: Stream, streams: Mapping[str, Stream]) -> tuple[str, str | None]:
+        changed, gone = differences(self._streams, streams)
+        for other in (*changed, *gone):
+            self._count(self._streams.get(other), -1)
+            self._count(streams.get(other), 1)
+        self._streams = streams
+        preferred = topic_name(self._template, stream.kind, stream.name, id, taken=())
+        if self._unusual or self._used[_collides_as(preferred)]:
+            return choose_topic(self._template, self._connector, id, stream, streams)
+        return preferred, None
+
+    def _count(self, stream: Stream | None, step: int) -> None:
+        if stream is None:
+            return
+        if stream.topic:
+            self._used[_collides_as(stream.topic.name)] += step
+        if stream.dropped or (stream.partitioning and stream.partitioning.node_topic):
+            self._unusual += step
 
 
 def choose_topic(

@@ -59,8 +59,9 @@ class BadRow:
         }
 
 
-def for_log(letter: Record, source: SourceInfo) -> str:
+def for_log(row: BadRow, source: SourceInfo) -> str:
     """A dead letter's value as JSON. The log gets no value of a table that hides something, not even a key."""
+    _, letter = row.record(source)
     return orjson.dumps(letter | {"key": HIDDEN_KEY} if source.hide_key else letter).decode()
 
 

@@ -8,7 +8,7 @@ from ...store.errors import Halt, Reason, Unreachable
 from ...store.model import Kind, Partition, Snapshot
 from ..catalog.partitioning import bind_partitioning, filled_otherwise, node_of
 from ..catalog.rules import Rules
-from ..catalog.topic_names import choose_topic
+from ..catalog.topic_names import TopicChooser
 from ..state.advance import StreamChanged
 from ..state.checkpoint import Phase, Stream, Topic
 from ..state.phases import Trigger
@@ -18,7 +18,8 @@ from .sequencer import Sequencer
 
 class TopicAssigner:
     def __init__(self, template: str, sequencer: Sequencer, rules: Rules) -> None:
-        self._template, self._sequencer, self._rules = template, sequencer, rules
+        self._sequencer, self._rules = sequencer, rules
+        self._chooser = TopicChooser(template, sequencer.connector)
         self._unopened: dict[str, str] | None = None  # The topics that are yet to be created, by stream.
 
     @contextmanager
@@ -47,7 +48,7 @@ class TopicAssigner:
             return sink.adopt(stream.topic, keyless=not stream.key), streams[id].partial or streams[
                 id
             ].selected
-        name, dropped_id = choose_topic(self._template, self._sequencer.connector, id, stream, streams)
+        name, dropped_id = self._chooser.choose(id, stream, streams)
         if dropped_id and sink.keeps_records and (dropped := streams[dropped_id]).topic:
             # Reconciling the new type deletes its rows.
             self._sequencer.apply(StreamChanged(dropped_id, None))
@@ -89,7 +90,7 @@ class TopicAssigner:
         node = streams.get(id) or Stream(type.kind, type.name, "")
         if node.topic:
             return node.topic.name
-        name, dropped_id = choose_topic(self._template, self._sequencer.connector, id, node, streams)
+        name, dropped_id = self._chooser.choose(id, node, streams)
         inherited = dropped_id and self._sequencer.sink.keeps_records and streams[dropped_id].topic
         return inherited.name if inherited else name
 

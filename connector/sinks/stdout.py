@@ -107,7 +107,7 @@ class StdoutSink(EncodingSink):
             )
             sys.stdout.buffer.write(line)
         else:
-            log.warning("Dead letter: %s", for_log(letter.value, letter.source))
+            log.warning("Dead letter: %s", for_log(letter.row, letter.source))
 
     def report_left_out(self) -> None:
         """Logs how many deletes had no value to print, since the last report."""

@@ -55,7 +55,7 @@ class SubscriberSink(Sink):
         batches = [record for record in step.records if isinstance(record, Batch) and len(record.rows)]
         assert len(batches) <= 1, "A step has one checkpoint, so no position lies between two of its batches."
         for letter in (record for record in step.records if isinstance(record, DeadLetter)):
-            log.warning("Dead letter: %s", for_log(letter.value, letter.source))
+            log.warning("Dead letter: %s", for_log(letter.row, letter.source))
         lost = self._held.move_to(checkpoint)
         if self.truncates:
             self._note_truncations(step, lost)

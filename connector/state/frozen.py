@@ -1,5 +1,8 @@
-"""Changes the frozen values of the state. Each commit does that about thirty times."""
+"""Changes and compares the frozen values of the state. Each commit does that about thirty times."""
 
+from collections.abc import Mapping
+from itertools import compress
+from operator import is_not
 from typing import Any, TypeVar
 
 _Value = TypeVar("_Value")
@@ -12,3 +15,16 @@ def replace(value: _Value, /, **changes: Any) -> _Value:
     fields.update(value.__dict__, **changes)
     assert len(fields) == len(value.__dict__), f"{type(value).__name__} lacks one of {list(changes)}."
     return changed
+
+
+def differences(before: Mapping[str, object], after: Mapping[str, object]) -> tuple[list[str], list[str]]:
+    """The keys that are new or changed, and those that are gone.
+
+    The values are frozen, so the same object is the same value. This runs for each batch, so no line of Python may
+    run for each table.
+    """
+    if before is after:
+        return [], []
+    changed = list(compress(after, map(is_not, after.values(), map(before.get, after))))
+    added = sum(key not in before for key in changed)
+    return changed, sorted(before.keys() - after.keys()) if len(before) + added > len(after) else []

@@ -13,8 +13,6 @@ import zlib
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import compress
-from operator import is_not
 from typing import Any, Self
 
 import orjson
@@ -24,7 +22,7 @@ from ...store.model import Commit, Kind
 from ..catalog.columns import published
 from .checkpoint import Checkpoint, Stream
 from .codec import NewerCheckpoint, decode_checkpoint, encode_checkpoint
-from .frozen import replace
+from .frozen import differences, replace
 
 FORMAT_VERSION = 1
 PREFIX = "omnifeed:"
@@ -78,7 +76,7 @@ class HeldStreams:
     def move_to(self, checkpoint: Checkpoint) -> Mapping[Name, str]:
         """Returns the names that are gone or belong to another stream, each with the id that it had."""
         before, after = self._streams, checkpoint.streams
-        changed, gone = _differences(before, after)
+        changed, gone = differences(before, after)
         self._streams = after
         moved = [id for id in (*changed, *gone) if _held_name(before.get(id)) != _held_name(after.get(id))]
         added = {name: id for id in moved if (name := _held_name(after.get(id)))}
@@ -93,19 +91,6 @@ def _held_name(stream: Stream | None) -> Name | None:
     return (stream.kind, stream.name) if stream and stream.selected and not stream.dropped else None
 
 
-def _differences(before: Mapping[str, object], after: Mapping[str, object]) -> tuple[list[str], list[str]]:
-    """The keys that are new or changed, and those that are gone.
-
-    The values are frozen, so the same object is the same value. This runs for each batch, so no line of Python may
-    run for each table.
-    """
-    if before is after:
-        return [], []
-    changed = list(compress(after, map(is_not, after.values(), map(before.get, after))))
-    added = sum(key not in before for key in changed)
-    return changed, sorted(before.keys() - after.keys()) if len(before) + added > len(after) else []
-
-
 def encode_position(position: Position) -> str:
     return f"{PREFIX}{FORMAT_VERSION}:{_packed(_lines(position))}"
 
@@ -113,8 +98,8 @@ def encode_position(position: Position) -> str:
 def encode_amendment(before: Position, after: Position) -> str:
     """What to append to the text of `before` so that it stands for `after`."""
     was, now = before.checkpoint, after.checkpoint
-    partitions, gone_partitions = _differences(was.offsets, now.offsets)
-    streams, gone_streams = _differences(was.streams, now.streams)
+    partitions, gone_partitions = differences(was.offsets, now.offsets)
+    streams, gone_streams = differences(was.streams, now.streams)
     changed = replace(
         now,
         offsets={name: now.offsets[name] for name in partitions},

@@ -1,12 +1,12 @@
 """A state file of many tables: what an `ack` costs, and what a crash in one leaves."""
 
-import os
 import random
 import shutil
 import sys
 
 import pytest
 
+from omnifeed import connector
 from omnifeed.connector import subscribe
 from omnifeed.connector.sinks.state_file import StateFile
 from omnifeed.connector.state import position
@@ -31,9 +31,9 @@ def first_pass(folder, state):
 
 
 def work_of_a_first_pass(folder, monkeypatch):
-    """The bytes of checkpoints that are encoded, and the lines of the subscriber's own code that run."""
+    """The bytes of checkpoints that are encoded, and the lines of the connector's code that run."""
     work, encode = {"bytes": 0, "lines": 0}, position.encode_checkpoint
-    own = tuple(f"connector{os.sep}{part}" for part in ("subscriber", "sinks", f"state{os.sep}position"))
+    own = connector.__path__[0]
 
     def counted(checkpoint):
         work["bytes"] += len(data := encode(checkpoint))
@@ -44,7 +44,7 @@ def work_of_a_first_pass(folder, monkeypatch):
         return count_line
 
     def trace(frame, *_):
-        return count_line if any(part in frame.f_code.co_filename for part in own) else None
+        return count_line if frame.f_code.co_filename.startswith(own) else None
 
     with monkeypatch.context() as patch:
         patch.setattr(position, "encode_checkpoint", counted)
@@ -61,7 +61,7 @@ def work_of_a_first_pass(folder, monkeypatch):
 def test_ten_times_the_tables_take_ten_times_the_work(tmp_path, monkeypatch):
     few, many = (work_of_a_first_pass(folder_of(tmp_path / f"db{n}", n), monkeypatch) for n in (20, 200))
     assert 0 < many["bytes"] < 15 * few["bytes"]
-    assert 0 < many["lines"] < 12 * few["lines"]
+    assert 0 < many["lines"] < 11 * few["lines"]
 
 
 @pytest.fixture
