@@ -39,6 +39,8 @@ def joined(records):
 
 def with_fields_of(recorded, found, name=None):
     """`found` without the fields that later releases have added to `recorded`."""
+    if name == "sql" and found.replace("`", "") == recorded.replace("`", ""):
+        return recorded  # A filter means the same whether or not its columns are quoted.
     if isinstance(recorded, list) and isinstance(found, list) and len(recorded) == len(found):
         return [with_fields_of(*pair) for pair in zip(recorded, found, strict=True)]
     if not (isinstance(recorded, dict) and isinstance(found, dict)):
