@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from ...store.errors import Halt, Reason
-from ..sinks.kafka.control import Control, Pulse
+from ..sinks.kafka.control import Control, Owner, Pulse
 
 ANSWER_SECONDS = 5.0
 # Sorting a large table can take long without a sign of progress, so a poll gets more time than an outage.
@@ -44,6 +44,10 @@ def vitals(control: Control) -> Vitals:
         return Vitals(claimed)
     if not owner.answers_probes:
         return Vitals(claimed, "unknown, since its release answers no probe")
+    return _probed(control, owner, claimed)
+
+
+def _probed(control: Control, owner: Owner, claimed: RunState) -> Vitals:
     try:
         pulse = control.probe(ANSWER_SECONDS)
     except Halt as halt:

@@ -276,16 +276,19 @@ class Control:
             if offset < self._next:
                 return
             self._next = offset + 1
-            if key == _OWNER:
-                self._owner = Owner.model_validate_json(value) if value else None
-            elif key == _PROBE:
-                self.pulse, self.is_probed = None, True
-            elif key == _PULSE:
-                self.pulse, self.is_probed = Pulse.model_validate_json(value or b""), False
-            elif key == _LEFTOVERS:
-                self.leftovers = _StoredLeftovers.model_validate_json(value).leftovers if value else ()
-            elif key.startswith(_REQUEST):
-                self._apply_request(key.removeprefix(_REQUEST).decode(errors="replace"), value)
+            self._apply_value(key, value)
+
+    def _apply_value(self, key: bytes, value: bytes | None) -> None:
+        if key == _OWNER:
+            self._owner = Owner.model_validate_json(value) if value else None
+        elif key == _PROBE:
+            self.pulse, self.is_probed = None, True
+        elif key == _PULSE:
+            self.pulse, self.is_probed = Pulse.model_validate_json(value or b""), False
+        elif key == _LEFTOVERS:
+            self.leftovers = _StoredLeftovers.model_validate_json(value).leftovers if value else ()
+        elif key.startswith(_REQUEST):
+            self._apply_request(key.removeprefix(_REQUEST).decode(errors="replace"), value)
 
     def _apply_request(self, id: str, value: bytes | None) -> None:
         self._requests.pop(id, None)

@@ -64,6 +64,10 @@ class _Account:
         return next(report for report in self.reports if report.events > self.committed + beyond[-1])
 
     @property
+    def is_broken(self) -> bool:
+        return bool(self.lost_report or self.missing)
+
+    @property
     def missing(self) -> list[int]:
         report = self.lost_report
         due = report.events if report else self.committed
@@ -88,13 +92,17 @@ class ShardRecovery:
         # No transaction's rows were sent longer before its progress than a transaction can last.
         first_report = min(sent_at(account.reports[0].record) for account in accounts.values())
         since = first_report - self._topics.clients.transaction_ms - _CLOCK_SLACK_MS
+        self._mark_seen(list(accounts.values()), since)
+        if broken := {id: account for id, account in accounts.items() if account.is_broken}:
+            self._mend(broken, since)
+
+    def _mark_seen(self, accounts: Sequence[_Account], since: int) -> None:
         for batch in self._read_rows(since, committed=True):
             seqs = np.array([self._seq(record) for record in batch], np.int64)
-            for account in accounts.values():
+            for account in accounts:
                 account.mark(seqs)
-        broken = {id: account for id, account in accounts.items() if account.lost_report or account.missing}
-        if not broken:
-            return
+
+    def _mend(self, broken: Mapping[str, _Account], since: int) -> None:
         # For the dead letters of those transactions, and for rows that have left the log.
         ask_for_repair(self._topics, [self._topic.name])
         self._find_copies(list(broken.values()), since)
