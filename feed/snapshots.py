@@ -125,11 +125,18 @@ def _resumed(
         raise UsageError(
             f"on_duplicate_key is {policy!r}. Choose from: {', '.join(get_args(OnDuplicateKey))}."
         )
-    ids, resume = [type.id for type in types], None if resume is None else as_continuation(resume)
-    if resume and resume.type_id not in ids:
+    for type, after_key in _remaining(types, resume):
+        if chosen is None or type.id in chosen:
+            yield type, ScanOptions(after_key=after_key, on_duplicate_key=policy)
+
+
+def _remaining(types: list[Type], resume: Continuation | str | None) -> list[tuple[Type, bytes | None]]:
+    """The types from the one that `resume` is in, each with the key after which its read goes on."""
+    if resume is None:
+        return [(type, None) for type in types]
+    resume = as_continuation(resume)
+    ids = [type.id for type in types]
+    if resume.type_id not in ids:
         raise UsageError("That continuation is not from these snapshots. Resume with the ones that gave it.")
-    for type in types[ids.index(resume.type_id) if resume else 0 :]:
-        if chosen is not None and type.id not in chosen:
-            continue
-        after_key = resume.key if resume and type.id == resume.type_id else None
-        yield type, ScanOptions(after_key=after_key, on_duplicate_key=policy)
+    current, *later = types[ids.index(resume.type_id) :]
+    return [(current, resume.key), *((type, None) for type in later)]

@@ -28,6 +28,11 @@ class Images:
     after: pa.Table | None
     undecided: Mask
 
+    def filter(self, keep: Mask) -> Images:
+        before = None if self.before is None else self.before.filter(keep)
+        after = None if self.after is None else self.after.filter(keep)
+        return Images(self.order.filter(keep), self.ops[keep], before, after, self.undecided[keep])
+
 
 def ops_of(has_before: Mask, has_after: Mask) -> NDArray[np.int8]:
     ops = np.where(has_before, np.where(has_after, Op.UPDATE.value, Op.DELETE.value), Op.INSERT.value)
@@ -60,22 +65,26 @@ def to_emits(
     keep: Mask | None = None,
 ) -> Iterator[Emit]:
     """Drops the rows that are not in `keep` or whose images are equal, and yields the rest as `Emit`s."""
-    order, ops, before, after = images.order, images.ops, images.before, images.after
-    keep = np.ones(len(ops), bool) if keep is None else keep
-    if before is not None and after is not None and images.undecided.any():
-        keep = keep & (~images.undecided | rows_differ(before, after, compared, images.undecided))
+    if keep is None:
+        keep = np.ones(len(images.ops), bool)
+    if images.before is not None and images.after is not None and images.undecided.any():
+        differ = rows_differ(images.before, images.after, compared, images.undecided)
+        keep = keep & (~images.undecided | differ)
     if not keep.any():
         return
     if not keep.all():
-        order, ops = order.filter(keep), ops[keep]
-        before, after = (None if side is None else side.filter(keep) for side in (before, after))
-    deleted = ops == Op.DELETE.value
-    keys = pa.table({pair.after.name: _key(pair, before, after, deleted) for pair in key})
-    has_before = deleted.any() or (ops == Op.UPDATE.value).any()
-    yield from within_budget(
-        Emit(type, ops, order, keys, before if has_before else None, None if deleted.all() else after),
-        options,
-    )
+        images = images.filter(keep)
+    yield from within_budget(_emit(type, images, key), options)
+
+
+def _emit(type: Type, images: Images, key: Sequence[ColumnPair]) -> Emit:
+    """Leaves out a side that none of the changes has."""
+    deleted = images.ops == Op.DELETE.value
+    keys = pa.table({pair.after.name: _key(pair, images.before, images.after, deleted) for pair in key})
+    has_before = deleted.any() or (images.ops == Op.UPDATE.value).any()
+    before = images.before if has_before else None
+    after = None if deleted.all() else images.after
+    return Emit(type, images.ops, images.order, keys, before, after)
 
 
 def self_paired(columns: Sequence[Column]) -> list[ColumnPair]:

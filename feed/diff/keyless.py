@@ -61,19 +61,24 @@ class _HashedScan(VersionScan):
             yield sortable.append_column(COPIES, [np.ones(len(addresses), np.int64)])
 
     def _whole_rows(self) -> Iterator[tuple[Addresses, pa.Table]]:
-        """Blobs cannot be scanned, so they are taken in batches that fit the budget."""
-        table, cost = self._table, self._cost
         blobs = [column for column in self._columns if holds_blobs(column.type)]
         others = [column for column in self._columns if column not in blobs]
         for addresses, rows in self._read(self._candidates, others):
             if not blobs and len(addresses):
                 yield addresses, rows
-                continue
-            sizes = table.estimate_bytes(addresses, blobs, cost)
-            for at in split_by_budget(np.arange(len(addresses)), sizes, self._options):
-                taken = table.take(addresses[at], blobs, cost)
-                columns = [*(column.take(at) for column in rows.columns), *taken.columns]
-                yield addresses[at], pa.table(columns, [column.name for column in (*others, *blobs)])
+            else:
+                yield from self._add_blobs(addresses, rows, others, blobs)
+
+    def _add_blobs(
+        self, addresses: Addresses, rows: pa.Table, scanned: Sequence[Column], blobs: Sequence[Column]
+    ) -> Iterator[tuple[Addresses, pa.Table]]:
+        """Blobs cannot be scanned, so they are taken in batches that fit the budget."""
+        names = [column.name for column in (*scanned, *blobs)]
+        sizes = self._table.estimate_bytes(addresses, blobs, self._cost)
+        for at in split_by_budget(np.arange(len(addresses)), sizes, self._options):
+            taken = self._table.take(addresses[at], blobs, self._cost)
+            columns = [*(column.take(at) for column in rows.columns), *taken.columns]
+            yield addresses[at], pa.table(columns, names)
 
 
 def require_columns(table: LanceTable, columns: Sequence[Column]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -66,39 +66,58 @@ class Plan:
 
 
 def plan(before: LanceTable | None, after: LanceTable | None, strategy: str = "auto") -> Plan:
-    old, new = before.fragments if before else [], after.fragments if after else []
+    old = before.fragments if before else []
+    new = after.fragments if after else []
     if strategy == "full":
         return Plan(Why.STRATEGY, (), old, new)
-    if not (before and after and before.rows and after.rows):
-        return Plan(Why.ONE_SIDED, (), old, new)
+    if before and after and before.rows and after.rows:
+        return _plan_two_sided(before, after)
+    return Plan(Why.ONE_SIDED, (), old, new)
+
+
+def _plan_two_sided(before: LanceTable, after: LanceTable) -> Plan:
+    old, new = before.fragments, after.fragments
     # Under another schema, the same files can read as other values.
-    shared = set(old).intersection(new) if before.version.fields == after.version.fields else set()
-    old, new = [f for f in old if f not in shared], [f for f in new if f not in shared]
+    same_schema = before.version.fields == after.version.fields
+    shared = set(old).intersection(new) if same_schema else set()
+    old, new = _without(old, shared), _without(new, shared)
+
     pairs = _pair(old, new)
-    paired_old, paired_new = {pair[0] for pair in pairs}, {pair[1] for pair in pairs}
-    old, new = [f for f in old if f not in paired_old], [f for f in new if f not in paired_new]
-    if old and new and only_compacted(before.version, after.version):
+    before_only = _without(old, pairs.keys())
+    after_only = _without(new, set(pairs.values()))
+    if before_only and after_only and only_compacted(before.version, after.version):
         return Plan(Why.COMPACTION)
-    return Plan(Why.CANDIDATES if shared or pairs else Why.REWRITTEN, pairs, old, new)
+    why = Why.CANDIDATES if shared or pairs else Why.REWRITTEN
+    return Plan(why, list(pairs.items()), before_only, after_only)
 
 
-def _pair(old: Sequence[Fragment], new: Sequence[Fragment]) -> list[tuple[Fragment, Fragment]]:
-    """Pairs fragments that share a data file, if that file occurs exactly once in each version.
+def _without(fragments: Sequence[Fragment], left_out: Container[Fragment]) -> list[Fragment]:
+    return [fragment for fragment in fragments if fragment not in left_out]
+
+
+def _pair(old: Sequence[Fragment], new: Sequence[Fragment]) -> dict[Fragment, Fragment]:
+    """Pairs old fragments with new ones that share a data file, if that file occurs exactly once in each version.
 
     Fragment ids, row ids and version stamps are not used, because Lance has been known to reuse them. A pair
     only claims that offsets line up. Every column whose storage differs is still compared, the key included,
     so a wrong pair would cost time but could not hide a change.
     """
     if not old or not new:
-        return []
-    counts = [Counter(file for fragment in side for file in fragment.files) for side in (old, new)]
-    holder = {file: fragment for fragment in old for file in fragment.files}
+        return {}
+    old_holders = _sole_holders(old)
     pairs: dict[Fragment, Fragment] = {}
-    for fragment in new:
-        for file in fragment.files:
-            other = holder.get(file)
-            once = counts[0][file] == counts[1][file] == 1
-            if other and once and other not in pairs and other.physical_rows == fragment.physical_rows:
-                pairs[other] = fragment
-                break
-    return list(pairs.items())
+    paired_new: set[Fragment] = set()
+    for file, fragment in _sole_holders(new).items():
+        other = old_holders.get(file)
+        if other is None or other in pairs or fragment in paired_new:
+            continue
+        if other.physical_rows == fragment.physical_rows:
+            pairs[other] = fragment
+            paired_new.add(fragment)
+    return pairs
+
+
+def _sole_holders(fragments: Sequence[Fragment]) -> dict[Hashable, Fragment]:
+    """The fragment of each data file that occurs exactly once, in the order of the fragments."""
+    counts = Counter(file for fragment in fragments for file in fragment.files)
+    return {file: fragment for fragment in fragments for file in fragment.files if counts[file] == 1}

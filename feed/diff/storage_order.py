@@ -149,17 +149,22 @@ def _with_blobs(
     others = [column for column in columns if column not in blobs]
     for addresses, rows in read(others, cost):
         cost.rows += len(addresses)
-        first, last = left_out.searchsorted(addresses[0]), left_out.searchsorted(addresses[-1], "right")
+        first = left_out.searchsorted(addresses[0])
+        last = left_out.searchsorted(addresses[-1], "right")
         if first == last and not blobs:
             yield addresses, rows
             continue
         kept = np.flatnonzero(~np.isin(addresses, left_out[first:last]))
         for at in split_by_budget(kept, table.estimate_bytes(addresses[kept], blobs, cost), options):
-            values = {column.name: rows[column.name].take(at) for column in others}
+            values = _columns_at(rows, others, at)
             if blobs:
                 taken = table.take(addresses[at], blobs, cost)
-                values |= {column.name: taken[column.name] for column in blobs}
+                values.update(zip(taken.column_names, taken.columns, strict=True))
             yield addresses[at], pa.table({column.name: values[column.name] for column in columns})
+
+
+def _columns_at(rows: pa.Table, columns: Sequence[Column], at: Indices) -> dict[str, pa.ChunkedArray]:
+    return {column.name: rows[column.name].take(at) for column in columns}
 
 
 def _matching(

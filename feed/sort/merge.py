@@ -60,9 +60,16 @@ def windows(streams: Sequence[Iterable[pa.Table]]) -> Iterator[list[pa.Table | N
         holding = [head for head in heads if head.rows is not None]
         if not holding:
             return
-        unfinished = [h.rows[ORDER][-1].as_py() for h in holding if h.more and h.rows is not None]
-        bound = min(unfinished) if unfinished and len(holding) > 1 else None
+        bound = _window_end(holding)
         yield [head.up_to(bound) for head in heads]
+
+
+def _window_end(holding: Sequence[_StreamBuffer]) -> bytes | None:
+    """The highest key up to which every stream has been read. None if all the buffered rows can go."""
+    if len(holding) == 1:
+        return None
+    last_keys = [head.rows[ORDER][-1].as_py() for head in holding if head.more and head.rows is not None]
+    return min(last_keys, default=None)
 
 
 def coalesce_batches(batches: Iterable[pa.Table], rows: int, size: float = math.inf) -> Iterator[pa.Table]:
