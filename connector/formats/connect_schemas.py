@@ -47,14 +47,27 @@ def column_schema(type: pa.DataType, mapping: TypeMapping = DEFAULT_MAPPING) -> 
         return {"type": "bytes"}
     if _types.is_boolean(type):
         return {"type": "boolean"}
+    if is_sequence(type) and not mapping.is_json_list(type):
+        return _array_schema(type, mapping)
+    # Sinks take no nested structs, so whatever is left is JSON text.
+    return _number_schema(type) or _time_schema(type) or _logical("string", "data.Json")
+
+
+def _number_schema(type: pa.DataType) -> Record | None:
     if _types.is_uint64(type):
         return _decimal(20, 0)
-    if _types.is_integer(type):  # Connect has no unsigned integers, so those take the next width.
-        return {"type": f"int{type.bit_width * (2 if _types.is_unsigned_integer(type) else 1)}"}
+    if _types.is_unsigned_integer(type):  # Connect has none, so they take the next width.
+        return {"type": f"int{type.bit_width * 2}"}
+    if _types.is_integer(type):
+        return {"type": f"int{type.bit_width}"}
     if _types.is_floating(type):
         return {"type": "double" if type.bit_width == 64 else "float"}
     if _types.is_decimal(type):
         return _decimal(type.precision, type.scale)
+    return None
+
+
+def _time_schema(type: pa.DataType) -> Record | None:
     if _types.is_date32(type):
         return _logical("int32", "time.Date")
     if _types.is_timestamp(type):
@@ -63,13 +76,16 @@ def column_schema(type: pa.DataType, mapping: TypeMapping = DEFAULT_MAPPING) -> 
         return _logical(f"int{type.bit_width}", f"time.{_TIMES[type.unit]}")
     if _types.is_duration(type):
         return {"type": "int64"}
-    if is_sequence(type) and not mapping.is_json_list(type):
-        item = pa.float64() if mapping.double_vectors and is_vector(type) else type.value_type
-        items = column_schema(item, mapping)
-        array = {"type": "array", "items": items | {"optional": True}}
-        name = "DoubleVector" if item == pa.float64() else "FloatVector"
-        return _logical("array", f"data.{name}") | array if is_vector(type) else array
-    return _logical("string", "data.Json")  # Sinks take no nested structs.
+    return None
+
+
+def _array_schema(type: pa.DataType, mapping: TypeMapping) -> Record:
+    item = pa.float64() if mapping.double_vectors and is_vector(type) else type.value_type
+    array = {"type": "array", "items": column_schema(item, mapping) | {"optional": True}}
+    if not is_vector(type):
+        return array
+    name = "DoubleVector" if item == pa.float64() else "FloatVector"
+    return _logical("array", f"data.{name}") | array
 
 
 def _logical(type: str, name: str) -> Record:

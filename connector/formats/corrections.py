@@ -10,7 +10,7 @@ from ...feed.emit import Op
 from ...feed.sort.keys import HIDDEN_KEY, shorten
 from ...store.model import Kind
 from .dead_letters import BadRow
-from .events import BYTES, OVERHEAD, Events
+from .events import BYTES, OVERHEAD, Events, omitted_bytes
 from .format import Format, Record, SourceInfo
 from .refusals import OMIT, Limit, Oversized, Refused
 
@@ -45,36 +45,53 @@ class Corrections:
 def encode_corrections(
     format: Format, batch: Corrections, source: SourceInfo, limit: Limit | None, *, omit: bool
 ) -> list[Events]:
-    kept = {
-        *batch.key_columns,
-        *(source.partitioner.added if source.partitioner else ()),
-        *(("src", "dst") if source.type.kind is Kind.EDGE else ()),
-    }
-    encoded: list[Events] = []
-    for part in filter(None, (batch.events, batch.uncounted)):
-        values, omitted = zip(
-            *(
-                _fitted(format, c, source.advanced(row), limit, kept if omit else None)
-                for row, c in enumerate(part)
-            ),
-            strict=True,
-        )
-        keys, ops = pa.array([c.key for c in part], BYTES), np.array([c.op for c in part], np.int8)
-        by_row = {row: names for row, names in enumerate(omitted) if names}
-        encoded.append(
-            Events(
-                source.topic,
-                source.type,
-                ops,
-                keys,
-                pa.array(values, BYTES),
-                source.seq,
-                by_row,
-                keyless=not batch.key_columns,
-                partitions=source.partitioner and np.array([c.partition for c in part], np.int32),
-            )
-        )
-    return encoded
+    kept = _never_omitted(batch, source) if omit else None
+    return [
+        _encode(format, corrections, source, limit, kept, keyless=not batch.key_columns)
+        for corrections in (batch.events, batch.uncounted)
+        if corrections
+    ]
+
+
+def _never_omitted(batch: Corrections, source: SourceInfo) -> set[str]:
+    kept = set(batch.key_columns)
+    if source.partitioner:
+        kept.update(source.partitioner.added)
+    if source.type.kind is Kind.EDGE:
+        kept.update(("src", "dst"))
+    return kept
+
+
+def _encode(
+    format: Format,
+    corrections: Sequence[Correction],
+    source: SourceInfo,
+    limit: Limit | None,
+    kept: set[str] | None,
+    *,
+    keyless: bool,
+) -> Events:
+    values: list[bytes | None] = []
+    omitted: dict[int, tuple[str, ...]] = {}
+    for row, correction in enumerate(corrections):
+        value, names = _fitted(format, correction, source.advanced(row), limit, kept)
+        values.append(value)
+        if names:
+            omitted[row] = names
+    partitions = None
+    if source.partitioner:
+        partitions = np.array([correction.partition for correction in corrections], np.int32)
+    return Events(
+        source.topic,
+        source.type,
+        np.array([correction.op for correction in corrections], np.int8),
+        pa.array([correction.key for correction in corrections], BYTES),
+        pa.array(values, BYTES),
+        source.seq,
+        omitted,
+        keyless=keyless,
+        partitions=partitions,
+    )
 
 
 def oversized_updates(
@@ -103,32 +120,34 @@ def _fitted(
         value = format.restate(
             correction.record, correction.op, replace(source, omitted=omitted), correction.former
         )
-        size = (
-            len(correction.key)
-            + len(value or b"")
-            + OVERHEAD
-            + sum(len(name.encode()) + 3 for name in omitted)
-        )
+        size = len(correction.key) + len(value or b"") + OVERHEAD + omitted_bytes(omitted)
         if limit is None or size <= limit.bytes:
             return value, omitted
-        left = [
-            (len(format.serializer.comparable(item)), name)
-            for properties in images
-            for name, item in properties.items()
-            if item is not None and kept is not None and name not in kept
-        ]
-        if not left:
-            raise Oversized(
-                source.type.name,
-                HIDDEN_KEY
-                if source.hide_key
-                else shorten(format.serializer.show_key(correction.key, source.topic)),
-                size,
-                limit,
-                remedies=[OMIT] if kept is None else [],
-            )
-        _, largest = max(left, key=lambda sized: sized[0])
-        for properties in images:
-            if largest in properties:
-                properties[largest] = None
+        largest = None if kept is None else _null_largest(format, images, kept)
+        if largest is None:
+            raise _oversized(format, correction, source, size, limit, omitting=kept is not None)
         omitted = tuple(dict.fromkeys((*omitted, largest)))
+
+
+def _null_largest(format: Format, images: Sequence[Record], kept: set[str]) -> str | None:
+    """Nulls the largest property that is not `kept`, in each image. Returns its name, or None if none is left."""
+    sized = [
+        (len(format.serializer.comparable(item)), name)
+        for properties in images
+        for name, item in properties.items()
+        if item is not None and name not in kept
+    ]
+    if not sized:
+        return None
+    _, largest = max(sized, key=lambda entry: entry[0])
+    for properties in images:
+        if largest in properties:
+            properties[largest] = None
+    return largest
+
+
+def _oversized(
+    format: Format, correction: Correction, source: SourceInfo, size: int, limit: Limit, *, omitting: bool
+) -> Oversized:
+    key = HIDDEN_KEY if source.hide_key else shorten(format.serializer.show_key(correction.key, source.topic))
+    return Oversized(source.type.name, key, size, limit, remedies=[] if omitting else [OMIT])

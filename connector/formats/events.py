@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -118,14 +118,11 @@ def _encoded(
         values = format.values(emit, info) if bodies is None else format.complete(bodies, emit, info)
         partitions = info.partitioner and info.partitioner.of(emit.keys, format.serializer)
     except ValueError as error:
-        # A column is encoded whole, so the batch is halved to find the rows.
         if len(emit) == 1:
             cause = _CAUSE_LEFT_OUT if info.hide_key else str(error)
             yield Unencodable(emit.type.name, _shown_key(emit, info), cause, start, in_key=keys is None)
-            return
-        for a, b in ((0, len(emit) // 2), (len(emit) // 2, len(emit))):
-            half = _encoded(format, emit.slice(a, b), info.advanced(a), limit, omit, start + a)
-            yield from (found for found in half if isinstance(found, Refused))
+        else:
+            yield from _refusals_by_halves(format, emit, info, limit, omit, start)
         return
     values = values.view(BYTES)
     events = Events(
@@ -133,15 +130,36 @@ def _encoded(
     )
     if limit is None or keys.nbytes + values.nbytes + OVERHEAD <= limit.bytes:
         yield events
-        return
-    key_sizes = pc.binary_length(keys).to_numpy() + OVERHEAD
-    sizes = key_sizes + pc.binary_length(values).fill_null(0).to_numpy()
+    else:
+        yield from _within_limit(format, emit, events, info, limit, omit, start)
+
+
+def _refusals_by_halves(
+    format: Format, emit: Emit, info: SourceInfo, limit: Limit | None, omit: bool, start: int
+) -> Iterator[Refused]:
+    """A column is encoded whole, so a batch that fails is halved to find the rows."""
+    middle = len(emit) // 2
+    for first, stop in ((0, middle), (middle, len(emit))):
+        half = emit.slice(first, stop)
+        for found in _encoded(format, half, info.advanced(first), limit, omit, start + first):
+            if isinstance(found, Refused):
+                yield found
+
+
+def _within_limit(
+    format: Format, emit: Emit, events: Events, info: SourceInfo, limit: Limit, omit: bool, start: int
+) -> Iterator[Events | Refused]:
+    """Yields the events if each record fits or can be shrunk to, or else a refusal for each of the others."""
+    key_sizes = pc.binary_length(events.keys).to_numpy() + OVERHEAD
+    sizes = key_sizes + pc.binary_length(events.values).fill_null(0).to_numpy()
     shrunk: dict[int, bytes] = {}
     omitted: dict[int, tuple[str, ...]] = {}
-    for row in (too_large := np.flatnonzero(sizes > limit.bytes).tolist()):
+    too_large = np.flatnonzero(sizes > limit.bytes).tolist()
+    for row in too_large:
         one = emit.slice(row, row + 1)
         room = limit.bytes - key_sizes[row]
-        if fitted := omit and _shrink(format, one, info.advanced(row), room):
+        fitted = _shrink(format, one, info.advanced(row), room) if omit else None
+        if fitted:
             shrunk[row], omitted[row] = fitted
         else:
             remedies = [] if omit else _remedies(format, one, info.advanced(row), room)
@@ -186,7 +204,9 @@ def _fits_with_references(format: Format, one: Emit, info: SourceInfo, room: int
 def _shrink(format: Format, one: Emit, info: SourceInfo, room: int) -> tuple[bytes, tuple[str, ...]] | None:
     """Nulls the largest values until the record fits. Of two equal ones, the before image's goes first."""
     images = {"before": one.before, "after": one.after}
-    fixed = {*one.keys.column_names, *(("src", "dst") if one.type.kind == "edge" else ())}
+    fixed = set(one.keys.column_names)
+    if one.type.kind == "edge":
+        fixed.update(("src", "dst"))
     sized = [
         (format.size(rows[name].combine_chunks()), side, name)
         for side, rows in images.items()
@@ -203,6 +223,11 @@ def _shrink(format: Format, one: Emit, info: SourceInfo, room: int) -> tuple[byt
         names[format.label(name, info.declared.get(name))] = None
         smaller = replace(one, before=images["before"], after=images["after"])
         value = format.values(smaller, replace(info, omitted=tuple(names))).view(BYTES)[0].as_py()
-        if value is not None and len(value) + sum(len(name.encode()) + 3 for name in names) <= room:
+        if value is not None and len(value) + omitted_bytes(names) <= room:
             return value, tuple(names)
     return None
+
+
+def omitted_bytes(names: Iterable[str]) -> int:
+    """What the names of the nulled properties add to a record's headers, each with two quotes and a comma."""
+    return sum(len(name.encode()) + 3 for name in names)

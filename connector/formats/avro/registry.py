@@ -138,32 +138,38 @@ class Registry:
         try:
             return request()
         except SchemaRegistryError as error:
-            status, said = error.http_status_code, scrub(str(error.error_message))[:500].rstrip(". ")
-            if status == HTTPStatus.NOT_FOUND:
-                if error.error_code in (None, SchemaRegistryError.UNKNOWN):  # As from a proxy in front of it.
-                    raise self._wrong_url() from None
+            if _is_absent(error):
                 return None
-            if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-                raise Halt(
-                    Reason.DENIED,
-                    f"The Schema Registry at {self.url} denied access (HTTP {status}). Set "
-                    "schema_registry.basic.auth.user.info to USER:PASSWORD of a login that may read and write "
-                    f"{f'the subject {subject}' if subject else 'the subjects of the data topics'}.",
-                ) from None
-            if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _PASSING:
-                raise self._unreachable(f"HTTP {status}: {said}") from None
-            if status < HTTPStatus.BAD_REQUEST or not subject:
-                raise self._wrong_url() from None
-            raise self._refusal(subject, said, status == HTTPStatus.CONFLICT) from None
+            raise self._error_of_reply(error, subject) from None
         except Exception as error:  # The client lets through whatever its HTTP and OAuth libraries raise.
-            said = scrub(str(error)) or type(error).__name__
-            if _is_untrusted(error):
-                raise Halt(
-                    Reason.DENIED,
-                    f"The certificate of the Schema Registry at {self.url} is not trusted ({said}). Set "
-                    "schema_registry.ssl.ca.location to the certificate of its authority.",
-                ) from None
-            raise self._unreachable(said) from None
+            raise self._error_of_connection(error) from None
+
+    def _error_of_reply(self, error: SchemaRegistryError, subject: str) -> Halt | RegistryUnreachable:
+        status = error.http_status_code
+        said = scrub(str(error.error_message))[:500].rstrip(". ")
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            subjects = f"the subject {subject}" if subject else "the subjects of the data topics"
+            return Halt(
+                Reason.DENIED,
+                f"The Schema Registry at {self.url} denied access (HTTP {status}). Set "
+                "schema_registry.basic.auth.user.info to USER:PASSWORD of a login that may read and write "
+                f"{subjects}.",
+            )
+        if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _PASSING:
+            return self._unreachable(f"HTTP {status}: {said}")
+        if status < HTTPStatus.BAD_REQUEST or status == HTTPStatus.NOT_FOUND or not subject:
+            return self._wrong_url()
+        return self._refusal(subject, said, status == HTTPStatus.CONFLICT)
+
+    def _error_of_connection(self, error: Exception) -> Halt | RegistryUnreachable:
+        said = scrub(str(error)) or type(error).__name__
+        if _is_untrusted(error):
+            return Halt(
+                Reason.DENIED,
+                f"The certificate of the Schema Registry at {self.url} is not trusted ({said}). Set "
+                "schema_registry.ssl.ca.location to the certificate of its authority.",
+            )
+        return self._unreachable(said)
 
     def _unreachable(self, cause: str) -> RegistryUnreachable:
         return RegistryUnreachable(
@@ -212,6 +218,12 @@ def _misread(subject: str, conflict: Conflict) -> Halt:
         "A Schema Registry does not see that change, and Avro's readers would take the older records' values for "
         f"other ones. No record was written with it. To go on, {advice}.",
     )
+
+
+def _is_absent(error: SchemaRegistryError) -> bool:
+    """A 404 without one of the registry's error codes is from something else, such as a proxy in front of it."""
+    from_registry = error.error_code not in (None, SchemaRegistryError.UNKNOWN)
+    return error.http_status_code == HTTPStatus.NOT_FOUND and from_registry
 
 
 def _is_untrusted(error: BaseException | None) -> bool:

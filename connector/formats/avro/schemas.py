@@ -137,15 +137,19 @@ def _type(connect: Record) -> Any:
     elif kind in ("int8", "int16"):
         avro["connect.type"] = kind
     elif connect.get("name") == DECIMAL:
-        scale, precision = (
-            int(connect["parameters"][name]) for name in ("scale", "connect.decimal.precision")
-        )
-        if 0 <= scale <= precision:  # Avro has no other decimals, but Connect has.
-            avro |= {"logicalType": "decimal", "precision": precision, "scale": scale}
+        avro |= _logical_decimal(connect["parameters"])
     avro |= {
         f"connect.{name}": connect[name] for name in ("name", "version", "parameters") if name in connect
     }
     return avro if len(avro) > 1 else avro["type"]
+
+
+def _logical_decimal(parameters: Record) -> Record:
+    scale = int(parameters["scale"])
+    precision = int(parameters["connect.decimal.precision"])
+    if not 0 <= scale <= precision:  # Avro has no such decimals, but Connect has.
+        return {}
+    return {"logicalType": "decimal", "precision": precision, "scale": scale}
 
 
 def without_logical_types(schema: Any) -> Any:
