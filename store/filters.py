@@ -62,18 +62,23 @@ def check_syntax(sql: str) -> None:
     if min(depths) < 0 or depths[-1]:
         raise BadFilter("its parentheses do not match")
     for at, token in enumerate(tokens):
-        word, is_call = token.text.lower(), _kind(tokens, at + 1) == "L_PAREN"
         if _kind(tokens, at) == "STRING" or _kind(tokens, at - 1) == "DOT":
             continue
-        if (word in _VOLATILE_FUNCTIONS and is_call) or (
-            word in _VOLATILE_WORDS and (is_call or _kind(tokens, at) != "IDENTIFIER")
-        ):
+        if _is_volatile(tokens, at):
             raise BadFilter(
                 f"the value of {token.text} changes by itself, so rows would enter and leave without a commit. "
                 "Write a constant"
             )
-        if word in _SYSTEM_COLUMNS:
+        if token.text.lower() in _SYSTEM_COLUMNS:
             raise BadFilter(f"{token.text} says where a row is stored, and is none of its values")
+
+
+def _is_volatile(tokens: Sequence[Token], at: int) -> bool:
+    word = tokens[at].text.lower()
+    if _kind(tokens, at + 1) == "L_PAREN":
+        return word in _VOLATILE_FUNCTIONS or word in _VOLATILE_WORDS
+    is_quoted = _kind(tokens, at) == "IDENTIFIER"
+    return word in _VOLATILE_WORDS and not is_quoted
 
 
 def check_filter(sql: str, columns: Sequence[Column]) -> None:
@@ -109,25 +114,33 @@ def resolve(name: str, names: Collection[str]) -> str | None:
 @lru_cache(maxsize=1024)
 def references(sql: str) -> tuple[Reference, ...]:
     """Keywords are among them, since most can be a column's name too."""
-    tokens, found = _tokens(sql), list[Reference]()
-    for at, token in enumerate(tokens):
-        is_word = _kind(tokens, at) == "IDENTIFIER" or sql[token.start].isidentifier()
-        is_field_or_type = _kind(tokens, at - 1) in ("DOT", "ALIAS", "DCOLON")
-        if not is_word or is_field_or_type or _kind(tokens, at + 1) in ("L_PAREN", "STRING"):
-            continue
-        path, ends, last = [token.text], [token.end + 1], at
-        while True:
-            following = [_kind(tokens, last + step) for step in (1, 2, 3)]
-            if following[0] == "DOT" and following[1]:
-                name, last = tokens[last + 2].text, last + 2
-            elif following == ["L_BRACKET", "STRING", "R_BRACKET"]:
-                name, last = tokens[last + 2].text, last + 3
-            else:
-                break
-            path.append(name)
-            ends.append(tokens[last].end + 1)
-        found.append(Reference(tuple(path), token.start, tuple(ends)))
-    return tuple(found)
+    tokens = _tokens(sql)
+    return tuple(_reference(tokens, at) for at in range(len(tokens)) if _may_name_column(sql, tokens, at))
+
+
+def _may_name_column(sql: str, tokens: Sequence[Token], at: int) -> bool:
+    is_word = _kind(tokens, at) == "IDENTIFIER" or sql[tokens[at].start].isidentifier()
+    is_field_or_type = _kind(tokens, at - 1) in ("DOT", "ALIAS", "DCOLON")
+    is_call_or_literal = _kind(tokens, at + 1) in ("L_PAREN", "STRING")
+    return is_word and not is_field_or_type and not is_call_or_literal
+
+
+def _reference(tokens: Sequence[Token], at: int) -> Reference:
+    """The word at this place, with each `.field` or `['field']` that follows it."""
+    path = [tokens[at].text]
+    ends = [tokens[at].end + 1]
+    last = at
+    while True:
+        following = [_kind(tokens, last + step) for step in (1, 2, 3)]
+        if following[0] == "DOT" and following[1]:
+            length = 2
+        elif following == ["L_BRACKET", "STRING", "R_BRACKET"]:
+            length = 3
+        else:
+            return Reference(tuple(path), tokens[at].start, tuple(ends))
+        path.append(tokens[last + 2].text)
+        last += length
+        ends.append(tokens[last].end + 1)
 
 
 def rewritten(sql: str, replacement: Callable[[Reference], str | None]) -> str:

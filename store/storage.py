@@ -228,11 +228,15 @@ def _with_defaults(options: Mapping[str, str]) -> dict[str, str]:
     """
     given = {key.lower(): value for key, value in options.items()}
     defaults = dict(_RETRIES)
-    endpoint = next((given[key] for key in _ENDPOINT if key in given), None)
+    endpoint = _option(given, _ENDPOINT)
     if endpoint and "AWS_ENDPOINT_URL_S3" in os.environ:
         defaults["aws_endpoint_url_s3"] = endpoint
-    key_id = next((given[key] for key in _KEY_ID if key in given), None)
+    key_id = _option(given, _KEY_ID)
     other_keys = key_id and os.environ.get("AWS_ACCESS_KEY_ID", key_id) != key_id
     if other_keys and "AWS_SESSION_TOKEN" in os.environ and given.keys().isdisjoint(_TOKEN):
         defaults["aws_session_token"] = ""
     return defaults | given
+
+
+def _option(given: Mapping[str, str], spellings: tuple[str, ...]) -> str | None:
+    return next((given[key] for key in spellings if key in given), None)

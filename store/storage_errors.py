@@ -1,7 +1,10 @@
 """Classifies the errors of a disk or an object store as missing, denied, transient or corrupt."""
 
+from __future__ import annotations
+
 import errno
 import re
+from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
 from .errors import Halt, OmnifeedError, Reason, Unreachable, corrupt
@@ -21,6 +24,7 @@ _REMOTE = re.compile(
 )
 _TRANSIENT = re.compile(r"timed out|Input/output error|Stale file handle|Too many open files|\d attempts")
 _NO_SCRATCH = re.compile(r"No space left|Disk quota exceeded|File too large|temporary directory")
+_NEWER_FORMAT = ("cannot be read by this version of Lance", "Unknown Lance storage version")
 _BAD_OPTION = re.compile(
     r" parse (?!the region)|Invalid Access Key|SAS query pair|parsing an SAS|decode service account file"
 )
@@ -47,56 +51,115 @@ class WrongEndpoint(Halt):
         super().__init__(Reason.SETTINGS, message)
 
 
+@dataclass(frozen=True)
+class _Symptoms:
+    """What an error says about its cause. `words` is its text without paths, or empty if it has a status or errno."""
+
+    status: int | None
+    code: str | None  # From the body of the reply.
+    number: int | None  # The errno.
+    words: str
+    in_listing: bool
+
+    @classmethod
+    def of(cls, error: BaseException, root: str) -> _Symptoms:
+        whole = _SOURCE_LINE.sub("", str(error))
+        answer = _ANSWER.search(whole)
+        body = _ERROR_BODY.search(whole)
+        status = int(answer[2]) if answer else None
+        number = getattr(error, "errno", None)
+        return cls(
+            status=status,
+            code=body[1] if body else None,
+            number=number,
+            words="" if status or number else _without_paths(whole, root),
+            in_listing="Error performing list request" in whole,
+        )
+
+    def is_scratch_full(self) -> bool:
+        if self.number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
+            return True
+        return bool(_NO_SCRATCH.search(self.words))
+
+    def is_denied(self) -> bool:
+        if self.number == errno.EACCES or self.status in (401, 403) or self.code in _BAD_TOKEN:
+            return True
+        return bool(_DENIED.search(self.words))
+
+    def is_wrong_region(self) -> bool:
+        return self.code == "AuthorizationHeaderMalformed" or "redirect without LOCATION" in self.words
+
+    def is_missing_bucket(self) -> bool:
+        # Listing a folder that is not there succeeds, so a 404 is about the bucket, or comes from a gateway.
+        if self.status == 404 and self.in_listing and self.code != "NoSuchKey":
+            return True
+        return self.code in ("NoSuchBucket", "ContainerNotFound") or bool(_NO_BUCKET.search(self.words))
+
+    def is_missing_file(self) -> bool:
+        if self.number in (errno.ENOENT, errno.ENOTDIR) or self.status == 404:
+            return True
+        if _REMOTE.search(self.words):  # In such an error, "not found" may be about a credentials file.
+            return False
+        return bool(_MISSING.search(self.words))
+
+    def is_newer_format(self) -> bool:
+        return any(sign in self.words for sign in _NEWER_FORMAT)
+
+    def is_transient(self) -> bool:
+        if self.status == 416:  # The file is shorter than its metadata says.
+            return False
+        return bool(self.status or self.number or _REMOTE.search(self.words) or _TRANSIENT.search(self.words))
+
+
 def translate(error: BaseException, what: str, root: str) -> OmnifeedError:
     """Classifies an error by its HTTP status or errno, and by its text only if it has neither."""
-    whole = _SOURCE_LINE.sub("", str(error))
+    symptoms = _Symptoms.of(error, root)
     text = describe(error)
-    answer, body = _ANSWER.search(whole), _ERROR_BODY.search(whole)
-    status, code = int(answer[2]) if answer else None, body[1] if body else None
-    number = getattr(error, "errno", None)
-    words = "" if status or number else _without_paths(whole, root)
-
-    if number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS) or _NO_SCRATCH.search(words):
-        return Halt(
-            Reason.SCRATCH,
-            f"Cannot write to the scratch folder: {text}. "
-            "Free some space there, or set TMPDIR to a larger volume.",
-        )
-    if number == errno.EACCES or status in (401, 403) or code in _BAD_TOKEN or _DENIED.search(words):
-        return Halt(
-            Reason.DENIED,
-            f"The storage refused to let omnifeed read {what}: {text}. "
-            "Check the credentials, and give them permission to read and list.",
-        )
-    if code == "AuthorizationHeaderMalformed" or "redirect without LOCATION" in words:
-        return WrongEndpoint(f"Cannot read {what}: {text}. Check aws_region in source.storage_options.")
-    if "HTTP error: builder error" in words:
-        endpoint = "aws_endpoint" if root.startswith("s3") else "the endpoint"
-        return WrongEndpoint(
-            f"Cannot read {what}: {text}. Check {endpoint} in source.storage_options; "
-            "one that starts with http:// needs allow_http: true."
-        )
-    # Listing a folder that is not there succeeds, so a 404 is about the bucket, or comes from a gateway.
-    unlisted = status == 404 and "Error performing list request" in whole and code != "NoSuchKey"
-    if unlisted or code in ("NoSuchBucket", "ContainerNotFound") or _NO_BUCKET.search(words):
-        return NoBucket(f"Cannot find the bucket of {what}: {text}. Check the path and the endpoint.")
-    remote = _REMOTE.search(words)  # In such an error, "not found" may be about a credentials file.
-    if number in (errno.ENOENT, errno.ENOTDIR) or status == 404 or (not remote and _MISSING.search(words)):
+    if about_setup := _setup_error(symptoms, what, text, root):
+        return about_setup
+    if symptoms.is_missing_file():
         return Missing(f"A file of {what} is missing: {text}")
-    if "cannot be read by this version of Lance" in words or "Unknown Lance storage version" in words:
+    if symptoms.is_newer_format():
         return Halt(
             Reason.UNKNOWN_FORMAT, f"A newer Lance wrote {what}: {text}. Upgrade omnifeed and pylance."
         )
-    if "Offset overflow" in words:
+    if "Offset overflow" in symptoms.words:
         return Halt(
             Reason.LIMIT,
             f"Neighbouring rows of {what} hold over 2 GiB in one column, far more than a sample of it showed. "
             "Leave the property out with select.exclude_properties, or shorten those values and run "
             "`omnifeed reset --to now --bridge`.",
         )
-    if status != 416 and (status or number or remote or _TRANSIENT.search(words)):
+    if symptoms.is_transient():
         return Unreachable(f"Cannot read {what}: {text}. Check the storage, then try again.")
     return corrupt(f"Cannot decode {what}: {text}")
+
+
+def _setup_error(symptoms: _Symptoms, what: str, text: str, root: str) -> OmnifeedError | None:
+    """The error for a cause in the machine or the settings, which says nothing about the file that was read."""
+    if symptoms.is_scratch_full():
+        return Halt(
+            Reason.SCRATCH,
+            f"Cannot write to the scratch folder: {text}. "
+            "Free some space there, or set TMPDIR to a larger volume.",
+        )
+    if symptoms.is_denied():
+        return Halt(
+            Reason.DENIED,
+            f"The storage refused to let omnifeed read {what}: {text}. "
+            "Check the credentials, and give them permission to read and list.",
+        )
+    if symptoms.is_wrong_region():
+        return WrongEndpoint(f"Cannot read {what}: {text}. Check aws_region in source.storage_options.")
+    if "HTTP error: builder error" in symptoms.words:
+        endpoint = "aws_endpoint" if root.startswith("s3") else "the endpoint"
+        return WrongEndpoint(
+            f"Cannot read {what}: {text}. Check {endpoint} in source.storage_options; "
+            "one that starts with http:// needs allow_http: true."
+        )
+    if symptoms.is_missing_bucket():
+        return NoBucket(f"Cannot find the bucket of {what}: {text}. Check the path and the endpoint.")
+    return None
 
 
 def is_bodyless_400(error: BaseException) -> bool:

@@ -18,7 +18,7 @@ from ..storage_errors import Missing
 from . import packed
 from .format_version import decoding, unexpected_layout
 from .schema_ir import GraphSchema, parse_schema_ir
-from .state import SchemaRef, State
+from .state import ManifestState, SchemaRef
 
 _BLOCK_ID = re.compile(r"hb1\.([0-9A-Z]{26})\.(\d{1,5})\.[0-9A-Z]{26}")
 _RANGE = re.compile(r"(\d+)-(\d+)\.lance")
@@ -48,7 +48,7 @@ class CommitArchive:
         record = self._find(id)
         return record and record.commit
 
-    def state(self, id: str) -> State | None:
+    def state(self, id: str) -> ManifestState | None:
         record = self._find(id)
         if record is None:
             return None
@@ -59,7 +59,7 @@ class CommitArchive:
             if [(f.name, f.type) for f in tables.type.value_type] != list(packed.TABLE_FIELDS.items()):
                 raise ValueError("the column tables has other fields than this format has")
             entries = packed.entries(tables[record.row].as_py())
-        return State(record.commit, entries, schema=self.schema(record.schema_hash))
+        return ManifestState(record.commit, entries, schema=self.schema(record.schema_hash))
 
     def schema(self, hash: str | None) -> SchemaRef | None:
         return SchemaRef(hash, partial(self._read_schema, hash)) if hash else None

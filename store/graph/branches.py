@@ -40,24 +40,25 @@ class Branches:
 
     def live(self, only: str | None = None) -> dict[str, Ref]:
         """The branches other than main, by name."""
-
-        def wanted(ref_name: str) -> bool:
-            return (name := branch_name(ref_name)) not in _HIDDEN and only in (None, name)
-
-        # An upgrade lists the branches in main and then removes the ref files, so those are read first.
-        files = [
-            read_ref(self._storage, self._root, n) for n in ref_names(self._storage, self._root) if wanted(n)
-        ]
-        main = self._newest(None)
-        if main and format_of(main) >= _LISTED_BY_MAIN:
-            refs = [ref for ref in _listed(main) if wanted(ref.name) and self._is_ready(ref)]
-        else:
-            refs = [ref for ref in files if ref and _RETIRED not in ref.metadata]
         branches: dict[str, Ref] = {}
-        for ref in refs:
-            if (other := branches.setdefault(branch_name(ref.name), ref)) is not ref:
+        for ref in self._live_refs(only):
+            other = branches.setdefault(branch_name(ref.name), ref)
+            if other is not ref:
                 raise corrupt(f"A branch of {self._root} is live twice, as {other.name} and as {ref.name}")
         return branches
+
+    def _live_refs(self, only: str | None) -> list[Ref]:
+        # An upgrade lists the branches in main and then removes the ref files, so those are read first.
+        in_files = self._refs_in_files(only)
+        main = self._newest(None)
+        if main and format_of(main) >= _LISTED_BY_MAIN:
+            return [ref for ref in _listed(main) if _is_wanted(ref.name, only) and self._is_ready(ref)]
+        return in_files
+
+    def _refs_in_files(self, only: str | None) -> list[Ref]:
+        names = [name for name in ref_names(self._storage, self._root) if _is_wanted(name, only)]
+        refs = [read_ref(self._storage, self._root, name) for name in names]
+        return [ref for ref in refs if ref and _RETIRED not in ref.metadata]
 
     def still_exists(self, ref: Ref, newest: Version | None = None) -> bool:
         """A cheap check that the branch exists, using its `newest` version if known. False means unknown."""
@@ -84,6 +85,11 @@ class Branches:
         dataset = self.dataset(ref_name)
         number = dataset.latest()
         return dataset.read(number) if number else None
+
+
+def _is_wanted(ref_name: str, only: str | None) -> bool:
+    name = branch_name(ref_name)
+    return name not in _HIDDEN and only in (None, name)
 
 
 def _listed(main: Version) -> list[Ref]:

@@ -16,7 +16,7 @@ from ..model import MAIN, Commit, Kind
 from .format_version import unexpected_layout
 from .manifest_rows import read_rows
 from .schema_ir import TableId
-from .state import Entry, State, parse_table_key
+from .state import Entry, ManifestState, parse_table_key
 
 COLUMNS = {
     **dict.fromkeys(["object_id", "object_type", "location", "metadata", "table_key"], pa.string()),
@@ -67,7 +67,7 @@ class FoldedRows:
             case _:
                 pass
 
-    def state(self, *, verified: bool) -> State:
+    def state(self, *, verified: bool) -> ManifestState:
         if self.head is None:
             raise ValueError("there is no commit")
         entries = {
@@ -75,10 +75,10 @@ class FoldedRows:
             for id, (clock, ref, version, rows) in self.pins.items()
             if self.tombstones.get(id, 0) < clock
         }
-        return State(self.head, entries, verified, decoder_data=self)
+        return ManifestState(self.head, entries, verified, decoder_data=self)
 
 
-def fold(manifest: Version, previous: tuple[Version, State] | None, clock: Clock) -> FoldedRows:
+def fold(manifest: Version, previous: tuple[Version, ManifestState] | None, clock: Clock) -> FoldedRows:
     """Folds the manifest's rows. Given the `previous` version, it reads only the new fragments where it can."""
     _require_columns(manifest)
     folded, fragments = FoldedRows(), manifest.fragments
@@ -88,12 +88,17 @@ def fold(manifest: Version, previous: tuple[Version, State] | None, clock: Clock
         if operation == "rewrite" or fragments == previous[0].fragments:
             return known
         if operation in _PUBLISHES:
-            had = {fragment.files for fragment in previous[0].fragments}
-            folded, fragments = known.copy(), [f for f in fragments if f.files not in had]
+            folded = known.copy()
+            fragments = _added_fragments(previous[0], manifest)
     for batch in read_rows(manifest, fragments, COLUMNS):
         for row in _drop_superseded(batch.append_column("clock", clock(batch))):
             folded.add(row)
     return folded
+
+
+def _added_fragments(previous: Version, manifest: Version) -> list[Fragment]:
+    had = {fragment.files for fragment in previous.fragments}
+    return [fragment for fragment in manifest.fragments if fragment.files not in had]
 
 
 def history(manifest: Version, head: Commit, since: int) -> list[Commit]:

@@ -25,7 +25,7 @@ from .format_version import decoding, format_of
 from .manifest_rows import MANIFEST
 from .packed import Row
 from .schema_ir import GraphSchema, parse_schema_ir
-from .state import SchemaRef, State
+from .state import ManifestState, SchemaRef
 
 FIRST = 14
 INCREMENTAL: bool = False
@@ -90,7 +90,7 @@ class _Rows:
         return [row for row in (current | restored).values() if row["registered_at"] is None]
 
 
-def state(manifest: Version, previous: tuple[Version, State] | None) -> State:
+def state(manifest: Version, previous: tuple[Version, ManifestState] | None) -> ManifestState:
     with decoding(manifest.label):
         table = LanceTable.as_stored(MANIFEST, manifest)
         if [column.name for column in table.columns] != _COLUMNS:
@@ -110,12 +110,12 @@ def state(manifest: Version, previous: tuple[Version, State] | None) -> State:
         about = orjson.loads(rows.one("schema_contract")["metadata"])
         address = np.concatenate(addresses)[pc.equal(types, "schema_contract").to_numpy()]
         read = partial(_read_schema, table, address, about["schema_identity_domain"])
-        return State(
+        return ManifestState(
             head, packed.entries(tables), schema=SchemaRef(about["schema_ir_hash"], read), decoder_data=rows
         )
 
 
-def history(manifest: Version, state: State, since: int) -> list[Commit]:
+def history(manifest: Version, state: ManifestState, since: int) -> list[Commit]:
     rows = _rows(state)
     with decoding(manifest.label):
         chain = [packed.commit(row) for row in reversed(rows.lineage)]
@@ -131,17 +131,19 @@ def history(manifest: Version, state: State, since: int) -> list[Commit]:
     return chain
 
 
-def archived_state(state: State, id: str) -> State | None:
+def archived_state(state: ManifestState, id: str) -> ManifestState | None:
     rows = _rows(state)
     with decoding(rows.manifest.label):
         row = next((row for row in rows.lineage if row["id"] == id), None)
         if row:
             entries = packed.entries(rows.tables_at(row["graph_manifest_version"]))
-            return State(packed.commit(row), entries, schema=rows.archive.schema(row["schema_content_hash"]))
+            return ManifestState(
+                packed.commit(row), entries, schema=rows.archive.schema(row["schema_content_hash"])
+            )
     return rows.archive.state(id)
 
 
-def _rows(state: State) -> _Rows:
+def _rows(state: ManifestState) -> _Rows:
     assert isinstance(state.decoder_data, _Rows)
     return state.decoder_data
 

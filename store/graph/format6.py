@@ -6,20 +6,20 @@ from ..lance.dataset import Version
 from ..model import Commit
 from . import flat
 from .format_version import decoding
-from .state import State
+from .state import ManifestState
 
 INCREMENTAL: bool = True
 
 
-def state(manifest: Version, previous: tuple[Version, State] | None) -> State:
+def state(manifest: Version, previous: tuple[Version, ManifestState] | None) -> ManifestState:
     with decoding(manifest.label, verified=True):
         return flat.fold(manifest, previous, itemgetter("table_version")).state(verified=True)
 
 
-def history(manifest: Version, state: State, since: int) -> list[Commit]:
+def history(manifest: Version, state: ManifestState, since: int) -> list[Commit]:
     with decoding(manifest.label, verified=True):
         return flat.history(manifest, state.commit, since)
 
 
-def archived_state(state: State, id: str) -> State | None:
+def archived_state(state: ManifestState, id: str) -> ManifestState | None:
     return None

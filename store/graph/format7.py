@@ -15,7 +15,7 @@ from ..lance.dataset import Version
 from ..model import Commit
 from . import flat
 from .format_version import decoding
-from .state import State
+from .state import ManifestState
 
 INCREMENTAL: bool = True
 
@@ -24,7 +24,7 @@ _ROW_TYPES = {*_CLOCKED.to_pylist(), "table", "graph_commit", "graph_head"}
 _CLOCKED_ID = r"^table_(version|tombstone):[0-9a-f]{16}:[0-9a-f]{16}:[0-9]{20}$"
 
 
-def state(manifest: Version, previous: tuple[Version, State] | None) -> State:
+def state(manifest: Version, previous: tuple[Version, ManifestState] | None) -> ManifestState:
     with decoding(manifest.label):
         # An abandoned experiment used these format numbers too, with other columns and rows.
         if extra := {field.name for field in manifest.fields} - {*flat.COLUMNS, "base_objects"}:
@@ -37,12 +37,12 @@ def state(manifest: Version, previous: tuple[Version, State] | None) -> State:
         return state
 
 
-def history(manifest: Version, state: State, since: int) -> list[Commit]:
+def history(manifest: Version, state: ManifestState, since: int) -> list[Commit]:
     with decoding(manifest.label):
         return flat.history(manifest, state.commit, since)
 
 
-def archived_state(state: State, id: str) -> State | None:
+def archived_state(state: ManifestState, id: str) -> ManifestState | None:
     return None
 
 

@@ -27,7 +27,7 @@ from .branches import Branches, branch_name
 from .format_version import unexpected_layout
 from .manifest_reader import ManifestReader
 from .pins import Pins
-from .state import State
+from .state import ManifestState
 
 # Streams can be at different commits, so commits that one has passed are retained for the others.
 _RETAINED_COMMITS = 10_000
@@ -178,7 +178,7 @@ class Graph(Partition):
             return at
         return next((at for at, known in enumerate(self._since(1)) if known.id == commit.id), None)
 
-    def _published(self, commit: Commit) -> State | None:
+    def _published(self, commit: Commit) -> ManifestState | None:
         """The state in the manifest version that published the commit, if that is still there."""
         for reader in self._candidate_readers(commit.branch):
             with suppress(Gap):
@@ -198,7 +198,7 @@ class Graph(Partition):
         for ref_name in self._branches.incarnations(branch):
             yield ManifestReader(self._branches.dataset(ref_name))
 
-    def _recover(self, commit: Commit) -> State:
+    def _recover(self, commit: Commit) -> ManifestState:
         """Finds the state at a commit that is not in the manifest version that it names."""
         self._refresh(thorough=True)  # Raises if the graph or the branch is no longer the same.
         at = self._index_of(commit)

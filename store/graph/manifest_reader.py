@@ -10,7 +10,7 @@ from ..model import Commit
 from . import flat
 from .format_version import format_of
 from .formats import decoder_for
-from .state import State
+from .state import ManifestState
 
 # Beyond this many versions, reading the manifest whole is quicker than stepping through them.
 _MAX_STEPS = 64
@@ -20,7 +20,7 @@ _CACHE_SIZE = 2 * _MAX_STEPS
 _FULL_STATE_WEIGHT = 5
 
 
-def _cache_weight(entry: tuple[Version, State]) -> int:
+def _cache_weight(entry: tuple[Version, ManifestState]) -> int:
     return 1 if decoder_for(entry[0]).INCREMENTAL else _FULL_STATE_WEIGHT
 
 
@@ -29,8 +29,8 @@ class ManifestReader:
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
-        self._states = FIFOCache[int, tuple[Version, State]](_CACHE_SIZE, _cache_weight)
-        self._prepared: dict[int, tuple[Version, State | None]] = {}
+        self._states = FIFOCache[int, tuple[Version, ManifestState]](_CACHE_SIZE, _cache_weight)
+        self._prepared: dict[int, tuple[Version, ManifestState | None]] = {}
 
     def prepare(self, number: int) -> None:
         """Prefetches what `state(number)` needs. This is the only method that may run concurrently with the
@@ -43,10 +43,10 @@ class ManifestReader:
                 flat.prepare(manifest)
             self._prepared[number] = manifest, None if decoder.INCREMENTAL else decoder.state(manifest, None)
 
-    def state(self, number: int) -> State:
+    def state(self, number: int) -> ManifestState:
         return self._at(number)[1]
 
-    def states_since(self, known: int, number: int) -> list[State]:
+    def states_since(self, known: int, number: int) -> list[ManifestState]:
         """Returns the cached states after version `known`, and then the state at version `number`."""
         last = self.state(number)
         between = range(max(known + 1, number - _MAX_STEPS), number)
@@ -57,12 +57,12 @@ class ManifestReader:
         manifest, state = self._at(number)
         return decoder_for(manifest).history(manifest, state, since)[::-1]
 
-    def archived_state(self, number: int, id: str) -> State | None:
+    def archived_state(self, number: int, id: str) -> ManifestState | None:
         """Returns the state at commit `id`, if version `number` or its archive records it."""
         manifest, state = self._at(number)
         return decoder_for(manifest).archived_state(state, id)
 
-    def _at(self, number: int) -> tuple[Version, State]:
+    def _at(self, number: int) -> tuple[Version, ManifestState]:
         states = self._states
         prepared = self._prepared.pop(number, None)
         if number not in states:
@@ -72,7 +72,7 @@ class ManifestReader:
             states[number] = manifest, state or decoder.state(manifest, previous)
         return states[number]
 
-    def _step_up_to(self, manifest: Version) -> tuple[Version, State] | None:
+    def _step_up_to(self, manifest: Version) -> tuple[Version, ManifestState] | None:
         """Decodes forward from a recent cached state to the version before `manifest`. None if that is not
         possible.
         """

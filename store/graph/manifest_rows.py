@@ -23,18 +23,23 @@ _FEW_FILES = 128
 
 def read_rows(manifest: Version, fragments: Sequence[Fragment], names: Collection[str]) -> Iterator[pa.Table]:
     """Yields the live rows in order. Most fragments hold only a few, so they are combined into larger batches."""
-    cache = manifest.dataset.storage.caches.rows
     for group in _groups(fragments):
         if group[0].rows > _BATCH_ROWS:
             yield from (rows for _, rows in _scan(manifest, group, names))
-            continue
-        layouts = {fragment: fragment.layout for fragment in group}
-        found = {fragment: cache.get(layout) for fragment, layout in layouts.items()}
-        if unread := [fragment for fragment in group if found[fragment] is None]:
-            for fragment, rows in zip(unread, _read(manifest, unread, names), strict=True):
-                found[fragment] = rows
-                cache.put(layouts[fragment], rows)
-        yield found[group[0]] if len(group) == 1 else pa.concat_tables(found.values()).combine_chunks()
+        else:
+            yield _read_cached(manifest, group, names)
+
+
+def _read_cached(manifest: Version, group: Sequence[Fragment], names: Collection[str]) -> pa.Table:
+    """The live rows of small fragments as one batch. Only those that are not in the cache are read."""
+    cache = manifest.dataset.storage.caches.rows
+    layouts = {fragment: fragment.layout for fragment in group}
+    found = {fragment: cache.get(layout) for fragment, layout in layouts.items()}
+    if unread := [fragment for fragment in group if found[fragment] is None]:
+        for fragment, rows in zip(unread, _read(manifest, unread, names), strict=True):
+            found[fragment] = rows
+            cache.put(layouts[fragment], rows)
+    return found[group[0]] if len(group) == 1 else pa.concat_tables(found.values()).combine_chunks()
 
 
 def _read(manifest: Version, fragments: Sequence[Fragment], names: Collection[str]) -> list[pa.Table]:

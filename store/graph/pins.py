@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Set
 from functools import partial
 
 from ..errors import Gap, Halt, Reason, corrupt
@@ -15,7 +15,7 @@ from ..storage import Storage
 from .columns import TableColumns, table_columns
 from .format_version import USE_THE_SERVER, decoding, unexpected_layout
 from .schema_ir import GraphSchema, TableId, parse_schema_ir
-from .state import Entry, State
+from .state import Entry, ManifestState
 
 
 class Pins:
@@ -24,7 +24,7 @@ class Pins:
     `check_fork` raises if the Lance branch of that name may belong to a recreated branch of the graph.
     """
 
-    def __init__(self, storage: Storage, head: State, check_fork: Callable[[str], None]) -> None:
+    def __init__(self, storage: Storage, head: ManifestState, check_fork: Callable[[str], None]) -> None:
         self._storage = storage
         self._check_fork = check_fork
         graph_schema = head.schema.read() if head.schema else self._read_root_schema(head)
@@ -36,7 +36,7 @@ class Pins:
         self._latest: dict[TableId, tuple[Entry, Pin]] = {}
         self._columns: dict[TableId, tuple[tuple[Field, ...], object, TableColumns]] = {}
 
-    def of(self, state: State) -> dict[str, Pin]:
+    def of(self, state: ManifestState) -> dict[str, Pin]:
         entries = state.entries
         if len(entries) > MAX_TYPES:
             raise Halt(
@@ -44,13 +44,7 @@ class Pins:
                 f"The graph has {len(entries):,} types; the limit is {MAX_TYPES:,}. Split the graph.",
             )
         changed = {id: e for id, e in entries.items() if id not in self._latest or self._latest[id][0] != e}
-        if state.schema and state.schema.key not in self._schemas:
-            self._merge_schema(state.schema.read())
-            self._schemas.add(state.schema.key)
-        elif not state.schema and changed.keys() - self.graph_schema.key_properties.keys():
-            # The schema files at the root are replaced after the commit, so a type that was missing may be
-            # there now.
-            self._merge_schema(self._read_root_schema(state))
+        self._learn_types(state, changed.keys())
         for id, entry in changed.items():
             self._latest[id] = entry, self._pin(id, entry, state.verified)
         pins = [self._latest[id][1] for id in entries]
@@ -61,7 +55,17 @@ class Pins:
         for dataset in list(self._datasets.values()):
             dataset.clear_cache()
 
-    def _read_root_schema(self, state: State) -> GraphSchema | None:
+    def _learn_types(self, state: ManifestState, changed: Set[TableId]) -> None:
+        """Reads the commit's schema, if it may describe a type that has not been met."""
+        if state.schema and state.schema.key not in self._schemas:
+            self._merge_schema(state.schema.read())
+            self._schemas.add(state.schema.key)
+        elif not state.schema and changed - self.graph_schema.key_properties.keys():
+            # The schema files at the root are replaced after the commit, so a type that was missing may be
+            # there now.
+            self._merge_schema(self._read_root_schema(state))
+
+    def _read_root_schema(self, state: ManifestState) -> GraphSchema | None:
         path = f"{self._storage.root}/_schema.ir.json"
         text = self._storage.read(path)
         with decoding(path, verified=state.verified):
@@ -84,22 +88,7 @@ class Pins:
 
     def _open(self, id: TableId, entry: Entry, type: Type, verified: bool) -> LanceTable:
         version = self._version(id, entry)
-        made_by = entry.transaction and version.transaction and version.transaction.uuid
-        if entry.transaction and version.number == entry.version and entry.transaction != made_by:
-            raise unexpected_layout(
-                version.label, f"the transaction is not {entry.transaction}, which its pin names"
-            )
-        if version.rows != entry.rows:
-            raise Halt(
-                Reason.AUDIT,
-                f"The graph's manifest counts {entry.rows:,} rows of {entry.name}, but {version.label} holds "
-                f"{version.rows:,}. "
-                + (
-                    "Check the graph with the engine, or restore it from a backup."
-                    if verified
-                    else USE_THE_SERVER
-                ),
-            )
+        _check_pinned(version, entry, verified)
         known, keys = self._columns.get(id), self.graph_schema.key_properties.get(id, {})
         if known is None or known[0] is not version.fields or known[1] != keys:
             with decoding(version.label, verified=verified):
@@ -133,3 +122,22 @@ class Pins:
             if found := stand_in.by_transaction(dataset, entry.version, entry.rows, later):
                 return found
             raise
+
+
+def _check_pinned(version: Version, entry: Entry, verified: bool) -> None:
+    """Halts unless the version is what the graph's manifest says. One that stands in has another transaction."""
+    if entry.transaction and version.number == entry.version:
+        made_by = version.transaction.uuid if version.transaction else None
+        if made_by != entry.transaction:
+            raise unexpected_layout(
+                version.label, f"the transaction is not {entry.transaction}, which its pin names"
+            )
+    if version.rows != entry.rows:
+        advice = (
+            "Check the graph with the engine, or restore it from a backup." if verified else USE_THE_SERVER
+        )
+        raise Halt(
+            Reason.AUDIT,
+            f"The graph's manifest counts {entry.rows:,} rows of {entry.name}, but {version.label} holds "
+            f"{version.rows:,}. {advice}",
+        )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
+from typing import Any
 
 import orjson
 
@@ -35,26 +36,32 @@ class GraphSchema:
 def parse_schema_ir(text: bytes | str) -> GraphSchema:
     """Reads the schema's intermediate representation. Call it within `decoding`."""
     ir = orjson.loads(text)
-    if ir["ir_version"] not in _IR_VERSIONS:
-        raise ValueError(f"the schema has the unknown version {ir['ir_version']}")
-    # The engine extends the schema language by adding a named feature, without changing the format number.
-    if unknown := set(ir.get("features", ())) - _FEATURES:
-        raise ValueError(f"the schema uses the unknown feature {min(unknown)}")
-    ids = {t["type_id"]: (t["type_id"], t["table_incarnation_id"]) for t in ir["nodes"] + ir["edges"]}
+    _require_known(ir)
+    types = ir["nodes"] + ir["edges"]
+    ids = {each["type_id"]: (each["type_id"], each["table_incarnation_id"]) for each in types}
     if not all(type(part) is int and 0 <= part < 1 << 64 for id in ids.values() for part in id):
         raise ValueError("a type's id is not a number")
     ends = {
         ids[edge["type_id"]]: (ids[edge["from_type"]["type_id"]], ids[edge["to_type"]["type_id"]])
         for edge in ir["edges"]
     }
-    keys = {
-        ids[type["type_id"]]: {
-            str(field["property_id"]): field["property_name"]
-            for constraint in type["constraints"]
-            if constraint["kind"] == "key"
-            for field in constraint["fields"]
-            if "property_id" in field
-        }
-        for type in ir["nodes"] + ir["edges"]
-    }
+    keys = {ids[each["type_id"]]: _key_properties(each["constraints"]) for each in types}
     return GraphSchema(ir["schema_identity_domain"].upper(), ends, keys)
+
+
+def _require_known(ir: dict[str, Any]) -> None:
+    if ir["ir_version"] not in _IR_VERSIONS:
+        raise ValueError(f"the schema has the unknown version {ir['ir_version']}")
+    # The engine extends the schema language by adding a named feature, without changing the format number.
+    if unknown := set(ir.get("features", ())) - _FEATURES:
+        raise ValueError(f"the schema uses the unknown feature {min(unknown)}")
+
+
+def _key_properties(constraints: list[dict[str, Any]]) -> dict[str, str]:
+    return {
+        str(field["property_id"]): field["property_name"]
+        for constraint in constraints
+        if constraint["kind"] == "key"
+        for field in constraint["fields"]
+        if "property_id" in field
+    }

@@ -36,7 +36,7 @@ class SchemaRef:
 
 
 @dataclass(frozen=True)
-class State:
+class ManifestState:
     """A commit and its live tables. If `schema` is None, the schema is in the files at the graph's root.
 
     `verified` says whether the format has been checked against the engine. `decoder_data` is private to the
@@ -54,15 +54,15 @@ class Decoder(Protocol):
     #: Whether a version is quicker to read from the one before it.
     INCREMENTAL: bool
 
-    def state(self, manifest: Version, previous: tuple[Version, State] | None) -> State:
+    def state(self, manifest: Version, previous: tuple[Version, ManifestState] | None) -> ManifestState:
         """Decodes `manifest`. `previous` is the version just before it, if at hand and in this format."""
         ...
 
-    def history(self, manifest: Version, state: State, since: int) -> list[Commit]:
+    def history(self, manifest: Version, state: ManifestState, since: int) -> list[Commit]:
         """The first-parent history, newest first, back to manifest version `since`."""
         ...
 
-    def archived_state(self, state: State, id: str) -> State | None:
+    def archived_state(self, state: ManifestState, id: str) -> ManifestState | None:
         """The state at another commit, if the format keeps it outside that commit's manifest version."""
         ...
 

@@ -36,12 +36,14 @@ def row_bound(
     if not varying:
         return max(fixed, 1)
     longest = math.inf
-    if (
-        fragment.physical_rows > (_REMOTE_ROWS if storage.remote and scanning else UNBOUNDED_ROWS)
-        and not fragment.has_overlays
-    ):
+    if _is_worth_reading_pages(fragment, storage, scanning=scanning):
         longest = sum(column.row_bytes for column in fragment.pages(_ids(varying), storage, cost))
     return int(min(fixed + max(longest, 1), DECODE_BYTES // UNBOUNDED_ROWS))
+
+
+def _is_worth_reading_pages(fragment: Fragment, storage: Storage, *, scanning: bool) -> bool:
+    few = _REMOTE_ROWS if storage.remote and scanning else UNBOUNDED_ROWS
+    return fragment.physical_rows > few and not fragment.has_overlays
 
 
 def fetch_ranges(fragment: Fragment, fields: Sequence[Field], storage: Storage, cost: Cost) -> list[range]:

@@ -26,31 +26,43 @@ def only_compacted(before: Version, after: Version) -> bool:
         return False
     version = after
     for _ in range(_MAX_STEPS):
-        transaction = version.transaction
-        if version.number < DETACHED:
-            number = version.number - 1
-            if number < before.number < DETACHED:
-                return False
-        elif transaction:
-            number = transaction.read_version
-        else:
+        parent = _parent(version, before, after)
+        if parent is None or not _keeps_values(parent, version):
             return False
-        try:
-            same_line = before.dataset.location == after.dataset.location
-            parent = before if same_line and number == before.number else after.dataset.version(number)
-        except Gap:
-            return False
-        if parent.fields != version.fields:
-            return False
-        if transaction and transaction.operation == "rewrite":
-            if may_damage_blobs(version) or _fills_in_a_struct(parent, version):
-                return False
-        elif not _same_fragments(parent, version):
-            return False
-        if parent is before or (parent.fields == before.fields and _same_fragments(before, parent)):
+        if parent is before or _same_contents(before, parent):
             return True
         version = parent
     return False
+
+
+def _parent(version: Version, before: Version, after: Version) -> Version | None:
+    """The next version on the way back from `after` to `before`. None if it is unknown, gone or past `before`."""
+    if version.number < DETACHED:
+        number = version.number - 1
+        if number < before.number < DETACHED:
+            return None
+    elif version.transaction:
+        number = version.transaction.read_version
+    else:
+        return None
+    if number == before.number and before.dataset.location == after.dataset.location:
+        return before
+    try:
+        return after.dataset.version(number)
+    except Gap:
+        return None
+
+
+def _keeps_values(parent: Version, version: Version) -> bool:
+    if parent.fields != version.fields:
+        return False
+    if version.transaction and version.transaction.operation == "rewrite":
+        return not (may_damage_blobs(version) or _fills_in_a_struct(parent, version))
+    return _same_fragments(parent, version)
+
+
+def _same_contents(one: Version, other: Version) -> bool:
+    return one.fields == other.fields and _same_fragments(one, other)
 
 
 def may_damage_blobs(rewritten: Version) -> bool:

@@ -126,11 +126,11 @@ class Fragment:
         """The path and size of the only file, if it holds just the columns with these field ids, in this order."""
         if len(self._proto.files) != 1 or self.has_overlays:
             return None
-        file, ahead = self._proto.files[0], chain.from_iterable(columns)
-        held, indices = file.fields[:], [index for index in file.column_indices[:] if index >= 0]
-        in_order = indices and indices == list(range(len(indices))) and all(id in ahead for id in held)
-        complete = in_order and {ids[-1] for ids in columns}.issubset(held)
-        return (self.files[0], file.size) if complete else None
+        file = self._proto.files[0]
+        indices = [index for index in file.column_indices[:] if index >= 0]
+        if not indices or indices != list(range(len(indices))):
+            return None
+        return (self.files[0], file.size) if _are_the_columns(file.fields[:], columns) else None
 
     def deleted(self, storage: Storage, cost: Cost) -> FrozenBitMap:
         """The offsets of the deleted rows."""
@@ -218,3 +218,10 @@ def _read_deletion_file(path: str, storage: Storage, cost: Cost) -> bytes:
     cost.reads += 1
     cost.bytes += len(data)
     return data
+
+
+def _are_the_columns(held: Sequence[int], columns: Sequence[Sequence[int]]) -> bool:
+    """Whether a file's field ids come in the order of the columns' ids, and include the last of each column."""
+    ahead = chain.from_iterable(columns)
+    in_order = all(id in ahead for id in held)  # Each test uses up the iterator as far as its match.
+    return in_order and {ids[-1] for ids in columns}.issubset(held)

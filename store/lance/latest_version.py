@@ -7,7 +7,7 @@ from .mem_wal import Generation
 
 _LOCAL_RECHECK_SECONDS = 1.0
 _REMOTE_RECHECK_SECONDS = 15.0
-_STEPS = 8
+_STEPS = 7
 
 
 class LatestVersionPoller:
@@ -47,22 +47,40 @@ class LatestVersionPoller:
 
     def advance(self) -> tuple[Version | None, bool]:
         """Returns the latest version (None without a dataset), and whether it follows the one known before."""
-        known, dataset = self._known, self.dataset
-        found, self._next, newest = self._next, None, None
-        if known and found is not None:
-            steps = range(known.number + 1, known.number + _STEPS)
-            newest = next((number for number in steps if not dataset.has(number + 1)), None)
-        if newest is None:
-            newest = dataset.latest()
-            wait = _REMOTE_RECHECK_SECONDS if dataset.storage.remote else _LOCAL_RECHECK_SECONDS
-            self._recheck_at = time.monotonic() + wait
-        if known and found is not None and newest == known.number + 1:
-            version = Version(dataset, known.number + 1, found)
+        known = self._known
+        newest, latest = self._read_latest()
+        continues = False
+        if known is not None:
+            is_same_number = newest == known.number
+            reread = latest if is_same_number else self.dataset.read(known.number)
+            continues = reread is not None and reread.fingerprint == known.fingerprint
+            if continues and is_same_number:
+                return known, True
+        self._known = None if latest is None else self.dataset.remember(latest)
+        return latest, continues
+
+    def _read_latest(self) -> tuple[int | None, Version | None]:
+        """The newest number, and its version unless that has been removed meanwhile."""
+        next_manifest, self._next = self._next, None
+        if self._known is None or next_manifest is None:
+            newest = self._list_newest()
         else:
-            version = dataset.read(newest) if newest else None
-        again = version if known and newest == known.number else known and dataset.read(known.number)
-        continues = bool(known and again and again.fingerprint == known.fingerprint)
-        if known and continues and newest == known.number:
-            return known, True
-        self._known = version and dataset.remember(version)
-        return version, continues
+            following = self._known.number + 1
+            newest = self._step_to_newest(following) or self._list_newest()
+            if newest == following:
+                return newest, Version(self.dataset, following, next_manifest)
+        latest = self.dataset.read(newest) if newest else None
+        return newest, latest
+
+    def _step_to_newest(self, start: int) -> int | None:
+        """The newest version's number, if it is only a few steps after `start`."""
+        for number in range(start, start + _STEPS):
+            if not self.dataset.has(number + 1):
+                return number
+        return None
+
+    def _list_newest(self) -> int | None:
+        newest = self.dataset.latest()
+        wait = _REMOTE_RECHECK_SECONDS if self.dataset.storage.remote else _LOCAL_RECHECK_SECONDS
+        self._recheck_at = time.monotonic() + wait
+        return newest

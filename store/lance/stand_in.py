@@ -32,7 +32,7 @@ def by_transaction(dataset: Dataset, number: int, rows: int, later: int) -> Vers
     A graph never makes a table again in the same place, so the next version was made from the removed one. `rows`
     is the removed version's row count, and `later` is a version that descends from it.
     """
-    following = _next_detached(dataset, number, later) if later >= DETACHED else None
+    following = _next_detached(dataset, number, later)
     if following is None and number < DETACHED:
         following = dataset.read(number + 1)
     if following is None or following.transaction is None:

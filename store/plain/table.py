@@ -89,14 +89,13 @@ class PlainTable(Partition):
             if after is None:
                 return self._list(dataset, [number for number in dataset.numbers() if number <= head.version])
             self._verify(after, head)
-            numbers: Sequence[int] = range(after.version + 1, head.version)
             if self._listed and after.version >= max(self._listed):
                 self._listed = {}
                 dataset.forget_backlog()
-            # A listing also shows whether a cleanup has removed versions that were read before.
-            if len(numbers) > _FEW_COMMITS or (len(numbers) > 1 and not dataset.has(numbers[0])):
-                numbers = [number for number in dataset.numbers() if number in numbers]
-            return [*self._list(dataset, numbers), head] if head.version > after.version else []
+            if head.version <= after.version:
+                return []
+            between = _numbers_to_read(dataset, range(after.version + 1, head.version))
+            return [*self._list(dataset, between), head]
 
     def lag(self, after: Commit | None) -> tuple[int, int | None]:
         """Versions are numbered, so only the oldest unpublished one is read, and only once."""
@@ -288,3 +287,10 @@ class PlainTable(Partition):
 
 def _fingerprint(commit: Commit) -> str | None:
     return (commit.bookmark or {}).get("fingerprint")
+
+
+def _numbers_to_read(dataset: Dataset, numbers: range) -> Sequence[int]:
+    """A few versions are tried one by one. A listing also shows whether a cleanup has removed some that were read."""
+    if len(numbers) > _FEW_COMMITS or (len(numbers) > 1 and not dataset.has(numbers[0])):
+        return [number for number in dataset.numbers() if number in numbers]
+    return numbers

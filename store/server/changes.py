@@ -14,7 +14,7 @@ from urllib.parse import quote
 from ..errors import Unreachable
 from ..model import Commit
 from .history import History
-from .http import Client, Failed, Refused
+from .http import Client, Failed, RequestRejected
 from .replies import Page, Row, TypeRef, malformed_reply, parse_change, parse_page
 from .spool import Spool
 
@@ -115,7 +115,7 @@ class ChangeFeed:
                 "follow the graph's files, or run `omnifeed reset --to snapshot` to skip the commit "
                 "and publish all current rows again."
             ) from None
-        except Refused as error:
+        except RequestRejected as error:
             return self._refusal(commit, error)
 
     def _read(self, commit: Commit, alone: bool) -> CommitChanges:
@@ -144,7 +144,7 @@ class ChangeFeed:
         while True:
             try:
                 page = parse_page(self._client.get(route, self._params | position))
-            except Refused as error:
+            except RequestRejected as error:
                 if position or not (error.problem.is_missing or error.problem.status == 413):
                     raise
                 return False  # Its own branch is deleted or forbidden, but our branch's feed includes it.
@@ -158,7 +158,7 @@ class ChangeFeed:
         if cursor := self._cursors.get(after):
             try:
                 return self._page(cursor=cursor)
-            except Refused as error:
+            except RequestRejected as error:
                 if error.problem.status != 400:
                     raise
                 self._cursors = {}
@@ -167,7 +167,7 @@ class ChangeFeed:
     def _page(self, **position: str) -> Page:
         try:
             return parse_page(self._history.get("changes", **self._params, **position))
-        except Refused as error:
+        except RequestRejected as error:
             problem = error.problem
             if "rows" in problem.resource and 0 < problem.limit < self._params["limit"]:
                 self._params["limit"] = problem.limit
@@ -179,7 +179,7 @@ class ChangeFeed:
                 raise
             return self._page(**position)
 
-    def _refusal(self, commit: Commit, error: Refused) -> Refusal:
+    def _refusal(self, commit: Commit, error: RequestRejected) -> Refusal:
         problem = error.problem
         if problem.status == 410 and problem.commit:
             return Refusal(RefusalCause.GAP)

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..errors import Unreachable
 from ..model import Commit
-from .http import Refused
-from .replies import malformed_reply, parse_commit_page
+from .http import RequestRejected
+from .replies import CommitPage, malformed_reply, parse_commit_page
 
 # Most callers need only the newest few commits, so the first page is small. The server allows up to 1,000.
 FIRST_PAGE = 32
@@ -22,7 +22,8 @@ def list_commits(get: Callable[[dict[str, Any]], bytes], paged: bool) -> Iterato
     """
     params: dict[str, Any] = {"limit": FIRST_PAGE} if paged else {}
     page = parse_commit_page(get(params))
-    wanted, tokens = page.head, set[str]()
+    wanted = page.head
+    tokens: set[str] = set()
     listed: dict[str, Commit] = {}
     while True:
         listed.update(page.commits)
@@ -30,16 +31,21 @@ def list_commits(get: Callable[[dict[str, Any]], bytes], paged: bool) -> Iterato
         while wanted in listed:
             commits.append(listed.pop(wanted))
             wanted = commits[-1].parent_id or ""
-        if wanted and (not page.token or page.token in tokens):
+        has_more = bool(page.token) and page.token not in tokens
+        if wanted and not has_more:
             raise malformed_reply("its commits do not lead back to a first one")
         if commits:
             yield commits
         if not wanted or not page.token:
             return
         tokens.add(page.token)
-        try:
-            page = parse_commit_page(get({"limit": LARGEST_PAGE, "page_token": page.token}))
-        except Refused as error:
-            if error.problem.status != 400:
-                raise
-            raise Unreachable("The server no longer accepts its own page token. Try again.") from None
+        page = _next_page(get, page.token)
+
+
+def _next_page(get: Callable[[dict[str, Any]], bytes], token: str) -> CommitPage:
+    try:
+        return parse_commit_page(get({"limit": LARGEST_PAGE, "page_token": token}))
+    except RequestRejected as error:
+        if error.problem.status != 400:
+            raise
+        raise Unreachable("The server no longer accepts its own page token. Try again.") from None

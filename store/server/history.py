@@ -22,7 +22,7 @@ from ..errors import (
 )
 from ..model import MAIN, Commit, Identity
 from .commit_list import list_commits
-from .http import BranchNotReady, Client, Failed, Refused
+from .http import BranchNotReady, Client, Failed, RequestRejected
 from .replies import parse_branches, parse_commit, parse_page, peek_cursor
 
 # The feed does not give a commit's version, and before release 0.14 the list of commits is the whole history.
@@ -54,10 +54,10 @@ class History:
             return self._client.get(
                 route, params | ({} if self._branch == MAIN else {"branch": self._branch})
             )
-        except Refused as error:
+        except RequestRejected as error:
             raise self.explain(error) from None
 
-    def explain(self, error: Refused) -> OmnifeedError:
+    def explain(self, error: RequestRejected) -> OmnifeedError:
         """Finds out whether a refusal means a missing graph or a missing branch, without parsing its message."""
         if not error.problem.is_missing and (self._client.opened or self._branch == MAIN):
             return error
@@ -78,7 +78,7 @@ class History:
     def branch_names(self) -> list[str]:
         try:
             return parse_branches(self._client.get("branches"))
-        except Refused as error:
+        except RequestRejected as error:
             if error.problem.status != 404:
                 raise
             raise NoSource(
@@ -94,7 +94,7 @@ class History:
                 heads[name] = next(list_commits(partial(self._page_of, name), self._client.pages_commits))[0]
             except BranchNotReady:
                 continue
-            except Refused as error:
+            except RequestRejected as error:
                 if not error.problem.is_missing:
                     raise
         return heads
@@ -189,22 +189,29 @@ class History:
         if self._branch != MAIN:
             # Checked after the read, to prove that the branch was not recreated before it.
             self._check_incarnation(self._incarnation_cursor, self._head_cursor())
+        start = self._splice(commits)
+        for index, commit in enumerate(commits, start):
+            if commit.id not in self._indices:
+                self._indices[commit.id] = index
+                if self._branch != MAIN and commit.bookmark is not None:
+                    commit.bookmark["cursor"] = self._incarnation_cursor
+
+    def _splice(self, commits: list[Commit]) -> int:
+        """Joins the run to the known commits, and returns the index that its first one has."""
         shared = [n for n, commit in enumerate(commits) if commit.id in self._indices]
         if shared:
             start = self._indices[commits[shared[0]].id] - shared[0]
             end = self._position(commits[shared[-1]].id) + 1
             older, newer = commits[: shared[0]], commits[shared[-1] + 1 :]
         else:  # New numbers, so that no index that a caller has kept can stand for another commit.
-            start, end, older, newer = max(self._indices.values(), default=-1) + 1, 0, [], commits
+            start = max(self._indices.values(), default=-1) + 1
+            end = 0
+            older, newer = [], commits
         for commit in self._commits[end:]:  # The graph was restored from a backup, or a replica is behind.
             del self._indices[commit.id]
         self._commits[end:] = newer
         self._commits[:0] = older
-        for index, commit in enumerate(commits, start):
-            if commit.id not in self._indices:
-                self._indices[commit.id] = index
-                if self._branch != MAIN and commit.bookmark is not None:
-                    commit.bookmark["cursor"] = self._incarnation_cursor
+        return start
 
     def _step_back(self, id: str) -> list[Commit] | None:
         """The last commit that is known, and those after it up to `id`, if they are few."""
@@ -230,7 +237,7 @@ class History:
             return
         try:
             self.get("changes", cursor=old, limit=1)
-        except Refused as error:
+        except RequestRejected as error:
             if error.problem.status == 400:
                 raise branch_recreated(self._branch, self._name) from None
         except Failed:

@@ -36,7 +36,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class Refused(Halt):
+class RequestRejected(Halt):
     """An error reply that a retry would not change. `problem` holds its details."""
 
     def __init__(self, message: str, problem: ErrorReply) -> None:
@@ -181,17 +181,12 @@ class Client:
         return True
 
     def _error(self, route: str, url: httpx.URL, reply: httpx.Response, permission: str) -> Exception:
-        status, data = reply.status_code, bytearray()
-        for chunk in reply.iter_bytes():
-            data += chunk
-            if len(data) > _MAX_PROBLEM_BYTES:
-                break
-        problem = parse_problem(status, bytes(data))
+        status = reply.status_code
+        problem = _read_problem(reply)
         summary = f"{status} {self._sanitize(problem.message) or reply.reason_phrase}"
         # The server streams one export at a time, and rejects a second as exceeding a resource limit.
         if status in (408, 429) or status >= 500 or "export" in problem.resource:
-            after = reply.headers.get("Retry-After", "")
-            return Retryable(summary, status, float(after) if after.isascii() and after.isdigit() else 0.0)
+            return Retryable(summary, status, _retry_after(reply))
         if problem.code == "branch_not_ready":
             return BranchNotReady(
                 f"{self.root}/{route} answered {summary}. The branch is still being created, so try again. "
@@ -203,7 +198,7 @@ class Client:
             advice = f"Have the proxy pass the {_CONTRACT_HEADER} header both ways."
         else:
             advice = "Check that the address is a graph of OmniGraph 0.10 or later."
-        return Refused(f"{self.root}/{route} answered {summary}. {advice}", problem)
+        return RequestRejected(f"{self.root}/{route} answered {summary}. {advice}", problem)
 
     def _denied(self, url: httpx.URL, status: int, summary: str, permission: str) -> OmnifeedError:
         if not self._is_same_origin(url):
@@ -288,3 +283,18 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _read_problem(reply: httpx.Response) -> ErrorReply:
+    data = bytearray()
+    for chunk in reply.iter_bytes():
+        data += chunk
+        if len(data) > _MAX_PROBLEM_BYTES:
+            break
+    return parse_problem(reply.status_code, bytes(data))
+
+
+def _retry_after(reply: httpx.Response) -> float:
+    """The seconds that the server asks for. The header's other form, a date, counts as none."""
+    after = reply.headers.get("Retry-After", "")
+    return float(after) if after.isascii() and after.isdigit() else 0.0

@@ -95,17 +95,19 @@ def parse_problem(status: int, data: bytes) -> ErrorReply:
         limit = _optional(reply, dict, "resource_limit") or {}
         return ErrorReply(
             status,
-            _optional(reply, str, "error") or "",
-            _optional(reply, str, "code") or "",
-            _optional(refusal, str, "graph_commit_id")
-            or _optional(gap, str, "first_unreadable_commit_id")
-            or "",
-            _optional(refusal, str, "type_name") or "",
-            _optional(limit, str, "resource") or "",
+            _text_or_empty(reply, "error"),
+            _text_or_empty(reply, "code"),
+            _text_or_empty(refusal, "graph_commit_id") or _text_or_empty(gap, "first_unreadable_commit_id"),
+            _text_or_empty(refusal, "type_name"),
+            _text_or_empty(limit, "resource"),
             _optional(limit, int, "limit") or 0,
         )
     except Halt:
         return ErrorReply(status)
+
+
+def _text_or_empty(parent: Any, name: str) -> str:
+    return _optional(parent, str, name) or ""
 
 
 def parse_commit(data: bytes) -> Commit:

@@ -12,6 +12,7 @@ import logging
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import lru_cache, partial
 from typing import assert_never
 
@@ -20,7 +21,7 @@ from ..model import Commit
 from .changes import CommitChanges, Refusal, RefusalCause
 from .replies import TypeRef
 from .schema_history import SchemaHistory, ServedSchema
-from .type_schema import Evidence, Property, TypeSchema
+from .type_schema import PropertySchema, SchemaEvidence, TypeSchema
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,14 @@ def schema_unknown(commit: Commit, name: str) -> NotServed:
     )
 
 
+class _Finding(Enum):
+    """What a schema change is found to have done to the type that the server's refusal names."""
+
+    CHANGED = auto()  # Or dropped. Either explains the refusal.
+    LOOKS_UNCHANGED = auto()  # By the server's own schema, which may be out of date.
+    IN_DOUBT = auto()
+
+
 class SchemaEvolution:
     """Updates `at_commit` in place, from the types of the parent commit to those of `commit`."""
 
@@ -118,35 +127,38 @@ class SchemaEvolution:
             return
         if (schema.name, schema.public_id) != (label.name, label.id):
             self._put(replace(schema, name=label.name, public_id=label.id))
-        if schema.evidence is Evidence.GUESS or schema.names != names:
+        if schema.evidence is SchemaEvidence.GUESS or schema.names != names:
             self._set_properties(
                 schema.id, self._schema_history.schema(self._commit, schema.id, at_commit.schemas[schema.id])
             )
         schema = at_commit.schemas[schema.id]
         at_commit.states[schema.id], at_commit.labels[schema.id] = self._commit.id, label
-        if schema.evidence is Evidence.GUESS or schema.names != names:
+        if schema.evidence is SchemaEvidence.GUESS or schema.names != names:
             self._refuse(schema.id)
 
     def _identify(self, label: TypeRef) -> TypeSchema | None:
         """Returns the type that the feed calls `label`, which may be new or renamed, or None if it is in doubt."""
         known = self.at_commit.schemas
-        same = next((s for s in known.values() if s.public_id == label.id), None)
+        same = _find_by_public_id(known, label)
         if same and same.name == label.name:
             return same
         served = self._schema_history.since(self._commit).schemas
-        in_known, in_served = _find_by_name(known, label), _find_by_name(served, label)
+        namesake = _find_by_name(known, label)
         if same:
-            return same if in_known is None and (in_served is None or in_served.id == same.id) else None
-        if in_known:
-            agrees = in_served is None or in_served.id == in_known.id
-            return in_known if in_known.public_id is None and agrees else None
-        in_served = in_served or next(
-            (s for s in served.values() if (s.kind, s.renamed_from) == (label.kind, label.name)), None
-        )
+            is_renamed = namesake is None and _server_agrees(served, label, same)
+            return same if is_renamed else None
+        if namesake:
+            is_first_seen = namesake.public_id is None and _server_agrees(served, label, namesake)
+            return namesake if is_first_seen else None
+        return self._identify_in_served(label, served)
+
+    def _identify_in_served(self, label: TypeRef, served: Mapping[str, TypeSchema]) -> TypeSchema | None:
+        """For a label whose id and name are both unknown: a new type, or one renamed before its first change."""
+        in_served = _find_by_name(served, label) or _find_by_former_name(served, label)
         if in_served is None:
             return None
-        if in_served.id in known:
-            return known[in_served.id] if known[in_served.id].public_id is None else None
+        if known := self.at_commit.schemas.get(in_served.id):
+            return known if known.public_id is None else None
         self.at_commit.states[in_served.id] = None
         return self._schema_history.schema(self._commit, in_served.id, None)
 
@@ -158,42 +170,57 @@ class SchemaEvolution:
             if schema.kind is label.kind and (
                 schema.public_id in (None, label.id) or schema.name == label.name
             ):
-                self._put(replace(schema, public_id=None, evidence=Evidence.GUESS))
+                self._put(replace(schema, public_id=None, evidence=SchemaEvidence.GUESS))
                 self._refuse(id)
 
     def _apply_schema_change(self, refusal: Refusal) -> None:
         """Applies a commit that changes columns. Such a commit changes no rows, unless it drops a type."""
-        at_commit, served = self.at_commit, self._schema_history.since(self._commit)
-        explained = looks_unchanged = False
-        for id, old in list(at_commit.schemas.items()):
-            now = served.schemas.get(id)
-            named_by_server = refusal.type_name in (old.name, now and now.name)
-            new = self._schema_history.schema(self._commit, id, old)
-            if now is None and named_by_server and new.evidence is Evidence.GUESS:
-                del at_commit.schemas[id], at_commit.states[id]
-                explained = True
-                continue
-            if now and named_by_server and new.evidence is Evidence.GUESS:
-                new = replace(now, evidence=Evidence.GUESS)  # So that `on_schema_change` sees it in time.
-            held_rows = at_commit.states[id] is not None
-            self._set_properties(id, new)
-            changed = at_commit.schemas[id].properties != old.properties
-            looks_unchanged |= (
-                named_by_server and not changed and old.evidence is new.evidence is Evidence.SCHEMA
-            )
-            explained |= named_by_server and (changed or new.evidence is Evidence.GUESS)
-            if held_rows and (old.evidence is Evidence.GUESS or (named_by_server and not changed)):
-                self._refuse(id)
-        if not explained:
-            if looks_unchanged:
-                self._schema_history.raise_if_restart_pending(self._commit)
-            self._refuse_all(refusal)
+        served = self._schema_history.since(self._commit)
+        findings: set[_Finding] = set()
+        for old in list(self.at_commit.schemas.values()):
+            now = served.schemas.get(old.id)
+            if refusal.type_name in (old.name, now and now.name):
+                findings.add(self._change_named_type(old, now))
+            else:
+                self._change_other_type(old)
+        if _Finding.CHANGED in findings:
+            return
+        if _Finding.LOOKS_UNCHANGED in findings:
+            self._schema_history.raise_if_restart_pending(self._commit)
+        self._refuse_all(refusal)
+
+    def _change_named_type(self, old: TypeSchema, now: TypeSchema | None) -> _Finding:
+        """Updates a type that the server's refusal names. `now` is that type in the served schema."""
+        at_commit = self.at_commit
+        new = self._schema_history.schema(self._commit, old.id, old)
+        if new.evidence is SchemaEvidence.GUESS:
+            if now is None:
+                del at_commit.schemas[old.id], at_commit.states[old.id]
+                return _Finding.CHANGED
+            new = replace(now, evidence=SchemaEvidence.GUESS)  # So that `on_schema_change` sees it in time.
+        held_rows = at_commit.states[old.id] is not None
+        self._set_properties(old.id, new)
+        changed = at_commit.schemas[old.id].properties != old.properties
+        if held_rows and (old.evidence is SchemaEvidence.GUESS or not changed):
+            self._refuse(old.id)
+        if changed or new.evidence is SchemaEvidence.GUESS:
+            return _Finding.CHANGED
+        if old.evidence is new.evidence is SchemaEvidence.SCHEMA:
+            return _Finding.LOOKS_UNCHANGED
+        return _Finding.IN_DOUBT
+
+    def _change_other_type(self, old: TypeSchema) -> None:
+        """A refusal names one type, but its commit may change others too."""
+        held_rows = self.at_commit.states[old.id] is not None
+        self._set_properties(old.id, self._schema_history.schema(self._commit, old.id, old))
+        if held_rows and old.evidence is SchemaEvidence.GUESS:
+            self._refuse(old.id)
 
     def _refuse_all(self, refusal: Refusal) -> None:
         """Refuses every type, because the commit may have done anything, even added a type and filled it."""
         self._adopt_types(self._schema_history.since(self._commit))
         for id, schema in self.at_commit.schemas.items():
-            self._put(replace(schema, evidence=Evidence.GUESS))
+            self._put(replace(schema, evidence=SchemaEvidence.GUESS))
             self.at_commit.states[id] = self._commit.id
             self.at_commit.refusals[id] = partial(refused, self._commit, refusal)
 
@@ -207,7 +234,9 @@ class SchemaEvolution:
                 self._put(replace(old, name=new.name, ends=new.ends))
             else:
                 at_commit.states[id] = None
-                self._put(new if served.at == self._commit.id else replace(new, evidence=Evidence.GUESS))
+                self._put(
+                    new if served.at == self._commit.id else replace(new, evidence=SchemaEvidence.GUESS)
+                )
 
     def _set_properties(self, id: str, new: TypeSchema) -> None:
         old = self.at_commit.schemas[id]
@@ -231,32 +260,48 @@ class SchemaEvolution:
 
 
 def match_properties(
-    old: tuple[Property, ...], new: tuple[Property, ...]
-) -> tuple[tuple[Property, ...], bool]:
+    old: tuple[PropertySchema, ...], new: tuple[PropertySchema, ...]
+) -> tuple[tuple[PropertySchema, ...], bool]:
     """Returns `new` with each property given its id in `old`, and whether the matching is certain.
 
     It is uncertain if one property disappears and another appears, which may be a rename that the schema no
     longer mentions. It is also uncertain if a name stays but its type changes, or it was given to another
     property.
     """
-    left = {p.name: p for p in old}
-    taken, names = {p.id for p in old}, {p.name for p in new}
-    properties: list[Property] = []
+    unmatched = {p.name: p for p in old}
+    old_ids = {p.id for p in old}
+    new_names = {p.name for p in new}
+    properties: list[PropertySchema] = []
     gained = uncertain = False
     for p in new:
-        before = left.pop(p.name, None)
-        if before is None and p.renamed_from and p.renamed_from not in names:
-            before = left.pop(p.renamed_from, None)
-        uncertain |= before is None and p.renamed_from in names
-        id = before.id if before else p.name
+        before = _pop_match(unmatched, p, new_names)
         if before is None:
             gained = True
-            while id in taken:
-                id += "'"
-        elif before.type != p.type:
-            uncertain = True
-        properties.append(replace(p, id=id))
-    return tuple(properties), not (uncertain or (gained and left))
+            uncertain |= p.renamed_from in new_names
+            properties.append(replace(p, id=_unused_id(p.name, old_ids)))
+        else:
+            uncertain |= before.type != p.type
+            properties.append(replace(p, id=before.id))
+    may_hide_rename = gained and bool(unmatched)
+    return tuple(properties), not (uncertain or may_hide_rename)
+
+
+def _pop_match(
+    unmatched: dict[str, PropertySchema], new: PropertySchema, new_names: set[str]
+) -> PropertySchema | None:
+    """Takes the old property of the same name, or else of the former name, unless another has that now."""
+    if new.name in unmatched:
+        return unmatched.pop(new.name)
+    if new.renamed_from and new.renamed_from not in new_names:
+        return unmatched.pop(new.renamed_from, None)
+    return None
+
+
+def _unused_id(name: str, taken: set[str]) -> str:
+    id = name
+    while id in taken:
+        id += "'"
+    return id
 
 
 @lru_cache(maxsize=1024)
@@ -270,3 +315,17 @@ def _warn_once(label: TypeRef) -> None:
 
 def _find_by_name(schemas: Mapping[str, TypeSchema], label: TypeRef) -> TypeSchema | None:
     return next((s for s in schemas.values() if (s.kind, s.name) == (label.kind, label.name)), None)
+
+
+def _find_by_former_name(schemas: Mapping[str, TypeSchema], label: TypeRef) -> TypeSchema | None:
+    return next((s for s in schemas.values() if (s.kind, s.renamed_from) == (label.kind, label.name)), None)
+
+
+def _find_by_public_id(schemas: Mapping[str, TypeSchema], label: TypeRef) -> TypeSchema | None:
+    return next((s for s in schemas.values() if s.public_id == label.id), None)
+
+
+def _server_agrees(served: Mapping[str, TypeSchema], label: TypeRef, schema: TypeSchema) -> bool:
+    """False if the served schema gives the label's name to another type than `schema`."""
+    named = _find_by_name(served, label)
+    return named is None or named.id == schema.id

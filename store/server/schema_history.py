@@ -20,7 +20,7 @@ from .history import History
 from .http import Client, Failed
 from .replies import TypeRef, malformed_reply, parse_schema_reply, parse_tables
 from .schema_parser import parse_schema
-from .type_schema import Evidence, TypeSchema, by_name
+from .type_schema import PropertySchema, SchemaEvidence, TypeSchema, by_name
 
 #: Release 0.10 serves the old schema until it is restarted, which normally happens soon after `cluster apply`.
 RESTART_SECONDS = 300
@@ -161,30 +161,47 @@ def infer(
     schema = old or new
     if schema is None:
         raise malformed_reply("a type is in none of its schemas")
-    names_of_type = [schema.name, *([new.name, new.renamed_from] if new else [])]
-    if schema.public_id:
-        found = {names for label, names in seen.items() if label.id == schema.public_id}
-    else:
-        found = {
-            names
-            for label, names in seen.items()
-            if label.kind is schema.kind and label.name in names_of_type
-        }
-    known = {}
-    # A property takes another type only by being dropped and added again, in two refused commits.
-    naming_type = [r for r in ahead if r.type_name in names_of_type or not r.type_name]
-    if new and len(naming_type) < 2 and all(refusal.cause is RefusalCause.SCHEMA for refusal in ahead):
-        known |= {p.name: p for p in new.properties}
-        known |= {
-            p.renamed_from: replace(p, name=p.renamed_from, id=p.renamed_from)
-            for p in new.properties
-            if p.renamed_from
-        }
-    if old and old.evidence is not Evidence.GUESS:
+    type_names = [schema.name, new.name, new.renamed_from] if new else [schema.name]
+    known: dict[str, PropertySchema] = {}
+    if new and _keeps_property_types(ahead, type_names):
+        known |= _by_present_and_former_name(new.properties)
+    if old and old.evidence is not SchemaEvidence.GUESS:
         known |= {p.name: p for p in old.properties}
-    if len(found) == 1 and (names := found.pop()) <= known.keys():
-        return replace(schema, properties=by_name(known[name] for name in names), evidence=Evidence.IMAGES)
-    return replace(schema, evidence=Evidence.GUESS)
+    names = _names_in_images(schema, type_names, seen)
+    if names is not None and names <= known.keys():
+        properties = by_name(known[name] for name in names)
+        return replace(schema, properties=properties, evidence=SchemaEvidence.IMAGES)
+    return replace(schema, evidence=SchemaEvidence.GUESS)
+
+
+def _names_in_images(
+    schema: TypeSchema, type_names: Sequence[str | None], seen: Mapping[TypeRef, frozenset[str]]
+) -> frozenset[str] | None:
+    """The names of the type's properties, unless it has no images or they disagree."""
+
+    def is_this_type(label: TypeRef) -> bool:
+        if schema.public_id:
+            return label.id == schema.public_id
+        return label.kind is schema.kind and label.name in type_names
+
+    found = {names for label, names in seen.items() if is_this_type(label)}
+    return found.pop() if len(found) == 1 else None
+
+
+def _keeps_property_types(ahead: Sequence[Refusal], type_names: Sequence[str | None]) -> bool:
+    """A property takes another type only by being dropped and added again, in two refused commits."""
+    if any(refusal.cause is not RefusalCause.SCHEMA for refusal in ahead):
+        return False
+    may_concern_type = [r for r in ahead if r.type_name in type_names or not r.type_name]
+    return len(may_concern_type) < 2
+
+
+def _by_present_and_former_name(properties: Sequence[PropertySchema]) -> dict[str, PropertySchema]:
+    found = {p.name: p for p in properties}
+    for p in properties:
+        if p.renamed_from:
+            found[p.renamed_from] = replace(p, name=p.renamed_from, id=p.renamed_from)
+    return found
 
 
 def _join(text: str, ids: Mapping[tuple[Kind, str], str]) -> dict[str, TypeSchema] | None:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from ..errors import Halt, Reason
 from ..model import MAX_TYPES, Kind
-from .type_schema import Property, TypeSchema, arrow_type, by_name
+from .type_schema import PropertySchema, TypeSchema, arrow_type, by_name
 
 MAX_SCHEMA_CHARACTERS = 4 << 20
 MAX_PROPERTIES = 200_000
@@ -29,7 +29,7 @@ def parse_schema(text: str) -> list[TypeSchema]:
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise _too_large(f"{MAX_SCHEMA_CHARACTERS:,} characters")
     tokens = _Tokens(text)
-    interfaces: dict[str, dict[str, Property]] = {}
+    interfaces: dict[str, dict[str, PropertySchema]] = {}
     declared: dict[tuple[Kind, str], tuple[TypeSchema, list[str], set[str]]] = {}
     while tokens.next:
         keyword, name = tokens.expect("interface", "node", "edge"), tokens.name()
@@ -57,7 +57,7 @@ def parse_schema(text: str) -> list[TypeSchema]:
 
 
 def _inherit(
-    declared: list[tuple[TypeSchema, list[str], set[str]]], interfaces: dict[str, dict[str, Property]]
+    declared: list[tuple[TypeSchema, list[str], set[str]]], interfaces: dict[str, dict[str, PropertySchema]]
 ) -> Iterator[TypeSchema]:
     count = 0
     for schema, implements, keys in declared:
@@ -74,10 +74,10 @@ def _inherit(
         yield replace(schema, properties=by_name(keyed))
 
 
-def _body(tokens: _Tokens) -> tuple[dict[str, Property], set[str]]:
+def _body(tokens: _Tokens) -> tuple[dict[str, PropertySchema], set[str]]:
     """The properties, and the names in a `@key(...)` constraint."""
     tokens.expect("{")
-    properties: dict[str, Property] = {}
+    properties: dict[str, PropertySchema] = {}
     keys = {name for word, names in tokens.annotations() if word == "@key" for name in names}
     while not tokens.accept("}"):
         name, _, type = tokens.name(), tokens.expect(":"), _type(tokens)
@@ -86,7 +86,7 @@ def _body(tokens: _Tokens) -> tuple[dict[str, Property], set[str]]:
         # A bare `@key` marks the property before it; one with names is a constraint of the type.
         keys.update(name for word, names in annotations if word == "@key" for name in names)
         key = ("@key", []) in annotations
-        properties[name] = Property(name, type, nullable, key, name, _renamed_from(dict(annotations)))
+        properties[name] = PropertySchema(name, type, nullable, key, name, _renamed_from(dict(annotations)))
     return properties, keys
 
 

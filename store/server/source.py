@@ -19,11 +19,12 @@ from ..retry import retry_while_none
 from .baseline import Baseline, Download
 from .changes import ChangeFeed, CommitChanges, Refusal
 from .history import History
-from .http import Client, Refused
+from .http import Client, RequestRejected
+from .replies import TypeRef
 from .schema_at_commit import SchemaAtCommit, SchemaEvolution, initial_schema, refused, schema_unknown
 from .schema_history import SchemaHistory, ServedSchema
 from .type_ids import TypeIds
-from .type_schema import Evidence, TypeSchema, restore
+from .type_schema import SchemaEvidence, TypeSchema, restore
 from .values import SchemaMismatch, batch_rows, to_table
 
 #: A baseline holds the whole graph on the scratch disk, so it is discarded after this long without a read.
@@ -109,12 +110,15 @@ class Server(Partition):
                 anchor.baseline.used_at = time.monotonic()  # The reader will need the baseline soon.
             if anchor and anchor.served.at == commit.id:
                 baseline = anchor.baseline
-                SchemaEvolution(at_commit, commit, self._schema_history).adopt(anchor.served)
-                if self._needs_type_ids:
-                    self._type_ids.look_for([s for s in at_commit.schemas.values() if not s.public_id])
+                self._adopt(at_commit, commit, anchor.served)
             pins = [self._pin(commit, at_commit, schema, baseline) for schema in at_commit.schemas.values()]
             pins.sort(key=lambda pin: (pin.type.kind is Kind.EDGE, pin.type.public_id or pin.type.id))
             return Snapshot(self._with_bookmark(commit, at_commit, pins), {pin.type.id: pin for pin in pins})
+
+    def _adopt(self, at_commit: SchemaAtCommit, commit: Commit, served: ServedSchema) -> None:
+        SchemaEvolution(at_commit, commit, self._schema_history).adopt(served)
+        if self._needs_type_ids:
+            self._type_ids.look_for([s for s in at_commit.schemas.values() if not s.public_id])
 
     def _with_bookmark(self, commit: Commit, at_commit: SchemaAtCommit, pins: list[Pin]) -> Commit:
         saved = {
@@ -132,23 +136,37 @@ class Server(Partition):
         at_commit = self._schemas_by_commit.get(commit.id)
         bookmark = commit.bookmark or {}
         if parent and not (at_commit and at_commit.follows(parent)):
-            at_commit = parent.child()
-            evolution = SchemaEvolution(at_commit, commit, self._schema_history)
-            evolution.apply(self._changes_of(commit))
-            served = self._schema_history.served or self._schema_history.observe()
-            if served.at == commit.id:
-                evolution.adopt(served)
+            at_commit = self._schema_from_parent(commit, parent)
         elif "types" in bookmark and (at_commit is None or at_commit.assumed):
-            saved = restore(bookmark["types"])
-            if at_commit is None or at_commit.schemas != saved:
-                at_commit = initial_schema(commit, saved, self._schema_history)
-            self._type_ids.restore(bookmark.get("ids"))
+            at_commit = self._schema_from_bookmark(commit, bookmark, at_commit)
         elif at_commit is None:
-            at_commit = initial_schema(commit, None, self._schema_history)
-            served = self._schema_history.since(commit)
-            if commit.parent_id is None:
-                self._type_ids.look_for(served.schemas.values())
+            at_commit = self._schema_from_server(commit)
         self._schemas_by_commit[commit.id] = at_commit
+        return at_commit
+
+    def _schema_from_parent(self, commit: Commit, parent: SchemaAtCommit) -> SchemaAtCommit:
+        evolution = SchemaEvolution(parent.child(), commit, self._schema_history)
+        evolution.apply(self._changes_of(commit))
+        served = self._schema_history.served or self._schema_history.observe()
+        if served.at == commit.id:
+            evolution.adopt(served)
+        return evolution.at_commit
+
+    def _schema_from_bookmark(
+        self, commit: Commit, bookmark: dict[str, Any], assumed: SchemaAtCommit | None
+    ) -> SchemaAtCommit:
+        """Keeps the `assumed` schema if the bookmark bears it out."""
+        saved = restore(bookmark["types"])
+        self._type_ids.restore(bookmark.get("ids"))
+        if assumed is not None and assumed.schemas == saved:
+            return assumed
+        return initial_schema(commit, saved, self._schema_history)
+
+    def _schema_from_server(self, commit: Commit) -> SchemaAtCommit:
+        at_commit = initial_schema(commit, None, self._schema_history)
+        served = self._schema_history.since(commit)
+        if commit.parent_id is None:
+            self._type_ids.look_for(served.schemas.values())
         return at_commit
 
     def _changes_of(self, commit: Commit) -> CommitChanges | Refusal:
@@ -162,7 +180,7 @@ class Server(Partition):
         body = {} if self.identity.branch == MAIN else {"branch": self.identity.branch}
         try:
             return self._client.download("changes/baseline", body, Download)
-        except Refused as error:
+        except RequestRejected as error:
             raise self._history.explain(error) from None
 
     def _download(self) -> _Anchor:
@@ -219,16 +237,21 @@ class Server(Partition):
             raise refused(commit, block)
         if block.touched.get(label) != schema.names:
             raise schema_unknown(commit, schema.name)
-        most = batch_rows(schema)
         try:
-            for page in block.read(label):
-                for start in range(0, len(page), most):
-                    before, after = zip(*page[start : start + most], strict=True)
-                    yield to_table(schema, before), to_table(schema, after)
+            yield from _images(block, label, schema)
         except SchemaMismatch:
-            if schema.evidence is Evidence.SCHEMA:
+            if schema.evidence is SchemaEvidence.SCHEMA:
                 raise
             raise schema_unknown(commit, schema.name) from None
+
+
+def _images(block: CommitChanges, label: TypeRef, schema: TypeSchema) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """The before and after images of one type's changes, a batch at a time."""
+    most = batch_rows(schema)
+    for page in block.read(label):
+        for start in range(0, len(page), most):
+            before, after = zip(*page[start : start + most], strict=True)
+            yield to_table(schema, before), to_table(schema, after)
 
 
 class _Table(ServedTable):

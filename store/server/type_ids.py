@@ -14,7 +14,7 @@ from typing import Any
 from ..errors import Unreachable
 from ..model import Kind
 from .history import History
-from .http import Refused
+from .http import RequestRejected
 from .replies import parse_change, parse_page
 from .type_schema import TypeSchema
 
@@ -53,7 +53,7 @@ class TypeIds:
             names = [name for _, name in wanted][:_NAMES_PER_REQUEST]
             try:
                 page = parse_page(self._history.get("changes", start=f"after:{after}", type=names, limit=1))
-            except Refused as error:
+            except RequestRejected as error:
                 if not error.problem.commit:
                     return
                 after, empty_pages = error.problem.commit, empty_pages + 1

@@ -40,7 +40,7 @@ def arrow_type(text: str) -> pa.DataType | None:
     return _SCALARS.get(text)
 
 
-class Evidence(StrEnum):
+class SchemaEvidence(StrEnum):
     """How the properties of a `TypeSchema` are known."""
 
     SCHEMA = "schema"  # The server's schema said so.
@@ -49,7 +49,7 @@ class Evidence(StrEnum):
 
 
 @dataclass(frozen=True)
-class Property:
+class PropertySchema:
     """A property of a type. `id` is the first name seen for it, which tells a rename from a drop."""
 
     name: str
@@ -67,10 +67,10 @@ class TypeSchema:
     id: str
     kind: Kind
     name: str
-    properties: tuple[Property, ...]
+    properties: tuple[PropertySchema, ...]
     ends: tuple[str, str] | None = None
     public_id: str | None = None
-    evidence: Evidence = Evidence.SCHEMA
+    evidence: SchemaEvidence = SchemaEvidence.SCHEMA
     renamed_from: str | None = field(default=None, compare=False)
 
     @cached_property
@@ -103,7 +103,7 @@ class TypeSchema:
         return [self.id, self.kind.value, self.name, properties, ends, self.public_id, self.evidence.value]
 
 
-def by_name(properties: Iterable[Property]) -> tuple[Property, ...]:
+def by_name(properties: Iterable[PropertySchema]) -> tuple[PropertySchema, ...]:
     return tuple(sorted(properties, key=lambda p: p.name))
 
 
@@ -124,12 +124,20 @@ def _restore(saved: Any) -> TypeSchema:
     src, dst = ends or ("", "")
     if not all(isinstance(part, str) for part in (id, name, text, src, dst, public_id or "")):
         raise TypeError(name)
-    properties: list[Property] = []
+    properties: list[PropertySchema] = []
     for word in text.split():
         parts = re.fullmatch(r"(\w+):([^?!=]+)(\?)?(!)?(?:=(.+))?", word)
         if not parts or arrow_type(parts[2]) is None:
             raise ValueError(word)
-        properties.append(Property(parts[1], parts[2], bool(parts[3]), bool(parts[4]), parts[5] or parts[1]))
+        properties.append(
+            PropertySchema(parts[1], parts[2], bool(parts[3]), bool(parts[4]), parts[5] or parts[1])
+        )
     return TypeSchema(
-        id, Kind(kind), name, by_name(properties), (src, dst) if ends else None, public_id, Evidence(evidence)
+        id,
+        Kind(kind),
+        name,
+        by_name(properties),
+        (src, dst) if ends else None,
+        public_id,
+        SchemaEvidence(evidence),
     )

@@ -25,6 +25,7 @@ _DATE_PATTERNS = {
     "D": re.compile(f"({_DAY})"),
     "ms": re.compile(rf"({_DAY}T[0-9]{{2}}:[0-9]{{2}}:[0-9]{{2}}(?:\.[0-9]{{1,3}})?)Z?"),
 }
+_PYTHON_TYPES = {pa.string(): str, pa.bool_(): bool}
 _NO_ROW: Any = (None, None, None, {})
 # Arrow sets aside the whole width of a vector even where it is null.
 _BATCH_FLOATS = 1 << 21
@@ -50,11 +51,7 @@ def batch_rows(schema: TypeSchema) -> int:
 def to_table(schema: TypeSchema, rows: Sequence[Row | None]) -> pa.Table:
     """Converts rows to Arrow. A missing row gives nulls, as does a property that a later release's baseline omits."""
     filled: list[Row] = [row or _NO_ROW for row in rows]
-    for *_, properties in filled:
-        if not properties.keys() <= schema.names:
-            raise SchemaMismatch(
-                f"{schema.name} has no property {min(properties.keys() - schema.names)[:80]!r}"
-            )
+    _require_known_properties(schema, filled)
     system = 3 if schema.kind is Kind.EDGE else 1
     arrays = [pa.array([row[at] for row in filled], pa.string()) for at in range(system)]
     for column, property in zip(schema.columns[system:], schema.properties, strict=True):
@@ -68,6 +65,13 @@ def to_table(schema: TypeSchema, rows: Sequence[Row | None]) -> pa.Table:
     return pa.table(arrays, names=[column.name for column in schema.columns])
 
 
+def _require_known_properties(schema: TypeSchema, rows: Sequence[Row]) -> None:
+    for *_, properties in rows:
+        if not properties.keys() <= schema.names:
+            unknown = min(properties.keys() - schema.names)
+            raise SchemaMismatch(f"{schema.name} has no property {unknown[:80]!r}")
+
+
 def _array(values: list[Any], type: pa.DataType) -> pa.Array:
     if type == BLOB:
         return pa.array([_blob(value) for value in values], BLOB)
@@ -78,11 +82,15 @@ def _array(values: list[Any], type: pa.DataType) -> pa.Array:
     if pa.types.is_list(type) or pa.types.is_fixed_size_list(type):
         return _lists(values, type)
     if pa.types.is_floating(type):
-        if int in _require(values, float, int):
-            values = [value if value is None else float(value) for value in values]
-        return pa.array(values, pa.float64()).cast(type)
-    _require(values, str if type == pa.string() else bool if type == pa.bool_() else int)
+        return _floats(values, type)
+    _require(values, _PYTHON_TYPES.get(type, int))
     return pa.array(values, type)
+
+
+def _floats(values: list[Any], type: pa.DataType) -> pa.Array:
+    if int in _require(values, float, int):
+        values = [value if value is None else float(value) for value in values]
+    return pa.array(values, pa.float64()).cast(type)
 
 
 def _lists(values: list[Any], type: pa.DataType) -> pa.Array:

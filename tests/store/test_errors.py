@@ -9,7 +9,7 @@ import pytest
 
 from omnifeed import connector, feed, store
 from omnifeed.store.errors import Halt, OmnifeedError, Reason
-from omnifeed.store.server.http import Refused
+from omnifeed.store.server.http import RequestRejected
 from omnifeed.store.server.replies import ErrorReply
 
 
@@ -54,7 +54,9 @@ def test_every_error_survives_pickling():
         assert (type(copy), str(copy), vars(copy)) == (cls, str(error), vars(error))
 
 
-@pytest.mark.parametrize("error", [Halt(Reason.LIMIT, "too large"), Refused("too large", ErrorReply(413))])
+@pytest.mark.parametrize(
+    "error", [Halt(Reason.LIMIT, "too large"), RequestRejected("too large", ErrorReply(413))]
+)
 def test_a_halt_keeps_its_reason(error):
     copy = pickle.loads(pickle.dumps(error))
     assert copy.reason is Reason.LIMIT and copy.args == ("too large",)
