@@ -147,24 +147,41 @@ def _table(name: str, stream: Stream, options: Mapping[str, str], column: _JsonC
 def _type(tokens: list[str]) -> str:
     """Takes one type off the end of `tokens`."""
     word, *arguments = re.findall(r"-?\w+", tokens.pop())
-    inner: list[str] = []
-    if tokens and tokens[-1] == "<":
-        tokens.pop()
-        while tokens[-1] != ">":
-            field = f"{_name(json.loads(tokens.pop()))} " if word == "struct" else ""
-            is_text = tokens[-1] == "string"
-            inner.append(field + _type(tokens))
-            word = "object" if word == "map" and len(inner) == 1 and is_text else word
-        tokens.pop()
+    if not tokens or tokens[-1] != "<":
+        return _scalar_type(word, arguments)
+    tokens.pop()
+    if word == "struct":
+        declared = _struct_type(tokens)
+    elif word == "map":
+        declared = _map_type(tokens)
+    else:
+        declared = f"ARRAY<{_type(tokens)}>"
+        if word == "vector":
+            tokens.pop()  # Its length, which Flink's arrays do not have.
+    tokens.pop()  # The closing bracket.
+    return declared
+
+
+def _struct_type(tokens: list[str]) -> str:
+    fields: list[str] = []
+    while tokens[-1] != ">":
+        name = _name(json.loads(tokens.pop()))
+        fields.append(f"{name} {_type(tokens)}")
+    return f"ROW<{', '.join(fields)}>" if fields else "STRING"
+
+
+def _map_type(tokens: list[str]) -> str:
+    """A map with text keys is a JSON object, and any other an array of entries."""
+    has_text_keys = tokens[-1] == "string"
+    key = _type(tokens)
+    value = _type(tokens)
+    if has_text_keys:
+        return f"MAP<STRING, {value}>"
+    return f"ARRAY<ROW<`key` {key}, `value` {value}>>"
+
+
+def _scalar_type(word: str, arguments: list[str]) -> str:
     match word, arguments:
-        case (("list" | "vector"), _):
-            return f"ARRAY<{inner[0]}>"
-        case "object", _:
-            return f"MAP<STRING, {inner[1]}>"
-        case "map", _:
-            return f"ARRAY<ROW<`key` {inner[0]}, `value` {inner[1]}>>"
-        case "struct", _ if inner:
-            return f"ROW<{', '.join(inner)}>"
         case "timestamp", [unit, *zone]:
             return f"TIMESTAMP{'_LTZ' if zone else ''}({_DIGITS[unit]})"
         case "time", ["s"]:

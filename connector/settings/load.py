@@ -25,6 +25,7 @@ Tree = dict[str, Any]
 
 _PREFIX = "OMNIFEED_"
 _SHORT_VARIABLES = {"SOURCE": "source.uri", "BROKERS": "kafka.brokers", "BRANCH": "source.branch"}
+_CLIENT_OPTIONS = ("kafka.client", "kafka.topic_config", "source.storage_options", "schema_registry")
 _REFERENCE = re.compile(r"\$(\$?)\{([^}]*)\}")
 _FILE_REFERENCE = re.compile(r"\$(\$?)\{(\s*file\s*:[^}]*)\}", re.IGNORECASE)
 _NULL_IS_A_VALUE = ("metrics.listen",)
@@ -43,14 +44,14 @@ def load_settings(
 
     `flags` and `defaults` map dotted keys to values. The file's values for the `ignored` keys are not read.
     """
-    layers = [_nested(key, value) for key, value in (defaults or {}).items()]
+    layers = _dotted_layers(defaults)
     if file:
-        layers.append(_expand(file if isinstance(file, Mapping) else _file(os.fspath(file)), "", ignored))
+        written = file if isinstance(file, Mapping) else _file(os.fspath(file))
+        layers.append(_expand(written, "", ignored))
     layers += map(_expand_files, _variables(os.environ if variables else {}))
     layers += [_expand(_assignment(text), "") for text in assignments]
-    layers += [
-        _expand_files(_nested(key, value)) for key, value in (flags or {}).items() if value is not None
-    ]
+    given_flags = {key: value for key, value in (flags or {}).items() if value is not None}
+    layers += map(_expand_files, _dotted_layers(given_flags))
     tree: Tree = {}
     for layer in layers:
         tree = _merge(tree, _canonical(layer, Settings, ""))
@@ -58,6 +59,10 @@ def load_settings(
     contents = read_files(tree)
     settings = _validate(with_contents(tree, contents))
     return settings.with_logins(open_logins(tree, contents, _parse_login))
+
+
+def _dotted_layers(values: Mapping[str, Any] | None) -> list[Tree]:
+    return [_nested(key, value) for key, value in (values or {}).items()]
 
 
 def _validate(tree: Tree) -> Settings:
@@ -112,9 +117,22 @@ def _takes_text(key: str, text: str) -> bool:
     if of_clients or (section, name) in (("", "source"), ("", "schemaregistry")):
         # These may also be maps, as in `kafka.client.sasl={username: feed}` and `source={uri: db}`.
         return bool(SECRET_NAME.search(key.lower())) or not re.match(r"\{(\s*\}|.*:)", text, re.DOTALL)
-    model = (_section(Settings, section) if section in Settings.model_fields else None) or Settings
-    kind = {each.replace("_", ""): field.annotation for each, field in model.model_fields.items()}.get(name)
-    return (kind is str and name != "brokers") or Text in get_args(kind) or Secret in get_args(kind)
+    kind = _annotation(section, name)
+    if kind is str:
+        return name != "brokers"
+    return Text in get_args(kind) or Secret in get_args(kind)
+
+
+def _annotation(section: str, name: str) -> Any:
+    """The type of a setting, given as its `_letters`. None if there is no such setting."""
+    inner = _section(Settings, section) if section in Settings.model_fields else None
+    model = inner or Settings
+    field_name = _field_name(model, name)
+    return model.model_fields[field_name].annotation if field_name else None
+
+
+def _field_name(model: type[Section], letters: str) -> str | None:
+    return next((name for name in model.model_fields if name.replace("_", "") == letters), None)
 
 
 def _variables(environment: Mapping[str, str]) -> Iterator[Tree]:
@@ -125,17 +143,23 @@ def _variables(environment: Mapping[str, str]) -> Iterator[Tree]:
         name = variable.removeprefix(_PREFIX).replace("__", "_").upper()
         if name in known:
             yield _nested(known[name], _value(known[name], text, f"The variable {variable}"))
-        elif name.startswith(
-            ("KAFKA_CLIENT_", "KAFKA_TOPIC_CONFIG_", "SOURCE_STORAGE_OPTIONS_", "SCHEMA_REGISTRY_")
-        ):
-            section = next(key for key in known if name.startswith(f"{key}_") and key not in _SHORT_VARIABLES)
-            option = name.removeprefix(f"{section}_").lower()
-            yield _nested(
-                known[section], {option if "STORAGE" in section else option.replace("_", "."): text}
-            )
+        elif option := _client_option(name, text):
+            yield option
         elif close := get_close_matches(name, known, 1, 0.85):
             # Kubernetes sets variables such as OMNIFEED_PORT for a service of that name, so only warn.
             log.warning("%s is not a setting and is ignored. Did you mean %s%s?", variable, _PREFIX, close[0])
+
+
+def _client_option(name: str, text: str) -> Tree | None:
+    """The setting for a variable such as KAFKA_CLIENT_LINGER_MS, which names an option of a client library."""
+    for key in _CLIENT_OPTIONS:
+        prefix = f"{key.replace('.', '_').upper()}_"
+        if name.startswith(prefix):
+            option = name.removeprefix(prefix).lower()
+            if key != "source.storage_options":  # Only Lance spells its options with underscores.
+                option = option.replace("_", ".")
+            return _nested(key, {option: text})
+    return None
 
 
 def _nested(key: str, value: Any) -> Tree:
@@ -226,23 +250,29 @@ def _canonical(tree: Any, model: type[Section], prefix: str) -> Any:
     found: Tree = {}
     for written, value in tree.items():
         first, dot, rest = written.strip().partition(".")
-        by_letters = {name.replace("_", ""): name for name in model.model_fields}
-        name = by_letters.get(_letters(first))
+        name = _field_name(model, _letters(first))
         if name is None:
             raise _unknown(prefix, written, model)
         if dot:
             value = {rest: value}
-        if inner := _section(model, name):
-            value = {"uri": value} if name == "source" and isinstance(value, str) else value
-            value = _canonical(value, inner, f"{prefix}{name}.")
-        elif name == "schema_registry" and isinstance(value, str):
-            value = {"url": value}
-        elif name == "views" and isinstance(value, dict):
-            value = {view: _canonical(item, ViewSettings, f"views.{view}.") for view, item in value.items()}
+        value = _canonical_value(value, model, name, prefix)
         if name in found and not dot:
             raise UsageError(f"{prefix}{name} is set twice, in two spellings. Keep one.")
         found = _merge(found, {name: value})
     return found
+
+
+def _canonical_value(value: Any, model: type[Section], name: str, prefix: str) -> Any:
+    """Writes out the short forms `source: URI` and `schema_registry: URL`, and renames the keys inside a section."""
+    if inner := _section(model, name):
+        if name == "source" and isinstance(value, str):
+            value = {"uri": value}
+        return _canonical(value, inner, f"{prefix}{name}.")
+    if name == "schema_registry" and isinstance(value, str):
+        return {"url": value}
+    if name == "views" and isinstance(value, dict):
+        return {view: _canonical(item, ViewSettings, f"views.{view}.") for view, item in value.items()}
+    return value
 
 
 def _unknown(prefix: str, written: str, model: type[Section]) -> UsageError:

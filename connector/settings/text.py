@@ -48,15 +48,20 @@ def parse_yaml(text: str, where: str) -> Any:
         _check_size(text, where)
         documents = [node for node in yaml.compose_all(text, yaml.BaseLoader) if node.value != ""]
     except yaml.YAMLError as error:
-        # PyYAML's message repeats the line and quotes words from it. Either may be a password.
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or ""
-        place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        hint = next(hint for sign, hint in _HINTS if sign in problem)
-        cause = re.sub(r" '[^' <]*\w[^' ]*'", "", problem) or "it contains a control character"
-        raise UsageError(f"{where} is not valid YAML{place}: {cause}. {hint}") from None
+        raise _invalid(error, where) from None
     if len(documents) > 1:
         raise UsageError(f"{where} has {len(documents)} YAML documents. Use one file for each connector.")
     return _Converter(where).convert(documents[0], 0) if documents else None
+
+
+def _invalid(error: yaml.YAMLError, where: str) -> UsageError:
+    """PyYAML's own message repeats the line and quotes words from it. Either may be a password."""
+    mark = getattr(error, "problem_mark", None)
+    problem = getattr(error, "problem", None) or ""
+    place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+    hint = next(hint for sign, hint in _HINTS if sign in problem)
+    cause = re.sub(r" '[^' <]*\w[^' ]*'", "", problem) or "it contains a control character"
+    return UsageError(f"{where} is not valid YAML{place}: {cause}. {hint}")
 
 
 def _check_size(text: str, where: str) -> None:
@@ -91,6 +96,10 @@ class _Converter:
             return None if not node.style and node.value.lower() in _NULLS else _text(node)
         if isinstance(node, yaml.SequenceNode):
             return [self.convert(item, depth + 1) for item in node.value]
+        return self._convert_mapping(node, depth)
+
+    def _convert_mapping(self, node: yaml.Node, depth: int) -> dict[str, Any]:
+        """A mapping's own keys override those that `<<` merges into it."""
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         for key, value in node.value:

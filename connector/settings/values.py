@@ -46,10 +46,16 @@ def _brokers(value: Any) -> Any:
         raise ValueError("write host:port, or a comma-separated list of them")
     addresses = [item.rstrip("/").rpartition("://")[2] for item in listed]
     for address in addresses:
-        found = _ADDRESS.fullmatch(address if ":" in address else f"{address}:9092")
-        if not found or not (found["host"] or found["v6"]) or not 0 < int(found["port"]) < 65536:
+        if not _is_host_and_port(address if ":" in address else f"{address}:9092"):
             raise ValueError("write host:port, or a comma-separated list of them")
     return ",".join(addresses)
+
+
+def _is_host_and_port(address: str) -> bool:
+    found = _ADDRESS.fullmatch(address)
+    if not found:
+        return False
+    return bool(found["host"] or found["v6"]) and 0 < int(found["port"]) < 65536
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -74,10 +80,7 @@ def _ray_address(value: Any) -> str | None:
     scheme, _, place = text.rpartition("://")
     if scheme and not re.search(r":[^\]]*$", place):
         place += ":10001"
-    found = _ADDRESS.fullmatch(place)
-    is_valid = (
-        found and (found["host"] or found["v6"]) and "@" not in place and 0 < int(found["port"]) < 65536
-    )
+    is_valid = "@" not in place and _is_host_and_port(place)
     if not is_valid or scheme.lower() not in ("", "ray"):
         raise ValueError(
             "write ray://host:10001, or host:6379 if omnifeed runs on one of the cluster's nodes"

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby
 
@@ -13,18 +12,18 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyroaring import FrozenBitMap
 
-from ..batches import cut
 from ..concurrently import for_each
-from ..errors import Gap, Halt, Reason, corrupt
+from ..errors import Halt, corrupt
 from ..model import BLOB, Column, Cost, Table, Type, holds_blobs
-from ..retry import retry_while_none
-from ..storage_errors import Missing
 from . import blobs
 from .batch_sizes import DECODE_BYTES, UNBOUNDED_ROWS, fetch_ranges, row_bound
 from .dataset import Version
 from .fragment import Fragment
-from .handles import decode_row_ids, record_io
+from .handles import record_io
 from .lookup import look_up
+from .read_errors import translating_errors
+from .rebatching import BATCH_BYTES, BATCH_ROWS, cut_with_addresses, even_batches
+from .row_ids import row_ids
 from .schema import Field
 from .take import Addresses, fragment_ids, take_stored
 from .values import to_image_type
@@ -32,12 +31,8 @@ from .whole_file import read_whole_file
 from .widths import fixed_width, guess_width
 
 _FEW_ROWS = 256
-_BATCH_ROWS = 32_768
-_BATCH_BYTES = 4 << 20
 _UNSAMPLED_ROWS = 1024
 _SAMPLES = 8
-_STABLE_FILE_FORMATS = ("0.1", "2.0", "2.1", "2.2")
-_CLEANUP_WAITS = (0.5, 1.5)
 
 
 class LanceTable(Table):
@@ -79,7 +74,7 @@ class LanceTable(Table):
         return self.version.fragments
 
     def deleted(self, fragment: Fragment, cost: Cost) -> FrozenBitMap:
-        with self._translating_errors():
+        with translating_errors(self.version):
             return fragment.deleted(self.version.dataset.storage, cost)
 
     def storage(self, fragment: Fragment, column: Column) -> Hashable:
@@ -107,7 +102,7 @@ class LanceTable(Table):
         ]
         sizes = np.array(each, np.int64)[owners]
         if (wanted := [c for c in columns if holds_blobs(c.type)]) and len(addresses):
-            with self._translating_errors():
+            with translating_errors(self.version):
                 _, descriptors = self._take_stored(addresses, wanted, cost)
             for column, stored in zip(wanted, descriptors.columns, strict=True):
                 sizes += blobs.sizes(stored.combine_chunks(), column.type)
@@ -121,7 +116,7 @@ class LanceTable(Table):
         sizes = self.estimate_bytes(addresses, columns, cost)
         if len(addresses) <= UNBOUNDED_ROWS:
             return sizes
-        return np.maximum(sizes, self._row_bounds(addresses, columns, cost) * _BATCH_BYTES // DECODE_BYTES)
+        return np.maximum(sizes, self._row_bounds(addresses, columns, cost) * BATCH_BYTES // DECODE_BYTES)
 
     def take_batches(
         self, addresses: Addresses, columns: Sequence[Column], cost: Cost
@@ -132,7 +127,7 @@ class LanceTable(Table):
         if len(addresses) > UNBOUNDED_ROWS and any(
             not self.is_cached(self.version.fragment(id), columns) for id in fragment_ids(addresses)
         ):
-            bounds = np.maximum(self._row_bounds(addresses, columns, cost), DECODE_BYTES // _BATCH_ROWS)
+            bounds = np.maximum(self._row_bounds(addresses, columns, cost), DECODE_BYTES // BATCH_ROWS)
             steps = (bounds.cumsum() - bounds) // DECODE_BYTES
             pieces = np.split(addresses, np.flatnonzero(np.diff(steps)) + 1)
         return ((piece, self.take(piece, columns, cost)) for piece in pieces if len(piece))
@@ -172,8 +167,8 @@ class LanceTable(Table):
         for alike, batch_rows, large_pages in self._alike(fragments, columns, cost):
             if large_pages:
                 yield from self._scan_in_ranges(alike, columns, cost)
-            elif len(alike) == 1 and alike[0].rows <= batch_rows and not _has_deletions(alike):
-                yield from _cut(*self._read_in_one_batch(alike, columns, cost))
+            elif _is_one_batch(alike, batch_rows):
+                yield from cut_with_addresses(*self._read_in_one_batch(alike, columns, cost))
             else:
                 yield from self._scan(alike, columns, batch_rows, cost)
 
@@ -188,7 +183,7 @@ class LanceTable(Table):
             if not len(here := np.flatnonzero(wanted[part.start : part.stop])):
                 continue
             start, stop = part.start + int(here[0]), part.start + int(here[-1]) + 1
-            with self._translating_errors():
+            with translating_errors(self.version):
                 handle = self.version.open_fragments([fragment], deletions=False)
                 for rows in self._batches(handle, columns, batch_rows, 1, range(start, stop)):
                     keep, start = wanted[start : start + rows.num_rows], start + rows.num_rows
@@ -240,7 +235,7 @@ class LanceTable(Table):
         self, fragments: Sequence[Fragment], columns: Sequence[Column], batch_rows: int, cost: Cost
     ) -> Iterator[tuple[Addresses, pa.Table]]:
         live = sum(fragment.rows for fragment in fragments)
-        with self._translating_errors():
+        with translating_errors(self.version):
             handle = self.version.open_fragments(fragments, deletions=True)
             ahead = 2 if live > _FEW_ROWS * len(fragments) else 16
             for stored in self._batches(handle, columns, batch_rows, ahead):
@@ -285,7 +280,7 @@ class LanceTable(Table):
             self._caches.rows.put(self._cache_key(fragment, columns), rows)
 
     def _fetch(self, addresses: Addresses, columns: Sequence[Column], cost: Cost) -> pa.Table:
-        with self._translating_errors():
+        with translating_errors(self.version):
             handle, stored = self._take_stored(addresses, columns, cost)
             return self._to_images(handle, stored, addresses, columns, cost)
 
@@ -304,22 +299,22 @@ class LanceTable(Table):
             offset=offsets.start if offsets else None,
             limit=len(offsets) if offsets else None,
             batch_size=rows,
-            batch_size_bytes=_BATCH_BYTES,
+            batch_size_bytes=BATCH_BYTES,
             io_buffer_size=32 << 20,
             batch_readahead=2,
             fragment_readahead=fragments_ahead,
         )
-        return _even_batches(scanner.to_batches())
+        return even_batches(scanner.to_batches())
 
     def _batch_rows(self, fragment: Fragment, columns: Sequence[Column], cost: Cost) -> int:
-        fitting = _BATCH_BYTES // (sum(self.width(column, fragment) for column in columns) + 1)
-        usual = _BATCH_ROWS if fitting >= fragment.physical_rows else min(max(fitting, 16), _BATCH_ROWS)
+        fitting = BATCH_BYTES // (sum(self.width(column, fragment) for column in columns) + 1)
+        usual = BATCH_ROWS if fitting >= fragment.physical_rows else min(max(fitting, 16), BATCH_ROWS)
         return min(usual, DECODE_BYTES // self._row_bound(fragment, columns, cost, scanning=True))
 
     def _row_bound(self, fragment: Fragment, columns: Sequence[Column], cost: Cost, *, scanning: bool) -> int:
         if self._internal:
             return 1
-        with self._translating_errors():
+        with translating_errors(self.version):
             return row_bound(
                 fragment, self._stored(columns), self.version.dataset.storage, cost, scanning=scanning
             )
@@ -332,7 +327,7 @@ class LanceTable(Table):
         return np.array(each, np.int64)[owners]
 
     def _fetch_ranges(self, fragment: Fragment, columns: Sequence[Column], cost: Cost) -> list[range]:
-        with self._translating_errors():
+        with translating_errors(self.version):
             return fetch_ranges(fragment, self._stored(columns), self.version.dataset.storage, cost)
 
     def _row_bytes(self, fragment: Fragment, columns: Sequence[Column], count: int, cost: Cost) -> int:
@@ -383,7 +378,7 @@ class LanceTable(Table):
         for column in columns:
             field = self._fields.get(column.name)
             if field is None:
-                arrays.append(self._row_ids(addresses))
+                arrays.append(row_ids(self.version, addresses, self.label))
             elif column.type == BLOB:
                 descriptors = stored[field.alias].combine_chunks()
                 arrays.append(blobs.fetch(handle, field.alias, descriptors, addresses, self.label))
@@ -394,21 +389,6 @@ class LanceTable(Table):
         record_io(handle, cost)
         return pa.Table.from_arrays(arrays, names=[column.name for column in columns])
 
-    def _row_ids(self, addresses: Addresses) -> pa.Array:
-        ids = np.empty(len(addresses), np.uint64)
-        owners = addresses >> np.uint64(32)
-        for id in fragment_ids(addresses):
-            inline = self.version.fragment(id).row_ids
-            if not inline:
-                raise Halt(
-                    Reason.UNKNOWN_FORMAT,
-                    f"{self.label} keeps its row ids outside the manifest. Name key columns in source.key.",
-                )
-            sequence = decode_row_ids(inline)
-            here = owners == id
-            ids[here] = sequence[addresses[here] & np.uint64(0xFFFFFFFF)]
-        return pa.array(ids)
-
     def _stored(self, columns: Sequence[Column]) -> list[Field]:
         return [self._fields[column.name] for column in columns if column.name in self._fields]
 
@@ -416,60 +396,10 @@ class LanceTable(Table):
     def _largest(self) -> Fragment | None:
         return max(self.fragments, key=lambda fragment: fragment.physical_rows, default=None)
 
-    @contextmanager
-    def _translating_errors(self) -> Iterator[None]:
-        """Reports a missing file as a `Gap` if its version was removed too, and otherwise as corruption."""
-        version, dataset = self.version, self.version.dataset
-        try:
-            with dataset.storage.translating(version.label):
-                yield
-        except Missing as missing:
-            dataset.storage.require_root()
-            # A cleanup may remove the files first and the manifest last, so give it time to finish.
-            raise retry_while_none(self._gap_if_removed, _CLEANUP_WAITS) or corrupt(str(missing)) from missing
-        except Halt as halt:
-            # The encodings of an unstable format change between releases, and look like damage to the other one.
-            if halt.reason is not Reason.CORRUPT or version.file_format in _STABLE_FILE_FORMATS:
-                raise
-            raise Halt(
-                Reason.UNKNOWN_FORMAT,
-                f"pylance {lance.__version__} cannot read {version.label}, which is in Lance's file format "
-                f"{version.file_format}. omnifeed knows the stable formats up to {_STABLE_FILE_FORMATS[-1]}. Install the "
-                "pylance that wrote the table, or write it in a stable format.",
-            ) from halt
-
-    def _gap_if_removed(self) -> Gap | None:
-        version = self.version
-        stored = version.dataset.read(version.number)
-        if stored is None or stored.fingerprint != version.fingerprint:
-            return Gap(f"A cleanup removed {version.label} while it was being read.")
-        return None
-
 
 def _has_deletions(fragments: Sequence[Fragment]) -> bool:
     return any(fragment.deletion_file for fragment in fragments)
 
 
-def _cut(addresses: Addresses, rows: pa.Table) -> Iterator[tuple[Addresses, pa.Table]]:
-    start = 0
-    for piece in cut(rows, _BATCH_BYTES):
-        yield addresses[start : start + (piece.num_rows or len(addresses))], piece  # It may have no columns.
-        start += piece.num_rows
-
-
-def _even_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
-    """Joins the batches of a scan in small steps, and cuts those that turn out too large."""
-    held: list[pa.RecordBatch] = []
-    count = size = 0
-    for batch in batches:
-        held.append(batch)
-        count, size = count + batch.num_rows, size + batch.get_total_buffer_size()
-        if count >= _BATCH_ROWS // 4 or size >= _BATCH_BYTES // 2:
-            yield from _joined(held)
-            held, count, size = [], 0, 0
-    if count:
-        yield from _joined(held)
-
-
-def _joined(batches: list[pa.RecordBatch]) -> Iterator[pa.Table]:
-    return (piece.combine_chunks() for piece in cut(pa.Table.from_batches(batches), _BATCH_BYTES))
+def _is_one_batch(fragments: Sequence[Fragment], batch_rows: int) -> bool:
+    return len(fragments) == 1 and fragments[0].rows <= batch_rows and not _has_deletions(fragments)

@@ -94,7 +94,7 @@ def test_closing_gives_up_a_long_scan_and_ends_every_thread(docs, tmp_path, monk
     monkeypatch.setattr(
         LanceTable, "_to_images", lambda *given: reads.append(time.sleep(0.02)) or to_images(*given)
     )
-    monkeypatch.setattr(table, "_even_batches", lambda batches: (pa.table(batch) for batch in batches))
+    monkeypatch.setattr(table, "even_batches", lambda batches: (pa.table(batch) for batch in batches))
     with subscribe(tmp_path / source, settings=KEYED) as batches, ThreadPoolExecutor(1) as pool:
         reading = pool.submit(list, batches)
         while not reads:
