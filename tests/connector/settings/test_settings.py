@@ -95,6 +95,14 @@ def test_flags_beat_variables_which_beat_the_file(load, monkeypatch):
     assert settings.select.mask == ("*.email", "Person.name")
 
 
+def test_a_variable_for_a_topic_config_is_not_taken_for_the_topic_template(load, monkeypatch):
+    template = load(CLEAN).kafka.topic
+    monkeypatch.setenv("OMNIFEED_KAFKA_TOPIC_CONFIG_MIN_INSYNC_REPLICAS", "2")
+    kafka = load(CLEAN).kafka
+    assert kafka.topic_config["min.insync.replicas"] == "2"
+    assert kafka.topic == template
+
+
 def test_a_variable_is_text_whatever_it_holds(load, monkeypatch):
     monkeypatch.setenv("SECRET", "a: [b # ${c}\n")
     settings = load("kafka: {client: {sasl.password: '${SECRET}', client.id: '$${SECRET}'}}")
