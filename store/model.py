@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from numbers import Integral
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import pyarrow as pa
 
-from .errors import UsageError
+from .errors import Gap, UsageError
 
 if TYPE_CHECKING:
     from .lineage import FieldHistory
@@ -239,8 +239,6 @@ class Source(ABC):
     has_edges: bool = False
     #: Whether it can never have a second table.
     has_one_table: bool = False
-    #: Whether partitions come and go while it is followed, as the tables of a folder do.
-    gains_partitions: bool = False
     #: Whether the location held no table when it was opened. That can also mean that a volume is not mounted.
     opened_empty: bool = False
     #: Whether the `key` option chooses the key columns, so that they can differ from one run to the next.
@@ -293,9 +291,17 @@ class Source(ABC):
             )
         return self.find(str(commit))
 
-    def parts(self) -> Mapping[str, Source]:
-        """The public form of `partitions()`, in which a source's only partition has an empty name."""
-        return {self.identity.table_in(name) or "": part for name, part in self.partitions().items()}
+    def is_one_history(self) -> bool:
+        """Whether it has one partition, and can never gain another."""
+        return False
+
+    def fails_alone(self, partition: str) -> bool:
+        """Whether the rest of the source can be followed while this partition cannot."""
+        return partition != WHOLE
+
+    def is_in_place(self, location: str | None, partitions: Collection[str]) -> bool:
+        """Whether it is where a source with these partitions was followed. Release 0.1.0 stored no `location`."""
+        return location in (None, self.location)
 
     def location_of(self, partition: str) -> str:
         """What to give as the source in order to open this partition alone."""
@@ -323,8 +329,6 @@ class Source(ABC):
 class Partition(Source):
     """One history: a graph's branch, or one plain table. On its own it is a source with one partition."""
 
-    #: Whether a commit's id is used nowhere else, so that it can be the id of a transaction. A version number is not.
-    unique_commit_ids: bool = True
     #: For a plain table, whose field ids are reused: what its versions prove about where each field's values came from.
     field_history: FieldHistory | None = None
 
@@ -342,6 +346,44 @@ class Partition(Source):
 
     def partitions(self) -> Mapping[str, Partition]:
         return {WHOLE: self}
+
+    def is_one_history(self) -> bool:
+        return True
+
+    def transaction_id(self, commit: Commit) -> str | None:
+        """The commit's id, if that is used nowhere else. A version number is."""
+        return commit.id
+
+    def gap_in(self, pins: Iterable[Pin | None]) -> Gap | None:
+        """The error from opening the first of these tables whose version is gone."""
+        for pin in filter(None, pins):
+            try:
+                if pin.rows != 0:
+                    pin.open()
+            except Gap as gap:
+                return gap
+            except (
+                UsageError
+            ):  # The version is there. Whoever reads its rows reports what is wrong with its key.
+                continue
+        return None
+
+    def readable_from(self, commit: Commit) -> Iterator[Commit]:
+        """The commits from this one on at which whole tables may be readable, oldest first."""
+        yield commit
+        yield from self.commits(commit)
+
+    def snapshot_orders(self) -> tuple[str, ...]:
+        """The orders in which a table's rows can be read, and a read of them resumed."""
+        return ("key", "storage")
+
+    def count_rows(self, pin: Pin) -> int | None:
+        """None if that would take reading them."""
+        return pin.open().rows if pin.rows is None else pin.rows
+
+    def can_read_ahead(self) -> bool:
+        """Whether it pays to read several commits at once."""
+        return self.remote
 
     def prepare(self, commit: Commit) -> None:
         """Fetches what `snapshot(commit)` will need. Calls for several commits can wait on the storage at once."""

@@ -17,7 +17,7 @@ def recorded(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def own_secrets(monkeypatch):
     """Or one test's password would be blanked in the messages of the next."""
-    monkeypatch.setattr("omnifeed.connector.telemetry.secrets._secrets", set())
+    monkeypatch.setattr("omnifeed.connector.secrets._secrets", set())
     hints.remember(None, {}, ())
 
 

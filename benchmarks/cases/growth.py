@@ -148,13 +148,13 @@ def _snapshot_reads(path, chosen, stop_at):
     metrics, first = Metrics(settings.connector), None
     with closing(KafkaSink(Topics(Clients(settings)), metrics)) as sink:
         pipeline = Pipeline(settings, settings.open_source(), sink.load(), sink, metrics)
-        begun_at = pipeline.context.checkpoint.seq
+        begun_at = pipeline.state.checkpoint.seq
 
         def stopped():
             nonlocal first
-            if first is None and pipeline.context.checkpoint.seq > begun_at:
+            if first is None and pipeline.state.checkpoint.seq > begun_at:
                 first = lance.bytes_read_counter()
-            return pipeline.context.checkpoint.seq >= stop_at
+            return pipeline.state.checkpoint.seq >= stop_at
 
         pipeline.run(stopped)
     return (first - started) / 1e6, (lance.bytes_read_counter() - started) / 1e6

@@ -116,6 +116,11 @@ class SchemaChange:
         required = any(not column.nullable for column in self.added)
         return required or bool(self.renamed or self.dropped or self.retyped or self.redaction_changed)
 
+    @property
+    def withdraws_values(self) -> bool:
+        """Whether the old records have values that are no longer published like that."""
+        return bool(self.dropped or self.retyped or self.redaction_changed)
+
     def __str__(self) -> str:
         parts = [f"{column.name} added" for column in self.added]
         parts += [f"{old} renamed to {new}" for old, new in self.renamed]

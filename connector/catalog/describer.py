@@ -12,11 +12,11 @@ from ...feed.structs import Path
 from ...store.errors import Gap, Halt, UsageError
 from ...store.model import Commit, Partition, Pin, Snapshot, Source, Table
 from ..settings.model import Settings
-from ..state.checkpoint import Checkpoint, Phase, Stream
+from ..state.checkpoint import Checkpoint, Phase, ResyncReason, Stream
 from ..state.phases import Trigger, transition
 from .columns import carry_rules, later_names, properties_of
 from .evidence import TableAt, is_as_judged, judge
-from .evolution import Cause
+from .evolution import Occasion
 from .filters import bind_filter, reads_another_column
 from .newcomers import Newcomers
 from .rules import WHERE, Rules
@@ -106,17 +106,17 @@ class Describer:
         return stream.selected or in_view or any(column.all_rules for column in stream.columns or ())
 
     def with_columns(
-        self, stream: Stream, found: TypeAt, cause: Cause, *, in_view: bool, reopen: bool
+        self, stream: Stream, found: TypeAt, occasion: Occasion, *, in_view: bool, reopen: bool
     ) -> Stream:
         """Without `reopen`, only the rules are bound again, unless the table has to be read for a new filter."""
-        if stream.columns is None or cause is Cause.HEAD:
-            stream = self._with_inherited_rules(stream, found, cause)
+        if stream.columns is None or occasion is Occasion.HEAD:
+            stream = self._with_inherited_rules(stream, found, occasion)
         where = self._rules.where(stream.rules) if stream.selected or in_view else None
         has_new_filter = where is not None and [where] != [filter.written for filter in stream.filters]
         if not (reopen or stream.columns is None or has_new_filter):
             columns = self._rules.bind_again(stream.name, stream.rules, stream.columns)
             return replace(stream, columns=columns, filters=stream.filters if where else ())
-        stream = self._with_filter(stream, found, where, cause)
+        stream = self._with_filter(stream, found, where, occasion)
         stream = self._with_rules_bound(self._with_key(stream, found.table), found)
         self._columns_seen[found.pin.type.id] = found.table.columns
         return stream
@@ -134,20 +134,20 @@ class Describer:
         had_rules = {column.name for column in stream.columns or () if column.all_rules}
         return later if had_rules <= {column.name for column in later.columns or ()} else None
 
-    def _with_inherited_rules(self, stream: Stream, found: TypeAt, cause: Cause) -> Stream:
+    def _with_inherited_rules(self, stream: Stream, found: TypeAt, occasion: Occasion) -> Stream:
         streams = self._checkpoint().streams
-        if cause is Cause.HEAD and stream.selected:
+        if occasion is Occasion.HEAD and stream.selected:
             self.newcomers.admit(found.partition, streams)
         return self.newcomers.with_inherited_rules(stream, found.partition, streams)
 
-    def _with_filter(self, stream: Stream, found: TypeAt, where: str | None, cause: Cause) -> Stream:
+    def _with_filter(self, stream: Stream, found: TypeAt, where: str | None, occasion: Occasion) -> Stream:
         if where is None:
             return replace(stream, filters=())
         filter = bind_filter(where, found.table, partial(_at_head, found), found.commit, stream.filters)
-        if cause is Cause.COMMIT and found.plain:
+        if occasion is Occasion.COMMIT and found.plain:
             renamed = self._renamed_by_commit(stream, found.plain)
             if reads_another_column(stream, filter, found.table, renamed):
-                stream = transition(stream, Trigger.DIFF_IMPOSSIBLE, "schema_change")
+                stream = transition(stream, Trigger.DIFF_IMPOSSIBLE, ResyncReason.SCHEMA_CHANGE)
         return replace(stream, filters=(filter,))
 
     def _renamed_by_commit(self, stream: Stream, now: TableAt) -> dict[str, str]:

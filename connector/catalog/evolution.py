@@ -8,7 +8,7 @@ from ...store.columns import match_columns
 from ...store.errors import Halt, Reason
 from ...store.model import Commit, Kind
 from ..settings.model import Settings
-from ..state.checkpoint import ALL_OPS, Offset, Phase, Redaction, Stream, Topic, redactions_of
+from ..state.checkpoint import ALL_OPS, Offset, Phase, Redaction, ResyncReason, Stream, Topic, redactions_of
 from ..state.phases import Trigger, transition
 from .columns import SchemaChange, published
 from .filters import loses_a_column, written
@@ -17,7 +17,7 @@ from .partitioning import typed_columns
 log = logging.getLogger("omnifeed")
 
 
-class Cause(Enum):
+class Occasion(Enum):
     """Why the streams' schemas are being compared, which decides what a difference means."""
 
     # A commit is about to be published, and its diff brings the rows of new and dropped types.
@@ -27,15 +27,36 @@ class Cause(Enum):
     HEAD = auto()  # Stale streams are about to be reconciled.
 
 
+class Consumer(Enum):
+    """How the reader of a sink holds what it is given, which decides how outdated rows are taken from it."""
+
+    #: It replays events by their keys. Old keys are deleted by reconciling, or else it is told to truncate.
+    LOG = auto()
+    #: It holds rows by their type's name, and can drop them all. So a stream that is renamed, or whose rows are
+    #: outdated, starts again from a truncation, and a dropped one needs no deletes.
+    TABLES = auto()
+    #: It can be neither read back nor told to truncate, so a commit that changes a key deletes the old keys itself.
+    PRINTOUT = auto()
+
+
 @dataclass(frozen=True)
 class Situation:
-    cause: Cause
+    occasion: Occasion
     commit: Commit
     offset: Offset | None
     settings: Settings
     new_hash_key: bool
-    deletes_old_keys: bool = False  # See `Sink.deletes_old_keys`.
+    consumer: Consumer = Consumer.LOG
     has_topics: bool = True
+
+    @property
+    def in_commit(self) -> bool:
+        return self.occasion is Occasion.COMMIT
+
+    @property
+    def keys_changed(self) -> Trigger:
+        """Rows under the old keys cannot be matched with rows under the new ones, so a commit has no diff."""
+        return Trigger.DIFF_IMPOSSIBLE if self.in_commit else Trigger.KEYS_OUTDATED
 
 
 def is_starting(old: Stream | None, new: Stream) -> bool:
@@ -45,140 +66,192 @@ def is_starting(old: Stream | None, new: Stream) -> bool:
 
 def started(old: Stream | None, new: Stream, topic: Topic, holds_rows: bool, situation: Situation) -> Stream:
     """A starting stream with its topic, in the phase that fills that topic."""
-    stream, returning = (
-        replace(new, topic=topic, partial=new.ops != ALL_OPS),
-        old is not None and not old.dropped,
-    )
+    stream = replace(new, topic=topic, partial=new.ops != ALL_OPS)
+    is_returning = old is not None and not old.dropped
     if stream.phase is Phase.STALE:
         return stream
+    if situation.in_commit:
+        return _started_in_commit(stream, situation, is_returning=is_returning, holds_rows=holds_rows)
     # A keyless table's topic must be empty for this, or the rows that it holds already would be counted twice.
-    if situation.cause is Cause.START and (new.key or not holds_rows):
-        return replace(stream, partial=stream.partial or situation.settings.start != "beginning")
-    if situation.cause is not Cause.COMMIT:
-        if holds_rows or returning:
-            return transition(stream, Trigger.KEYS_OUTDATED, stream.reason or "selection")
-        return transition(stream, Trigger.ROWS_OUTDATED)
+    if situation.occasion is Occasion.START and (new.key or not holds_rows):
+        return stream if situation.settings.start == "beginning" else replace(stream, partial=True)
+    if holds_rows or is_returning:
+        return outdated(stream, ResyncReason.SELECTION)
+    return transition(stream, Trigger.ROWS_OUTDATED)
+
+
+def _started_in_commit(
+    stream: Stream, situation: Situation, *, is_returning: bool, holds_rows: bool
+) -> Stream:
+    """The commit's diff brings its rows, unless it has had some before."""
     if situation.offset and situation.offset.recheck:  # It may have got rows in a commit that was lost.
-        return transition(stream, Trigger.DIFF_IMPOSSIBLE, "gap")
-    if returning or holds_rows:
-        return transition(stream, Trigger.DIFF_IMPOSSIBLE, "selection" if returning else "schema_change")
+        return transition(stream, Trigger.DIFF_IMPOSSIBLE, ResyncReason.GAP)
+    if is_returning:
+        return transition(stream, Trigger.DIFF_IMPOSSIBLE, ResyncReason.SELECTION)
+    if holds_rows:
+        return transition(stream, Trigger.DIFF_IMPOSSIBLE, ResyncReason.SCHEMA_CHANGE)
     return stream
+
+
+def outdated(stream: Stream, reason: ResyncReason) -> Stream:
+    """Its topic may hold keys that its table does not. A reason that it has already goes before this one."""
+    return transition(stream, Trigger.KEYS_OUTDATED, stream.reason or reason)
 
 
 def evolve(old: Stream | None, new: Stream, situation: Situation) -> tuple[Stream, SchemaChange | None]:
     """The stream in the phase that brings its topic up to date, and the change to announce, if there is one."""
-    if (
-        situation.cause is Cause.COMMIT
-        and old
-        and (old.columns, old.filters) != (new.columns, new.filters)
-        and not old.dropped
-    ):
-        new = replace(new, former_columns=old.columns, former_filters=old.filters)
+    if old and situation.in_commit:
+        new = _with_former_columns(old, new)
     if not new.selected:
-        # A stale stream that is not selected is a view's input, whose columns are read again at the head.
-        new = new if new.phase is Phase.STALE and not new.dropped else transition(new, Trigger.CANCELLED)
-        return replace(new, partial=new.partial or bool(old and old.selected)), None
-    if is_starting(old, new) or (old and old.columns is None):
+        return _unselected(old, new), None
+    if old is None or old.columns is None or is_starting(old, new):
         old = None  # Consumers have not been told of it yet.
     change = SchemaChange.between(old, new)
-    adopted = situation.cause is Cause.HEAD and new.reason == "reset"  # A rebuilt graph has new type ids.
-    announce = new.columns is not None and (
-        old is None or change.alters or new.dropped or adopted or old.partition_by != new.partition_by
-    )
-    if announce:
+    is_announced = _is_to_be_announced(old, new, change, situation)
+    if is_announced:
         _halt_under_stop_policy(old, new, change, situation)
-    return _with_next_phase(old, new, change, situation) if old else new, change if announce else None
+    if old:
+        new = _with_next_phase(old, new, change, situation)
+    return new, change if is_announced else None
+
+
+def _with_former_columns(old: Stream, new: Stream) -> Stream:
+    if old.dropped or (old.columns, old.filters) == (new.columns, new.filters):
+        return new
+    return replace(new, former_columns=old.columns, former_filters=old.filters)
+
+
+def _unselected(old: Stream | None, new: Stream) -> Stream:
+    # A stale stream that is not selected is a view's input, whose columns are read again at the head.
+    if new.phase is not Phase.STALE or new.dropped:
+        new = transition(new, Trigger.CANCELLED)
+    return replace(new, partial=True) if old and old.selected else new
+
+
+def _is_to_be_announced(old: Stream | None, new: Stream, change: SchemaChange, situation: Situation) -> bool:
+    if new.columns is None:
+        return False
+    if situation.occasion is Occasion.HEAD and new.reason is ResyncReason.RESET:
+        return True  # A rebuilt graph has new type ids.
+    return old is None or change.alters or new.dropped or old.partition_by != new.partition_by
 
 
 def started_again(old: Stream | None, new: Stream) -> Stream:
-    """Restarts a renamed or outdated stream, for a sink that truncates.
-
-    Such a sink's consumer stores rows under the type's name, and a snapshot alone would not change its columns.
-    """
+    """Restarts a renamed or outdated stream for `Consumer.TABLES`, whose columns a snapshot alone would not change."""
     if old is None or is_starting(old, new) or not new.selected or new.dropped:
         return new
-    outdated = new.phase is Phase.SNAPSHOT and (old.phase, old.resume_key) != (new.phase, new.resume_key)
-    if not new.key:  # Without a key, new columns change every row, and one batch cannot hold both schemas.
-        was, now = ({c.name: c.type for c in published(stream.columns)} for stream in (old, new))
-        outdated |= was != now
-    if outdated or old.name != new.name:
-        return transition(new, Trigger.KEYS_OUTDATED, new.reason or "schema_change")
+    begins_a_snapshot = new.phase is Phase.SNAPSHOT and (old.phase, old.resume_key) != (
+        new.phase,
+        new.resume_key,
+    )
+    # Without a key, new columns change every row, and one batch cannot hold both schemas.
+    changes_every_row = not new.key and _published_types(old) != _published_types(new)
+    if any((begins_a_snapshot, changes_every_row, old.name != new.name)):
+        return outdated(new, ResyncReason.SCHEMA_CHANGE)
     return new
 
 
-def retired(stream: Stream) -> Stream:
-    """A dropped stream once all its keys are deleted. Only its topic and its evidence are remembered."""
-    return replace(
-        stream,
-        selected=False,
-        columns=None,
-        former_columns=None,
-        rules=stream.rules if stream.evidence else {},  # The table may only have been renamed.
-        partial=False,
-        filters=(),
-        former_filters=(),
-        partitioning=None,
-    )
+def _published_types(stream: Stream) -> dict[str, str]:
+    return {column.name: column.type for column in published(stream.columns)}
 
 
 def _halt_under_stop_policy(
     old: Stream | None, new: Stream, change: SchemaChange, situation: Situation
 ) -> None:
-    cause, bridged = situation.cause, situation.offset and situation.offset.bridge
-    in_history = cause is Cause.COMMIT or (cause is Cause.HEAD and old is not None and old.reason != "reset")
-    is_first_version = old is None and new.kind in (Kind.TABLE, Kind.VIEW)
-    if situation.settings.on_schema_change != "stop" or not in_history or is_first_version or bridged:
-        return
-    if new.dropped or old is None:
-        what = f"{new.name} {'was dropped' if new.dropped else 'is new'}"
-    elif change.renamed_from:
-        what = f"{old.name} was renamed to {new.name}{f' ({change})' if change.alters_columns else ''}"
-    else:
-        what = f"{new.name} changed ({change})"
-    raise Halt(
-        Reason.SCHEMA_CHANGE,
-        f"The schema changes at commit {situation.commit.id}: {what}. Everything before it was delivered. "
-        "When the consumers are ready, go on with on_schema_change set to auto, announce or resnapshot.",
+    if situation.settings.on_schema_change == "stop" and _comes_from_the_source(old, new, situation):
+        raise Halt(
+            Reason.SCHEMA_CHANGE,
+            f"The schema changes at commit {situation.commit.id}: {_in_words(old, new, change)}. Everything before it "
+            "was delivered. When the consumers are ready, go on with on_schema_change set to auto, announce or resnapshot.",
+        )
+
+
+def _comes_from_the_source(old: Stream | None, new: Stream, situation: Situation) -> bool:
+    """And not from the settings or a reset, of which the operator knows. A table's first version is no change."""
+    if situation.offset and situation.offset.bridge:
+        return False
+    if old is None:
+        return situation.in_commit and new.kind not in (Kind.TABLE, Kind.VIEW)
+    return situation.in_commit or (
+        situation.occasion is Occasion.HEAD and old.reason is not ResyncReason.RESET
     )
 
 
+def _in_words(old: Stream | None, new: Stream, change: SchemaChange) -> str:
+    if new.dropped:
+        return f"{new.name} was dropped"
+    if old is None:
+        return f"{new.name} is new"
+    if not change.renamed_from:
+        return f"{new.name} changed ({change})"
+    return f"{old.name} was renamed to {new.name}" + (f" ({change})" if change.alters_columns else "")
+
+
 def _with_next_phase(old: Stream, new: Stream, change: SchemaChange, situation: Situation) -> Stream:
-    in_commit = situation.cause is Cause.COMMIT
     new = replace(new, partial=new.partial or new.ops != ALL_OPS)
-    if new.phase is Phase.STALE or (new.dropped and in_commit):
+    if new.phase is Phase.STALE or (new.dropped and situation.in_commit):
         return new
-    if typed_columns(old) != typed_columns(new):  # They are part of every key.
-        trigger = Trigger.DIFF_IMPOSSIBLE if in_commit else Trigger.KEYS_OUTDATED
-        return transition(new, trigger, new.reason or ("schema_change" if in_commit else "selection"))
-    # The commit deletes the old keys, and a snapshot follows.
-    if in_commit and new.changes_key and situation.deletes_old_keys:
-        return transition(new, Trigger.ROWS_OUTDATED, "schema_change")
-    # Rows under the old keys cannot be matched with rows under the new ones, so there is no diff.
-    if new.dropped or old.path != new.path or _key(old) != _key(new):
-        trigger = Trigger.DIFF_IMPOSSIBLE if in_commit else Trigger.KEYS_OUTDATED
-        return transition(new, trigger, "view" if old.path != new.path else "schema_change")
+    if restarted := _after_change_of_keys(old, new, situation) or _after_change_of_rows(old, new, situation):
+        return restarted
+    if situation.in_commit:
+        return _after_commit(old, new, change, situation)
+    return _between_commits(new, change, situation)
+
+
+def _after_change_of_keys(old: Stream, new: Stream, situation: Situation) -> Stream | None:
+    """None if its records keep their keys."""
+    if typed_columns(old) != typed_columns(new):  # Those of `kafka.partition_by` are part of every key.
+        reason = ResyncReason.SCHEMA_CHANGE if situation.in_commit else ResyncReason.SELECTION
+        return transition(new, situation.keys_changed, new.reason or reason)
+    if situation.in_commit and new.changes_key and situation.consumer is Consumer.PRINTOUT:
+        return transition(new, Trigger.ROWS_OUTDATED, ResyncReason.SCHEMA_CHANGE)
+    if old.path != new.path:
+        return transition(new, situation.keys_changed, ResyncReason.VIEW)
+    if new.dropped or _key(old) != _key(new):
+        return transition(new, situation.keys_changed, ResyncReason.SCHEMA_CHANGE)
+    return None
+
+
+def _after_change_of_rows(old: Stream, new: Stream, situation: Situation) -> Stream | None:
+    """None if the same rows are selected as before."""
     if written(old) != written(new):
-        return transition(new, Trigger.DIFF_IMPOSSIBLE if in_commit else Trigger.KEYS_OUTDATED, "selection")
-    if in_commit and loses_a_column(old, new):
-        return transition(new, Trigger.DIFF_IMPOSSIBLE, "schema_change")
+        return transition(new, situation.keys_changed, ResyncReason.SELECTION)
+    if situation.in_commit and loses_a_column(old, new):
+        return transition(new, Trigger.DIFF_IMPOSSIBLE, ResyncReason.SCHEMA_CHANGE)
     if not set(new.ops) <= set(old.ops):
-        return transition(new, Trigger.KEYS_OUTDATED, "selection")
-    if in_commit and not new.key:  # Its diff deletes each row in the old columns, and inserts it in the new.
+        return transition(new, Trigger.KEYS_OUTDATED, ResyncReason.SELECTION)
+    return None
+
+
+def _after_commit(old: Stream, new: Stream, change: SchemaChange, situation: Situation) -> Stream:
+    # Without a key, the commit's diff deletes each row in the old columns, and inserts it in the new.
+    if new.key and _needs_snapshot_after_commit(old, new, change, situation.settings.on_schema_change):
+        return transition(new, Trigger.ROWS_OUTDATED, ResyncReason.SCHEMA_CHANGE)
+    return new
+
+
+def _between_commits(new: Stream, change: SchemaChange, situation: Situation) -> Stream:
+    """The settings have changed the columns, or a gap has."""
+    is_rehashed = situation.new_hash_key and Redaction.HASH in redactions_of(new.columns).values()
+    if not is_rehashed and not _needs_snapshot_between_commits(new, change, situation):
         return new
-    policy = situation.settings.on_schema_change
-    if in_commit:
-        again = _needs_snapshot_after_commit(old, new, change, policy)
-        return transition(new, Trigger.ROWS_OUTDATED, "schema_change") if again else new
-    rehashed = situation.new_hash_key and Redaction.HASH in redactions_of(new.columns).values()
-    if not (change.alters_columns or rehashed):
-        return new
-    if new.is_diffing and not (rehashed or change.outdates_rows or policy == "resnapshot"):
-        return new  # The diff publishes the rows in which an added column has a value.
-    if situation.has_topics and (change.dropped or change.retyped or change.redaction_changed or rehashed):
-        _warn_of_old_values(new, situation.cause)
-    reason = "schema_change" if new.is_diffing else new.reason
+    if situation.has_topics and (change.withdraws_values or is_rehashed):
+        _warn_of_old_values(new, situation.occasion)
     trigger = Trigger.ROWS_OUTDATED if new.key else Trigger.KEYS_OUTDATED
-    return transition(new, trigger, reason or ("view" if new.path else "selection"))
+    return transition(new, trigger, _reason_between_commits(new))
+
+
+def _needs_snapshot_between_commits(new: Stream, change: SchemaChange, situation: Situation) -> bool:
+    if not change.alters_columns:
+        return False
+    # A diff publishes the rows in which an added column has a value.
+    return not new.is_diffing or change.outdates_rows or situation.settings.on_schema_change == "resnapshot"
+
+
+def _reason_between_commits(stream: Stream) -> ResyncReason:
+    if stream.is_diffing:
+        return ResyncReason.SCHEMA_CHANGE
+    return stream.reason or (ResyncReason.VIEW if stream.path else ResyncReason.SELECTION)
 
 
 def _needs_snapshot_after_commit(old: Stream, new: Stream, change: SchemaChange, policy: str) -> bool:
@@ -191,9 +264,9 @@ def _needs_snapshot_after_commit(old: Stream, new: Stream, change: SchemaChange,
     return change.outdates_rows
 
 
-def _warn_of_old_values(stream: Stream, cause: Cause) -> None:
+def _warn_of_old_values(stream: Stream, occasion: Occasion) -> None:
     # After a gap, the change can come from the source as well as from the settings.
-    what = "rules" if cause is Cause.SETTINGS else "schema or the rules"
+    what = "rules" if occasion is Occasion.SETTINGS else "schema or the rules"
     how_long = (
         " until Kafka compacts it, which takes at least its min.compaction.lag.ms"
         if stream.key

@@ -24,7 +24,7 @@ class Newcomers:
 
     def __init__(self, source: Source, rules: Rules) -> None:
         self._source, self._rules = source, rules
-        self._is_needed = source.gains_partitions and rules.restrict
+        self._is_needed = rules.restrict and not source.is_one_history()
         self._named_heads: dict[str, Layout] | None = None
 
     def with_inherited_rules(self, stream: Stream, table: Partition, streams: Mapping[str, Stream]) -> Stream:

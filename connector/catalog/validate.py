@@ -142,16 +142,14 @@ def _check_types(
 ) -> bool:
     """Returns whether the rule must ignore case."""
     names = {type.name for type in types}
-    if (
-        source.gains_partitions
-    ):  # A dropped table can be excluded, which is the way to go on without emptying its topic.
-        names.update(stream.name for stream in streams.values() if not stream.dropped)
+    # A dropped table can be excluded, which is the way to go on without emptying its topic.
+    names.update(s.name for s in streams.values() if not s.dropped and source.identity.table_in(s.partition))
     if rule.setting == TYPES:
         names.update(views)
     for fold in (False, True):
         if matches(rule.pattern, names, fold):
             return fold
-    if source.gains_partitions and is_glob(rule.pattern):  # Its tables may be yet to come.
+    if is_glob(rule.pattern) and not source.is_one_history():  # Its tables may be yet to come.
         return False
     raise _no_match(rule, "types", names)
 

@@ -9,9 +9,11 @@ import click
 
 from ...store.errors import Unreachable
 from ...store.login import LoginRenewed
+from ..catalog.evolution import Consumer
 from ..pipeline.identity import check_position, template_of, without_reset
-from ..pipeline.partitions import OLDEST
+from ..pipeline.options import Options
 from ..pipeline.pipeline import Pipeline
+from ..pipeline.starting import OLDEST
 from ..runtime.signals import stopping_on_signals
 from ..settings.model import Settings
 from ..sinks.state_file import StateFile
@@ -55,7 +57,7 @@ def command(
         closing(Workers(settings, metrics)) as workers,
         closing(StdoutSink(settings, metrics, keys=keys, state=file, workers=workers)) as sink,
     ):
-        sink.deletes_old_keys = True
+        options = Options(Consumer.PRINTOUT, take_turns=follow, views_only=bool(view))
         if file and sink.committed:
             check_position(sink.committed, settings, source, file.origin)
             if keys and (was := template_of(sink.committed, settings.connector)) != settings.topic_template:
@@ -67,9 +69,7 @@ def command(
         metrics.following(source)
         while not stop.is_set():
             try:
-                pipeline = pipeline or Pipeline(
-                    settings, source, sink.committed, sink, metrics, views_only=bool(view), take_turns=follow
-                )
+                pipeline = pipeline or Pipeline(settings, source, sink.committed, sink, metrics, options)
                 pipeline.run(stop.is_set)
             except LoginRenewed:
                 pipeline = None

@@ -10,11 +10,12 @@ import click
 
 from ...store.errors import Halt, OmnifeedError, Reason, UsageError
 from ...store.open import has_random_access
+from ..catalog.namespaces import left_out_notice
 from ..formats.by_name import open_format
 from ..ops.rehearsal import Rehearsal
-from ..pipeline.namespaces import left_out_notice
 from ..runtime.lag import Unmerged, heads_of
 from ..runtime.session import open_followed, validate
+from ..secrets import scrub
 from ..settings.model import Settings
 from ..sinks.kafka.checkpoints import read_checkpoint, require_no_history
 from ..sinks.kafka.clients import Clients
@@ -22,7 +23,6 @@ from ..sinks.kafka.permissions import try_permissions
 from ..sinks.kafka.topics import Topics
 from ..state.checkpoint import Checkpoint
 from ..telemetry.logs import progress
-from ..telemetry.secrets import scrub
 from ..version import VERSION
 from ..workers.ray_cluster import RayCluster
 from ..workers.worker import Worker

@@ -6,6 +6,7 @@ from ...feed.views.plan import UpdatePath, delta_plan, drop_as_of, position_name
 from ...store.errors import UsageError
 from ...store.model import WHOLE
 from ..ops.browse import Browser
+from ..pipeline.options import Options
 from ..settings.model import Settings
 from .options import json_option, leading_source, with_settings
 from .output import print_json, print_text
@@ -27,9 +28,9 @@ def command(settings: Settings, names: tuple[str, ...], as_json: bool) -> None:
         )
     settings = only_view(settings, names[0])
     source = settings.open_source()
-    browser = Browser(settings, source, WHOLE, views_only=True)
+    history = Browser(settings, source, WHOLE, options=Options(views_only=True)).history
     head = source.snapshot(source.head())
-    (view,) = browser.streams(head).values()
+    (view,) = history.streams(head).values()
     assert view.path
     inputs = [f"{position_name(at)}:{head.pins[id].type.name}" for at, id in enumerate(view.path.types)]
     plan = delta_plan(len(inputs))

@@ -10,7 +10,7 @@ from ...feed.emit import Emit
 from ...feed.text import Part, concat
 from ...store.model import Kind
 from ..formats.json_encoder import EngineJsonEncoder, literal
-from ..ops.browse import Browser, explaining_gaps
+from ..ops.browse import explaining_gaps, histories
 from ..settings.model import Settings
 from ..sinks.stdout import enlarge_pipe, write_lines
 from ..state.checkpoint import Stream
@@ -38,9 +38,9 @@ def command(settings: Settings, at: str | None, view: str | None) -> None:
     source = settings.open_source()
     enlarge_pipe()
     with closing(Workers(settings, Metrics(settings.connector))) as workers:
-        for browser in Browser.of_partitions(chosen, source, views_only=bool(view)).values():
-            commit = browser.partition.anchor() if at is None else source.find(at)
-            rows = browser.rows(browser.partition.snapshot(commit))
+        for history in histories(chosen, source, views_only=bool(view)).values():
+            commit = history.partition.anchor() if at is None else source.find(at)
+            rows = history.rows(history.partition.snapshot(commit))
             for (stream, batch), lines in workers.ahead(
                 rows, lambda each: job_on(each[1], partial(_lines, each[0]))
             ):

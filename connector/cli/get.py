@@ -6,23 +6,25 @@ import base64
 import logging
 import sys
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import click
 import orjson
 
-from ...feed.entity import find_row, history, order_key, require_key
+from ...feed.entity import find_row, order_key, require_key
+from ...feed.entity import history as entity_history
 from ...feed.text import concat
 from ...store.errors import UsageError
 from ...store.model import Commit, Snapshot, Source, Table
 from ..catalog.columns import published
 from ..formats.json_encoder import JsonEncoder, is_bytes
 from ..ops.browse import Browser, explaining_gaps
-from ..pipeline.redact import redact
+from ..pipeline.history import History
+from ..pipeline.options import Options
+from ..scan.redact import redact
 from ..settings.model import Settings
 from ..sinks.stdout import StdoutSink, write_lines
-from ..state.checkpoint import Redaction, condition, redactions_of
+from ..state.checkpoint import Redaction, Stream, condition, redactions_of
 from ..telemetry.metrics import Metrics
 from .options import at_option, called, require_random_access, with_settings
 
@@ -54,50 +56,49 @@ def command(
     if blob and whole_history:
         raise UsageError("--blob gives the bytes at one commit. Use it with --at, not with --history.")
     source = settings.open_source()
-    metrics = Metrics(settings.connector, exported=False)
-    browser = Browser(
-        settings,
-        source,
-        _partition_of(source, type),
-        click.get_current_context().with_resource(closing(StdoutSink(settings, metrics))),
-        metrics,
-        without_views=True,
-    )
-    context, partition = browser.context, browser.partition
+    name = _partition_of(source, type)
+    history = Browser(settings, source, name, without_views=True).history
+    partition = history.partition
     snapshot = partition.snapshot(partition.head() if at is None else partition.find(at))
     pin = snapshot.pin(type)
-    context.only_type = pin.type.id
-    stream = browser.streams(snapshot).get(pin.type.id)
+    stream = history.streams(snapshot, [pin.type.id]).get(pin.type.id)
     if stream is None:
         raise UsageError(
             f"The settings do not select {pin.type.name}. Change select.types or select.exclude_types."
         )
     table = pin.open()
     key = _key(table, id)
-    if whole_history:
-        context.scan_options = replace(context.scan_options, only_key=order_key(table, key))
-        _print_history(browser, snapshot, type, key, id)
-        return
-    columns = {column.name: column for column in published(stream.columns)}
-    if blob:
-        holders = [name for name, column in columns.items() if column.type in ("blob", "binary")]
-        if blob not in holders:
-            raise UsageError(
-                f"{stream.name} has no blob property {blob!r}. Choose from: {', '.join(holders) or 'none'}."
-            )
-    with browser.withholding_values(snapshot.commit):
-        rows = find_row(table, key, [blob] if blob else list(columns), condition(stream.filters))
+    with history.withholding_values(snapshot.commit):
+        if not whole_history:
+            _print_row(history, snapshot, stream, table, key, id, blob)
+            return
+        metrics = Metrics(settings.connector, exported=False)
+        options = Options(only_type=pin.type.id, only_key=order_key(table, key))
+        with closing(StdoutSink(settings, metrics)) as sink:
+            browser = Browser(settings, source, name, sink, metrics, options, without_views=True)
+            _print_history(settings, browser, snapshot, type, key, id)
+
+
+def _print_row(
+    history: History,
+    snapshot: Snapshot,
+    stream: Stream,
+    table: Table,
+    key: list[Any],
+    id: str,
+    blob: str | None,
+) -> None:
+    names = [_blob_column(stream, blob)] if blob else [column.name for column in published(stream.columns)]
+    rows = find_row(table, key, names, condition(stream.filters))
     if not rows.num_rows:
         raise UsageError(
             f"There is no {stream.name} {id!r} at commit {snapshot.commit.id}"
             f"{' that matches select.where' if stream.filters else ''}. --history shows if there ever was."
         )
-    redactions = {
-        path: how
-        for path, how in redactions_of(stream.columns).items()
-        if not (blob and how is Redaction.REFERENCE)
-    }
-    rows = redact(rows, redactions, context.rules.hash_key)
+    redactions = redactions_of(stream.columns)
+    if blob:  # Its bytes are asked for, so a reference does not take their place.
+        redactions = {path: how for path, how in redactions.items() if how is not Redaction.REFERENCE}
+    rows = redact(rows, redactions, history.rules.hash_key)
     assert rows is not None
     if blob:
         _write_blob(rows[blob][0].as_py(), f"{blob} of {stream.name} {id!r}")
@@ -105,9 +106,18 @@ def command(
         write_lines(concat(JsonEncoder().fields(rows.column_names, rows.columns), 1))
 
 
+def _blob_column(stream: Stream, name: str) -> str:
+    holders = [column.name for column in published(stream.columns) if column.type in ("blob", "binary")]
+    if name not in holders:
+        raise UsageError(
+            f"{stream.name} has no blob property {name!r}. Choose from: {', '.join(holders) or 'none'}."
+        )
+    return name
+
+
 def _partition_of(source: Source, type: str) -> str:
     names = list(source.partitions())
-    found = called(type, names) if source.gains_partitions else names
+    found = names if source.is_one_history() else called(type, names)
     if not found:
         raise UsageError(f"There is no table {type!r} in {source.name}. Choose from: {', '.join(names)}.")
     return found[0]
@@ -135,21 +145,22 @@ def _key(table: Table, id: str) -> list[Any]:
         raise UsageError("A binary key is written in base64, as it is in records. Check the ID.") from error
 
 
-def _print_history(browser: Browser, snapshot: Snapshot, type: str, key: object, id: str) -> None:
+def _print_history(
+    settings: Settings, browser: Browser, snapshot: Snapshot, type: str, key: object, id: str
+) -> None:
     unreadable: list[Commit] = []
-    partition = browser.partition
+    partition = browser.history.partition
     origin = partition.origin()
     commits = {commit.id: commit for commit in (origin, *partition.commits())}
     found, first = False, partition.key_added_at()
-    policy = browser.context.settings.on_duplicate_key
-    changes = history(
+    policy = settings.on_duplicate_key
+    changes = entity_history(
         partition, type, key, until=snapshot.commit, on_gap=unreadable.append, on_duplicate_key=policy
     )
-    with browser.withholding_values(snapshot.commit):
-        for commit, _ in changes:
-            found = True
-            parent = origin if commit == first else commits.get(commit.parent_id or origin.id, origin)
-            browser.publish_diff(parent, commit)
+    for commit, _ in changes:
+        found = True
+        parent = origin if commit == first else commits.get(commit.parent_id or origin.id, origin)
+        browser.publish_diff(parent, commit)
     if unreadable:
         log.warning(
             "A cleanup has made %d commits unreadable, up to %s; their changes are not shown.",

@@ -14,8 +14,8 @@ from ...store.model import MAIN, Source
 from ...store.plain.keys import NO_KEY
 from ..catalog.rules import Rules
 from ..ops.survey import KeyFinding, TableSurvey, survey
+from ..secrets import scrub
 from ..settings.model import Settings
-from ..telemetry.secrets import scrub
 from .options import optional_source, with_settings
 from .output import print_text
 

@@ -16,8 +16,9 @@ from ...feed.emit import Emit, Op, ScanOptions
 from ...feed.snapshots import changed_types, open_rows
 from ...store.errors import Gap
 from ...store.model import Commit, Cost, Partition, Snapshot, Table
-from ..ops.browse import Browser
-from ..pipeline.tasks import scan_options
+from ..ops.browse import histories
+from ..pipeline.history import History
+from ..scan.reads import scan_options
 from ..settings.model import Settings
 from .options import json_option, optional_source, with_settings
 from .output import commit_label, moment, naming_table, print_json, print_table
@@ -36,13 +37,13 @@ Counts = dict[str, Counter[str]]
 def command(settings: Settings, limit: int | None, as_json: bool) -> None:
     """List the commits of SOURCE, newest first, with their inserts (+), updates (~) and deletes (-) per type."""
     source = settings.open_source()
-    browsers = Browser.of_partitions(settings, source)
-    partitions = {name: browser.partition for name, browser in browsers.items()}
+    by_partition = histories(settings, source)
+    partitions = {name: history.partition for name, history in by_partition.items()}
     steps = [(name, partition, *pair) for name, partition in partitions.items() for pair in _steps(partition)]
     if len(partitions) > 1:
         steps.sort(key=lambda step: step[3].created_at, reverse=True)
     entries = (
-        (name, commit, _counts(partition, parent, commit, browsers[name]))
+        (name, commit, _counts(partition, parent, commit, by_partition[name]))
         for name, partition, parent, commit in steps[:limit]
     )
     if as_json:
@@ -67,7 +68,7 @@ def _steps(partition: Partition) -> Iterator[tuple[Commit | None, Commit]]:
     return reversed(list(zip(parents, commits, strict=False)))
 
 
-def _counts(partition: Partition, parent: Commit | None, commit: Commit, browser: Browser) -> Counts | None:
+def _counts(partition: Partition, parent: Commit | None, commit: Commit, history: History) -> Counts | None:
     """None where a cleanup has made the commit unreadable."""
     counts: Counts = {}
     if parent is None:
@@ -77,12 +78,12 @@ def _counts(partition: Partition, parent: Commit | None, commit: Commit, browser
     try:
         before, after = partition.snapshot(parent), partition.snapshot(commit)
         for type in changed_types(before, after):
-            was, now = (_options(browser, snapshot, type.id) for snapshot in (before, after))
+            was, now = (_options(history, snapshot, type.id) for snapshot in (before, after))
             if was is None or now is None:
                 continue
             old, new = open_rows(before.pins.get(type.id)), (pin := after.pins.get(type.id)) and pin.open()
             options = replace(
-                browser.context.scan_options,
+                history.scan_options,
                 hidden_before=was.hidden_after,
                 hidden_after=now.hidden_after,
                 ignored_before=was.ignored_after,
@@ -90,7 +91,7 @@ def _counts(partition: Partition, parent: Commit | None, commit: Commit, browser
                 where_before=was.where_after,
                 where_after=now.where_after,
             )
-            with browser.withholding_values(commit):
+            with history.withholding_values(commit):
                 for emit in _emits(old, new, options, partition.random_access):
                     found = zip(Op, np.bincount(emit.ops).tolist(), strict=False)
                     counts[type.name] = counts.get(type.name, Counter()) + Counter(
@@ -101,12 +102,12 @@ def _counts(partition: Partition, parent: Commit | None, commit: Commit, browser
     return counts
 
 
-def _options(browser: Browser, snapshot: Snapshot, id: str) -> ScanOptions | None:
+def _options(history: History, snapshot: Snapshot, id: str) -> ScanOptions | None:
     """What the rules leave out of the type at this snapshot, or None if it is not selected."""
     pin = snapshot.pins.get(id)
-    if not (browser.context.rules.all and pin and pin.rows != 0):
-        return ScanOptions() if pin is None or browser.selects(pin.type) else None
-    stream = browser.streams(snapshot, [id]).get(id)
+    if not (history.rules.all and pin and pin.rows != 0):
+        return ScanOptions() if pin is None or history.selects(pin.type) else None
+    stream = history.streams(snapshot, [id]).get(id)
     return stream and scan_options(stream, ScanOptions())
 
 

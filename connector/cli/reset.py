@@ -8,7 +8,8 @@ import click
 from ...store.errors import UsageError
 from ...store.model import Source
 from ..ops.requests import stand_in
-from ..ops.reset import Move, reset, validate_reset
+from ..ops.reset import reset, validate_reset
+from ..pipeline.reset import Move
 from ..runtime.session import Scope
 from ..settings.load import load_settings
 from ..settings.model import Settings
@@ -87,7 +88,7 @@ def command(settings: Settings, to: str, bridge: bool, tables: tuple[str, ...], 
 
 
 def _table(source: Source, name: str) -> str:
-    if not source.gains_partitions:
+    if source.is_one_history():
         raise UsageError(f"--table is for a folder, and {source.name} has one history. Leave it out.")
     names = source.partitions()
     if len(found := called(name, names)) != 1:

@@ -12,20 +12,20 @@ import click
 
 from ...store.errors import OmnifeedError, Unreachable
 from ...store.model import Source
+from ..catalog.namespaces import left_out_notice, limit_namespaces
 from ..ops.caught_up import Target
 from ..pipeline.identity import check_identity
-from ..pipeline.namespaces import left_out_notice, limit_namespaces
 from ..runtime.lag import Unmerged, heads_of, measure_lag
 from ..runtime.session import open_followed
 from ..runtime.vitals import ANSWER_SECONDS, Vitals, vitals
+from ..secrets import scrub
 from ..settings.model import Settings
 from ..sinks.kafka.checkpoints import read_checkpoint
 from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.control import Control, Owner
 from ..sinks.kafka.topics import Topics
 from ..state.checkpoint import Phase, Progress
-from ..telemetry.secrets import scrub
-from ..telemetry.snapshots import seconds_left
+from ..telemetry.snapshot_progress import seconds_left
 from .options import json_option, optional_source, with_settings
 from .output import moment, print_json, print_table
 

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from ...feed.emit import Emit
-from ...feed.snapshots import changed_types
 from ...store.errors import Gap, NotServed, UsageError
-from ...store.model import Commit, Partition, Snapshot, Source, Type
-from ..catalog.evolution import Cause
+from ...store.model import Commit, Source
 from ..catalog.patterns import matches
-from ..catalog.rules import TYPES, Rule, Rules, masks_key
+from ..catalog.rules import TYPES, Rule, Rules
+from ..pipeline.history import History
+from ..pipeline.options import Options
 from ..pipeline.pipeline import Pipeline
-from ..pipeline.planner import in_order
-from ..pipeline.tasks import read_rows
-from ..pipeline.withholding import withholding_values
 from ..settings.model import Settings
-from ..sinks.sink import Sink
-from ..state.advance import Configured, OffsetMoved, StreamChanged, TurnChanged
-from ..state.checkpoint import Checkpoint, Offset, Phase, Stream
-from ..state.state import Stage, Turn
+from ..sinks.sink import DiscardingSink, Sink
+from ..state.checkpoint import Checkpoint, Phase
 from ..telemetry.metrics import Metrics
 
 
@@ -38,13 +32,13 @@ def explaining_gaps() -> Iterator[None]:
 
 def dry_run(settings: Settings, source: Source, checkpoint: Checkpoint | None) -> Checkpoint:
     """Runs the pipeline up to its first event or commit without publishing, and returns the resulting checkpoint."""
-    pipeline = Pipeline(settings, source, checkpoint, sink := Sink(), Metrics(settings.connector))
+    pipeline = Pipeline(settings, source, checkpoint, sink := DiscardingSink(), Metrics(settings.connector))
     pipeline.run(lambda: sink.committed is not None)
-    return pipeline.context.checkpoint
+    return pipeline.state.checkpoint
 
 
 class Browser:
-    """Looks at one partition of a source, at any of its commits."""
+    """A pipeline that is only asked about one partition's `history`."""
 
     def __init__(
         self,
@@ -53,91 +47,50 @@ class Browser:
         name: str,
         sink: Sink | None = None,
         metrics: Metrics | None = None,
+        options: Options | None = None,
         *,
-        views_only: bool = False,
         without_views: bool = False,
     ) -> None:
         checkpoint = None
-        # Mark the rules that select views as validated. Without the views, they would be refused for matching nothing.
         if without_views:
-            named = {
-                Rule(TYPES, p).key: False for p in settings.select.types if matches(p, settings.views, True)
-            }
-            rules = Rules(settings, {}).partition_by
-            named |= {key: False for key, (type, _) in rules.items() if matches(type, settings.views, True)}
-            checkpoint = Checkpoint(
-                source.identity, source.route, settings.format, rules=named, follows_namespaces=True
-            )
+            checkpoint = _with_rules_about_views_checked(settings, source)
             settings = settings.model_copy(update={"views": {}})
         settings = settings.model_copy(update={"on_gap": "stop", "on_schema_change": "announce"})
         metrics = metrics or Metrics(settings.connector, exported=False)
-        self._pipeline = Pipeline(
-            settings, source, checkpoint, sink or Sink(), metrics, views_only=views_only
-        )
-        self.context, self._name = self._pipeline.context, name
-        self.context.partitions = source.partitions()
-        self.partition: Partition = self.context.partitions.get(name) or source.only_partition()
-
-    @classmethod
-    def of_partitions(
-        cls, settings: Settings, source: Source, *, views_only: bool = False
-    ) -> dict[str, Browser]:
-        """A browser for each partition, except a folder's tables that are not selected."""
-        browsers = {
-            name: cls(settings, source, name, views_only=views_only, without_views=not views_only)
-            for name in source.partitions()
-        }
-        return {name: browser for name, browser in browsers.items() if browser.context.follows(name)}
-
-    def selects(self, type: Type) -> bool:
-        """Rules are written with the names that types have at the head."""
-        rules = self.context.rules
-        head = self.partition.snapshot(self.partition.head()).pins.get(type.id) if rules.all else None
-        return rules.selects_name(head.type.name if head else type.name)
-
-    def withholding_values(self, commit: Commit) -> AbstractContextManager[None]:
-        """The scanner keeps values out of its errors itself, so this is for the reads that bypass it."""
-        hides = any(map(masks_key, self.context.streams.values()))
-        return withholding_values(self.partition.name, commit, if_hidden=hides)
-
-    def streams(self, snapshot: Snapshot, among: Collection[str] | None = None) -> dict[str, Stream]:
-        """The selected streams as they are at this snapshot, in order. `among` limits the types, by id."""
-        context = self.context
-        context.apply(
-            *(StreamChanged(id, None) for id in context.streams),
-            OffsetMoved(self._name, Offset(snapshot.commit)),
-        )
-        ids = [
-            id for id in snapshot.pins if context.only_type in (None, id) and (among is None or id in among)
-        ]
-        context.schemas.track(self._name, self.partition, snapshot, ids, Cause.START)
-        context.write()
-        selected = in_order(
-            context.checkpoint, (id for id, stream in context.streams.items() if stream.selected)
-        )
-        return {id: context.streams[id] for id in selected}
-
-    def rows(self, snapshot: Snapshot) -> Iterator[tuple[Stream, Emit]]:
-        for id, stream in self.streams(snapshot).items():
-            for batch in self.context.scanner.scan(
-                read_rows(id, stream, snapshot.commit, self.context.scan_options), self.partition
-            ):
-                yield stream, batch
+        self._pipeline = Pipeline(settings, source, checkpoint, sink or DiscardingSink(), metrics, options)
+        self.history = self._pipeline.history(name)
 
     def publish_diff(self, old: Commit, new: Commit) -> None:
         """Gives the sink the net changes, as one commit."""
-        context, name, before = self.context, self._name, self.partition.snapshot(old)
-        changed = {type.id for type in changed_types(before, self.partition.snapshot(new))}
-        self.streams(before, None if context.rules.has_views else changed)
-        context.apply(
-            OffsetMoved(name, Offset(old, bridge=new)),
-            Configured(name),
-            TurnChanged(name, Turn(name, Stage.BACKLOG, ())),
-        )
-        while context.checkpoint.offsets[name].bridge:
+        self.history.plan_diff(old, new)
+        while self.history.is_diffing:
             self._pipeline.step()
-        if unmatched := [stream.name for stream in context.streams.values() if stream.phase is Phase.STALE]:
+        streams = self._pipeline.state.checkpoint.streams.values()
+        if unmatched := [stream.name for stream in streams if stream.phase is Phase.STALE]:
             raise UsageError(
                 f"The key of {unmatched[0]} is not the same at {old.id} and {new.id}, so its rows cannot be "
                 "matched. Choose two commits with the same key."
             )
+
+
+def histories(settings: Settings, source: Source, *, views_only: bool = False) -> dict[str, History]:
+    """Of each partition, except a folder's tables that are not selected."""
+    options = Options(views_only=views_only)
+    found = {
+        name: Browser(settings, source, name, options=options, without_views=not views_only).history
+        for name in source.partitions()
+    }
+    return {name: history for name, history in found.items() if history.is_followed}
+
+
+def _with_rules_about_views_checked(settings: Settings, source: Source) -> Checkpoint:
+    """Without the views, those rules would be refused for matching nothing."""
+    named = [
+        Rule(TYPES, pattern).key
+        for pattern in settings.select.types
+        if matches(pattern, settings.views, True)
+    ]
+    partition_by = Rules(settings, {}).partition_by
+    named += [key for key, (type, _) in partition_by.items() if matches(type, settings.views, True)]
+    rules = dict.fromkeys(named, False)
+    return Checkpoint(source.identity, source.route, settings.format, rules=rules, follows_namespaces=True)

@@ -47,7 +47,7 @@ class Target:
         streams = checkpoint.streams.values()
         published = {stream.name for stream in streams if stream.selected}
         yield from (view for view in self._settings.views if view not in published)
-        if self._source.gains_partitions:
+        if not self._source.is_one_history():
             bound = {stream.name: stream.rules for stream in streams}
             candidates = {
                 name: bound.get(name, {}) for name in self._source.partitions() if name in self._heads

@@ -7,29 +7,33 @@ from ...store.model import Source
 from ..formats.events import Message
 from ..formats.refusals import Limit
 from ..formats.registry_access import RegistryAccess
+from ..pipeline.options import Options
 from ..pipeline.pipeline import Pipeline
 from ..settings.model import Settings
 from ..sinks.encoding import Encoder, EncodingSink
 from ..sinks.kafka.topics import Topics
-from ..sinks.sink import Step, StoredRecord
-from ..state.advance import TurnChanged
+from ..sinks.sink import Step
+from ..sinks.topic_store import StoredRecord, TopicStore
 from ..state.checkpoint import Checkpoint, Topic
 from ..telemetry.metrics import Metrics, Tally
 
 
-class _DryRunSink(EncodingSink):
+class _DryRunSink(EncodingSink, TopicStore):
     """Refuses the records that Kafka would, and reads the real topics. It creates and writes nothing."""
 
-    keeps_records = True
+    committed: Checkpoint | None = None
 
     def __init__(self, settings: Settings, topics: Topics, metrics: Metrics) -> None:
         self._topics, self._metrics = topics, metrics
         self._limit = cache(self._limit_of)
-        self._encoder = Encoder(settings, metrics, self._limit, RegistryAccess.TEST)
+        self.encoder = Encoder(settings, metrics, self._limit, RegistryAccess.TEST)
+
+    def load(self) -> Checkpoint | None:
+        return self.committed
 
     def write(self, step: Step) -> None:
         tally = Tally(step.commits)
-        for encoded in (each for record in step.records for each in self._encoder.records(record)):
+        for encoded in (each for record in step.records for each in self.encoder.records(record)):
             if isinstance(encoded, Message):
                 encoded.require_fits(self._limit(encoded.topic))
             tally.add(encoded)
@@ -67,7 +71,9 @@ class Rehearsal:
         settings = settings.model_copy(update={"on_halt": "exit"})
         self.metrics = Metrics(settings.connector)
         self._sink = _DryRunSink(settings, topics, self.metrics)
-        self._pipeline = Pipeline(settings, source, checkpoint, self._sink, self.metrics)
+        self._pipeline = Pipeline(
+            settings, source, checkpoint, self._sink, self.metrics, Options(one_commit_each=True)
+        )
         self._has_work = False
 
     def begin(self) -> Checkpoint:
@@ -75,20 +81,15 @@ class Rehearsal:
         self._has_work = self._pipeline.poll()
         while self._has_work and self._sink.committed is None:
             self._step()
-        return self._pipeline.context.checkpoint
+        return self._pipeline.state.checkpoint
 
     def finish(self) -> Checkpoint:
         while self._has_work:
             self._step()
-        return self._pipeline.context.checkpoint
+        return self._pipeline.state.checkpoint
 
     def close(self) -> None:
-        self._pipeline.context.scanner.close()
+        self._pipeline.end_scans()
 
     def _step(self) -> None:
-        """Each partition stops after one commit, so that the cost does not grow with the backlog."""
-        context = self._pipeline.context
         self._has_work = self._pipeline.step()
-        for name, turn in context.state.turns.items():
-            if turn.published and turn.next_commit and not context.checkpoint.offsets[name].transaction:
-                context.apply(TurnChanged(name, None))

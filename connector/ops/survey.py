@@ -14,9 +14,9 @@ from ...store.lance.table import LanceTable
 from ...store.lance.widths import fixed_width
 from ...store.model import Column, Cost, Pin, Source, holds_blobs
 from ...store.plain.keys import can_be_key, keyed_by, usual_key
+from ..catalog.default_keys import KeyCounts, is_hidden
 from ..catalog.rules import Rules
 from ..formats.json_encoder import JsonEncoder, concat
-from ..pipeline.default_keys import KeyCounts, is_hidden
 
 #: Rows are measured until their records would come to this, so that a huge table takes seconds and not hours.
 MEASURED_BYTES = 1 << 30

@@ -11,25 +11,23 @@ from ...feed.snapshots import changed_types
 from ...feed.sort.keys import HIDDEN_KEY
 from ...store.errors import Gap, Halt, Unreachable, UsageError
 from ...store.model import Partition, Source
+from ..catalog.default_keys import keep_keys
 from ..catalog.rules import Rules, masks_key
 from ..formats import dead_letters
 from ..formats.format import Serializer
 from ..formats.refusals import Limit
 from ..formats.registry_access import RegistryAccess
-from ..pipeline.comparer import Difference, TopicComparer
-from ..pipeline.default_keys import keep_keys
 from ..pipeline.identity import check_identity
-from ..pipeline.multiset_comparer import comparer_class
-from ..pipeline.partitioners import pin_node_key
-from ..pipeline.record_reader import ReadBack
-from ..pipeline.scanner import Scanner
-from ..pipeline.tasks import read_rows, with_every_duplicate
+from ..resync.comparer import Difference, TopicComparer
+from ..resync.comparison import Comparisons
+from ..scan.scanner import Scanner
 from ..settings.model import Settings
 from ..sinks.encoding import Encoder
 from ..sinks.kafka.checkpoints import require_checkpoint
 from ..sinks.kafka.clients import KafkaUnreachable
 from ..sinks.kafka.topics import Ends, Topics
 from ..sinks.kafka.waiting import eventually
+from ..sinks.topic_store import ReadBack
 from ..state.checkpoint import ALL_OPS, Checkpoint, Phase, Redaction, Stream, Topic, redactions_of
 from ..telemetry.metrics import Metrics
 from ..workers.pool import Workers
@@ -69,7 +67,6 @@ class Verifier:
     def __init__(
         self, settings: Settings, source: Source, topics: Topics, workers: Workers | None = None
     ) -> None:
-        self._workers = workers
         self._settings, self._source, self._topics = settings, source, topics
         self.checkpoint = checkpoint = self._quiet_checkpoint()
         check_identity(checkpoint, settings, source)
@@ -84,12 +81,17 @@ class Verifier:
         if hashes and rules.hash_key_id != checkpoint.hash_key_id:
             raise UsageError("The topics hold hashed values. Give verify the connector's select.hash_key.")
         metrics, letters = Metrics(settings.connector), topics.own(dead_letters.TOPIC)
-        self._scanner = Scanner(rules.hash_key, metrics)
         as_published = settings.model_copy(update={"format": checkpoint.format})
-        encoder = Encoder(as_published, metrics, self._limit, RegistryAccess.READ)
-        self._format = encoder.format
-        leaves_rows_out = settings.on_bad_row == "dead_letter" or letters in topics.describe([letters])()
-        self._refusals = encoder.refusals if leaves_rows_out else None
+        self._encoder = Encoder(as_published, metrics, self._limit, RegistryAccess.READ, workers)
+        self._scanner = Scanner(rules.hash_key, metrics, source.partitions())
+        self._options = ScanOptions(
+            strategy=settings.strategy,
+            # A topic that an earlier release filled may hold any one of a repeated key's rows.
+            on_duplicate_key="keep_all"
+            if settings.on_duplicate_key == "keep_one"
+            else settings.on_duplicate_key,
+            keep_bad_keys=settings.on_bad_row == "dead_letter" or letters in topics.describe([letters])(),
+        )
         self._found: dict[str, Topic] = {}
         #: Why tables of a folder could not be compared. The other tables still are.
         self.halts: list[Halt] = []
@@ -121,7 +123,7 @@ class Verifier:
                         f"Cannot compare {stream.name} at the checkpoint. {halt} Let the connector catch up first; "
                         "that may take `on_gap: diff` or `on_gap: resnapshot`.",
                     )
-                if not self._source.gains_partitions:
+                if not self._source.fails_alone(stream.partition):
                     raise
                 self.halts.append(halt)
                 why = f"its table cannot be read ({halt.reason})"
@@ -133,7 +135,7 @@ class Verifier:
         return [(current[0], current[1].rows, current[2])] if current else []
 
     def _compare(self, id: str, stream: Stream, read_back: ReadBack, later: range, finding: Finding) -> None:
-        checkpoint, partition = self.checkpoint, self._source.partitions().get(stream.partition)
+        checkpoint, partition = self.checkpoint, self._scanner.partitions.get(stream.partition)
         if partition is None:
             finding.skipped = "its table has been dropped"
             return
@@ -147,26 +149,14 @@ class Verifier:
                 f"The topic of {stream.name} is keyed by {', '.join(stream.key) or 'none'}. "
                 "Give verify the connector's source.key."
             )
-        pin_node_key(stream, checkpoint.streams, self._format.serializer)
-        comparer = comparer_class(stream)(
-            read_back,
-            self._settings.connector,
-            self._format,
-            id,
-            stream,
-            later,
-            refusals=self._refusals,
-            workers=self._workers,
+        comparisons = Comparisons(
+            self._settings.connector, read_back, self._encoder, self._scanner, self._options
         )
+        comparison = comparisons.of(id, stream, checkpoint.streams, commit, later=later)
+        comparer = comparison.comparer
         self._current = finding.topic, comparer, (pin and pin.rows) or 0
-        options = ScanOptions(
-            strategy=self._settings.strategy,
-            on_duplicate_key=self._settings.on_duplicate_key,
-            keep_bad_keys=bool(self._refusals),
-        )
-        rows = self._scanner.scan(with_every_duplicate(read_rows(id, stream, commit, options)), partition)
-        for difference in comparer.differences(rows, commit):
-            _count(finding, difference, stream, self._format.serializer)
+        for difference in comparison.differences():
+            _count(finding, difference, stream, self._encoder.format.serializer)
         finding.rows, finding.dead_lettered = comparer.rows, comparer.dead_lettered
 
     def _limit(self, topic: str) -> Limit | None:

@@ -1,4 +1,4 @@
-"""What the tasks work with: the source, the sink, and the state between them."""
+"""The parts that the tasks work with, and how they are put together. Nothing outside this folder uses it."""
 
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -6,32 +6,40 @@ from functools import partial
 from ...feed.emit import Emit, ScanOptions
 from ...store.errors import Halt, Reason
 from ...store.model import MAX_TABLES, Partition, Source
+from ..catalog.default_keys import choose_key, keep_keys
+from ..catalog.describer import Describer
+from ..catalog.namespaces import limit_namespaces
 from ..catalog.partitioning import require_same_partitioning
 from ..catalog.rules import Rules
 from ..catalog.topic_names import check_template
 from ..catalog.validate import check_rules
 from ..catalog.views import bind_paths, require_graph_files
+from ..publishing.sequencer import Sequencer
+from ..resync.comparison import Comparisons
+from ..resync.corrections import Corrector
+from ..resync.policy import GapPolicy
+from ..resync.recovery import Recovery
+from ..resync.unchanged import UnchangedFinder
+from ..scan.cursors import Cursors
+from ..scan.reads import Read
+from ..scan.scanner import Scanner
 from ..settings.model import Settings
+from ..sharding.coordinator import ShardCoordinator, is_to_be_divided
 from ..sinks.sink import Sink
-from ..state.checkpoint import Checkpoint, Topic
+from ..state.advance import Update
+from ..state.checkpoint import Checkpoint, Stream, Topic
 from ..state.state import State
 from ..telemetry.metrics import Metrics
-from .cursors import Cursors
-from .default_keys import choose_key, keep_keys
-from .namespaces import limit_namespaces
-from .planner import is_to_be_divided
-from .scanner import Scanner
+from .options import Options
 from .schemas import SchemaTracker
-from .sequencer import Sequencer
-from .tasks import Read
 
 
 def batch_rows(settings: Settings) -> int:
     return min(ScanOptions.max_rows, settings.kafka.max_transaction_events)
 
 
-class Context(Sequencer):
-    """Passed to every task. `apply`, `publish` and `write` come from `Sequencer`."""
+class Context:
+    """Making one raises `UsageError` for rules and views that do not fit the source. It publishes and creates nothing."""
 
     def __init__(
         self,
@@ -40,61 +48,120 @@ class Context(Sequencer):
         checkpoint: Checkpoint | None,
         sink: Sink,
         metrics: Metrics,
-        *,
-        views_only: bool = False,
+        options: Options,
         cursors: Cursors | None = None,
     ) -> None:
-        checkpoint = checkpoint or Checkpoint(
-            source.identity,
-            source.route,
-            settings.format,
-            topic_template=settings.topic_template,
-            follows_namespaces=True,
-        )
-        state = State(checkpoint, shards=settings.snapshot.shards if sink.shards else 1)
-        super().__init__(settings, source.name, state, sink)
-        self.source, self.metrics = source, metrics
-        self.partitions: Mapping[str, Partition] = {}  # As of the last poll.
-        self.only_type: str | None = None  # For a command about one type: the others are left unopened.
-        self.only_partitions: frozenset[str] | None = None  # For a command about some tables of a folder.
-        self.rules = Rules(settings, checkpoint.rules, views_only=views_only)
-        limit_namespaces(source, settings, checkpoint)
-        keep_keys(source, checkpoint)
-        if source.default_keys is not None:
-            source.default_keys.choose = partial(choose_key, self.rules, required=settings.requires_key)
-        require_graph_files(settings, source)
-        check_rules(self.rules, source, settings.views, checkpoint.streams)
-        check_template(settings.topic_template, settings.connector, source)
-        require_same_partitioning(checkpoint.streams, self.rules, lambda name: not sink.is_empty(Topic(name)))
-        paths = bind_paths(settings, source, checkpoint.streams, self.rules)
-        self.schemas = SchemaTracker(settings, self, self.rules, paths, source)
-        self.scan_options = ScanOptions(
-            strategy=settings.strategy,
-            max_rows=batch_rows(settings),
-            on_duplicate_key=settings.on_duplicate_key,
-            keep_bad_keys=settings.on_bad_row == "dead_letter",
-        )
-        self.scanner = Scanner(
-            self.rules.hash_key, metrics, cursors, self._shown_to_sink if sink.workers else None
-        )
+        checkpoint = checkpoint or _first_checkpoint(settings, source)
+        self.settings, self.source, self.metrics, self.options = settings, source, metrics, options
+        self.sequencer = sequencer = Sequencer(settings, source.name, checkpoint, sink)
+        self.rules = rules = _checked_rules(settings, source, checkpoint, options)
+        if topics := sequencer.topics:
+            require_same_partitioning(
+                checkpoint.streams, rules, lambda name: not topics.is_empty(Topic(name))
+            )
+        self.scan_options = _scan_options(settings, options)
+        self.scanner = Scanner(rules.hash_key, metrics, {}, cursors, self._encoded_ahead)
+        self.describer = Describer(settings, source, rules, lambda: sequencer.checkpoint)
+        self.recovery, self.corrector = self._recovery()
+        paths = bind_paths(settings, source, checkpoint.streams, rules)
+        self.schemas = SchemaTracker(sequencer, rules, self.describer, self.recovery, paths, options.consumer)
+        self.shards = ShardCoordinator(sequencer, self.scanner, self.recovery, metrics)
 
-    def _shown_to_sink(self, read: Read, batches: Iterator[Emit]) -> Iterator[Emit]:
-        if read.before is None and is_to_be_divided(self.state, self.streams[read.stream], read.options):
-            return batches  # Only the first is published here. The shards read the others from storage.
-        return self.sink.ahead(batches, self.source_info(read.stream, read.after.commit))
+    @property
+    def state(self) -> State:
+        return self.sequencer.state
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.sequencer.state.checkpoint
+
+    @property
+    def streams(self) -> Mapping[str, Stream]:
+        return self.sequencer.state.checkpoint.streams
+
+    @property
+    def partitions(self) -> Mapping[str, Partition]:
+        """As of the last poll."""
+        return self.scanner.partitions
+
+    def apply(self, *updates: Update) -> None:
+        self.sequencer.apply(*updates)
 
     def follows(self, partition: str) -> bool:
         """False for a folder's table that the rules leave out."""
         table = self.source.identity.table_in(partition)
         return table is None or self.rules.selects_name(table)
 
-    def check_table_count(self) -> None:
-        if (
-            len(self.partitions) > MAX_TABLES
-            and (count := sum(map(self.follows, self.partitions))) > MAX_TABLES
-        ):
+    def list_partitions(self) -> None:
+        """A turn that is under way keeps its partition, even if the source no longer lists it."""
+        busy = {name: self.partitions[name] for name in self.state.turns if name in self.partitions}
+        self.scanner.partitions = {**self.source.partitions(), **busy}
+        count = len(self.partitions)
+        if count > MAX_TABLES and (count := sum(map(self.follows, self.partitions))) > MAX_TABLES:
             raise Halt(
                 Reason.LIMIT,
                 f"The settings select {count:,} tables of {self.source.name}, and one connector follows at most "
                 f"{MAX_TABLES:,}. Divide them among several connectors with select.types.",
             )
+
+    def forget(self, partition: str) -> None:
+        """Drops what is cached of a partition, so that a retry sees what the operator has fixed."""
+        self.source.forget(partition)
+        self.scanner.cursors.forget(partition)
+        for id, stream in self.checkpoint.streams_in(partition).items():
+            self.describer.forget(id)
+            if stream.topic and self.sequencer.topics:
+                self.sequencer.topics.forget_limit(stream.topic.name)
+
+    def _recovery(self) -> tuple[Recovery, Corrector]:
+        sequencer, comparisons, finder = self.sequencer, None, None
+        policy = GapPolicy(self.settings.on_gap, can_read_back=sequencer.topics is not None)
+        if sequencer.topics and sequencer.encoder:
+            read_back = sequencer.topics.read_back
+            comparisons = Comparisons(
+                sequencer.connector, read_back, sequencer.encoder, self.scanner, self.scan_options
+            )
+            finder = UnchangedFinder(sequencer, self.scanner, self.describer, comparisons, policy)
+        recovery = Recovery(sequencer, policy, finder, self.metrics)
+        return recovery, Corrector(sequencer, comparisons, recovery)
+
+    def _encoded_ahead(self, read: Read, batches: Iterator[Emit]) -> Iterator[Emit]:
+        encoder = self.sequencer.encoder
+        if encoder is None or encoder.workers is None:
+            return batches
+        if read.before is None and is_to_be_divided(self.state, self.streams[read.stream], read.options):
+            return batches  # Only the first is published here. The shards read the others from storage.
+        return encoder.ahead(batches, self.sequencer.source_info(read.stream, read.after.commit))
+
+
+def _first_checkpoint(settings: Settings, source: Source) -> Checkpoint:
+    return Checkpoint(
+        source.identity,
+        source.route,
+        settings.format,
+        topic_template=settings.topic_template,
+        follows_namespaces=True,
+    )
+
+
+def _checked_rules(settings: Settings, source: Source, checkpoint: Checkpoint, options: Options) -> Rules:
+    """It first tells the source which tables to list and which keys they have, since the checks open them."""
+    rules = Rules(settings, checkpoint.rules, views_only=options.views_only)
+    limit_namespaces(source, settings, checkpoint)
+    keep_keys(source, checkpoint)
+    if source.default_keys is not None:
+        source.default_keys.choose = partial(choose_key, rules, required=settings.requires_key)
+    require_graph_files(settings, source)
+    check_rules(rules, source, settings.views, checkpoint.streams)
+    check_template(settings.topic_template, settings.connector, source)
+    return rules
+
+
+def _scan_options(settings: Settings, options: Options) -> ScanOptions:
+    return ScanOptions(
+        strategy=settings.strategy,
+        max_rows=batch_rows(settings),
+        on_duplicate_key=settings.on_duplicate_key,
+        keep_bad_keys=settings.on_bad_row == "dead_letter",
+        only_key=options.only_key,
+    )

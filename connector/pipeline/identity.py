@@ -7,11 +7,14 @@ from dataclasses import replace
 
 from ...store.errors import Halt, NoSource, Reason, Replaced, UsageError, branch_recreated
 from ...store.model import Commit, Source
+from ..catalog.default_keys import keep_keys
+from ..resync.policy import GapPolicy
 from ..settings.model import Settings
 from ..settings.values import DEFAULT_TOPIC
-from ..state.advance import SourceAdopted, StreamChanged, Update
-from ..state.checkpoint import Checkpoint, Stream
-from .default_keys import keep_keys
+from ..state.advance import Update
+from ..state.checkpoint import Checkpoint, ResyncReason, Stream
+from ..state.updates.offsets import SourceAdopted
+from ..state.updates.streams import StreamDescribed
 
 
 def check_format(checkpoint: Checkpoint, settings: Settings) -> None:
@@ -42,18 +45,9 @@ def is_same_source(checkpoint: Checkpoint, source: Source) -> bool:
     was, now = checkpoint.source, source.identity
     if was.kind != now.kind or (was.domain and now.domain and was.domain != now.domain):
         return False
-    if was.id == now.id and _is_in_place(checkpoint, source):
+    if was.id == now.id and source.is_in_place(checkpoint.location, checkpoint.offsets):
         return True
     return source.is_moved_from({name: offset.commit for name, offset in checkpoint.offsets.items()})
-
-
-def _is_in_place(checkpoint: Checkpoint, source: Source) -> bool:
-    """Whether the source is where the checkpoint's was. A table there that was dropped and made again is a gap."""
-    if checkpoint.location or not source.gains_partitions:
-        return checkpoint.location in (None, source.location)
-    # Release 0.1.0 stored no location, so only a folder that has none of the checkpoint's tables can be told apart.
-    tables = source.partitions().keys()
-    return not (tables and checkpoint.offsets and tables.isdisjoint(checkpoint.offsets))
 
 
 def check_identity(checkpoint: Checkpoint, settings: Settings, source: Source) -> None:
@@ -80,18 +74,22 @@ def check_source(checkpoint: Checkpoint, settings: Settings, source: Source) -> 
     check_topic_names(checkpoint, settings)
     check_identity(checkpoint, settings, source)
     if source.opened_empty and not source.partitions():
-        published = [s.name for s in checkpoint.streams.values() if s.selected and s.reason != "reset"]
+        published = [
+            s.name for s in checkpoint.streams.values() if s.selected and s.reason is not ResyncReason.RESET
+        ]
         if published:
             raise NoSource(
                 f"{settings.uri} is empty, but the connector has published its table {published[0]}. Check the path "
                 "and the volume. If every table was dropped, delete their keys with `omnifeed reset --to snapshot`."
             )
     # A table of a folder may be replaced while the rest goes on, so the pipeline deals with those.
-    for offset in () if source.gains_partitions else checkpoint.offsets.values():
+    for name, offset in checkpoint.offsets.items():
+        if source.fails_alone(name):
+            continue
         try:
             source.commits(offset.commit)
         except Replaced as replaced:
-            if settings.on_gap == "stop":
+            if not GapPolicy(settings.on_gap, can_read_back=True).goes_on:
                 raise Replaced(
                     f"{replaced} If it is meant to be this table, set `on_gap: resnapshot`."
                 ) from replaced
@@ -164,5 +162,5 @@ def matched_by_name(checkpoint: Checkpoint, source: Source, commit: Commit, *, s
         public_id = stream.public_id or id if keeps_public_ids else None
         if (rule := stream.partitioning) and rule.node:
             stream = replace(stream, partitioning=replace(rule, node=new_ids.get(rule.node, rule.node)))
-        updates.append(StreamChanged(id, replace(stream, public_id=public_id, columns=columns, path=path)))
+        updates.append(StreamDescribed(id, replace(stream, public_id=public_id, columns=columns, path=path)))
     return [*updates, SourceAdopted(checkpoint.source, source.route, new_ids, checkpoint.location)]

@@ -5,58 +5,56 @@ sink gets a step: those records, and the checkpoint that holds once they are del
 neither (`Publisher._commit`), so a crash at any moment leaves the topics and the checkpoint as they were after one of
 the steps. BEGIN and END are records on the transaction topic. They enclose a source commit, not a Kafka transaction.
 
-| Task          | Publishes                 | The checkpoint then has         | A restart from there                |
-|---------------|---------------------------|---------------------------------|-------------------------------------|
-| `BeginCommit` | Schema changes            | An open transaction             | Reads every changed stream          |
-| `Read`        | BEGIN, a batch of events  | That stream's last key          | Reads the keys after it             |
-| `Read`, last  | The stream's last batch   | That stream among the `done`    | Reads the other streams             |
-| `EndCommit`   | END                       | The commit as the offset        | Goes on with the next commit        |
+| Task                | Publishes                 | The checkpoint then has         | A restart from there          |
+|---------------------|---------------------------|---------------------------------|-------------------------------|
+| `BeginCommit`       | Schema changes            | An open transaction             | Reads every changed stream    |
+| `ReadChanges`       | BEGIN, a batch of events  | That stream's last key          | Reads the keys after it       |
+| `ReadChanges`, last | The stream's last batch   | That stream among the `done`    | Reads the other streams       |
+| `EndCommit`         | END                       | The commit as the offset        | Goes on with the next commit  |
 
 A small commit's steps all share one Kafka transaction, so a crash inside it only means that it is read again.
 """
 
+import logging
 import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Generator, Mapping, Sequence
 
-from ...store.model import Source
+from ...store.errors import Unreachable
+from ...store.model import Partition, Source
+from ..catalog.partitioning import require_same_partitioning
+from ..scan.cursors import BackgroundCursors, NotReady
 from ..settings.model import Settings
-from ..sinks.sink import Sink
-from ..state.advance import TurnChanged
+from ..sinks.sink import DiscardingSink, Sink
 from ..state.checkpoint import Checkpoint
-from ..state.state import Request
+from ..state.state import Request, State
 from ..telemetry.metrics import Metrics
-from . import commits, partitions, shards, snapshots, tasks
+from ..turns.fair_turns import FairTurns
+from ..turns.holds import Holds
+from . import partitions
 from .context import Context, batch_rows
-from .cursors import BackgroundCursors, NotReady
-from .holds import Holds
-from .planner import plan
+from .history import History
+from .options import Options
+from .perform import perform
+from .planner import plan, ready_request
 from .poller import Poller
-from .turns import FairTurns
+from .starting import start_commits
+from .tasks import PartitionTask, StoreRules, Task, Waiting
 
-_PERFORMERS: dict[type, Callable[[Context, Any], None]] = {
-    tasks.BeginCommit: commits.begin,
-    tasks.Read: lambda context, read: (commits if read.before else snapshots).publish_batch(context, read),
-    tasks.AbandonRead: commits.abandon_read,
-    tasks.EndCommit: commits.end,
-    tasks.BeginSnapshot: snapshots.begin,
-    tasks.Correct: snapshots.publish_corrections,
-    tasks.OpenShards: shards.open_generation,
-    tasks.AwaitShards: shards.await_generation,
-    tasks.CloseShards: shards.close_generation,
-    tasks.EndSnapshot: snapshots.end,
-    tasks.Follow: partitions.follow,
-    tasks.Unfollow: partitions.unfollow,
-    tasks.ApplySettings: partitions.apply_settings,
-    tasks.ListCommits: partitions.list_commits,
-    tasks.SeekHead: partitions.seek_head,
-    tasks.ReconcileStale: partitions.reconcile_stale,
-    tasks.ReplaceTable: partitions.replace_table,
-    tasks.EndTurn: lambda context, task: context.apply(TurnChanged(task.partition, None)),
-    tasks.StoreRules: partitions.store_rules,
-    Request: partitions.take_request,
-}
+log = logging.getLogger("omnifeed")
+
+
+def check_start(
+    settings: Settings,
+    source: Source,
+    checkpoint: Checkpoint | None,
+    is_filled: Callable[[str], bool] | None = None,
+) -> None:
+    """Refuses settings that do not fit the source. `is_filled` says whether a topic holds records."""
+    context = Context(settings, source, checkpoint, DiscardingSink(), Metrics(settings.connector), Options())
+    if checkpoint and is_filled:
+        require_same_partitioning(checkpoint.streams, context.rules, is_filled)
+    if checkpoint is None and settings.start.startswith("after:"):
+        start_commits(context, settings.start)
 
 
 class Pipeline:
@@ -73,27 +71,37 @@ class Pipeline:
         checkpoint: Checkpoint | None,
         sink: Sink,
         metrics: Metrics,
-        *,
-        views_only: bool = False,
-        take_turns: bool = False,
-        hold_tables: bool = False,
+        options: Options | None = None,
     ) -> None:
-        """Raises `UsageError` for rules and views that do not fit the source. Publishes and creates nothing.
-
-        The tables of a folder go one after the other, which gives the same output each time, unless they
-        `take_turns`. With `hold_tables`, a table that halts is set aside while the others go on.
-        """
-        cursors = BackgroundCursors(batch_rows(settings)) if take_turns and source.gains_partitions else None
-        self.context = context = Context(
-            settings, source, checkpoint, sink, metrics, views_only=views_only, cursors=cursors
-        )
+        """Raises `UsageError` for rules and views that do not fit the source. Publishes and creates nothing."""
+        options = options or Options()
+        takes_turns = options.take_turns and not source.is_one_history()
+        cursors = BackgroundCursors(batch_rows(settings)) if takes_turns else None
+        self._context = context = Context(settings, source, checkpoint, sink, metrics, options, cursors)
         self._poller = Poller(context)
-        self._holds = Holds(context, enabled=hold_tables and source.gains_partitions)
-        self._turns = cursors and FairTurns(
-            context, cursors, lambda: self.poll(self._requests(), follow=context.state.follow)
+        self._holds = Holds(
+            context.sequencer,
+            source,
+            context.recovery.policy,
+            context.forget,
+            enabled=options.hold_partitions,
         )
+        self._turns = FairTurns(context.sequencer, cursors) if cursors else None
         self._requests: Callable[[], Sequence[Request]] = tuple
-        self._recovered, self._is_first_run = False, checkpoint is None
+        self._has_started, self._is_first_run = False, checkpoint is None
+
+    @property
+    def state(self) -> State:
+        return self._context.state
+
+    @property
+    def partitions(self) -> Mapping[str, Partition]:
+        """As of the last poll."""
+        return self._context.partitions
+
+    def history(self, partition: str) -> History:
+        """For the commands that look at any commit. Such a pipeline is never polled."""
+        return History(self._context, partition)
 
     def run(
         self,
@@ -119,48 +127,91 @@ class Pipeline:
             while more:
                 yield True
                 more = not stopped() and self.step()
-            shards.stop(self.context)
+            self._context.shards.stop()
         finally:
             try:
-                self.context.sink.flush()
+                self._context.sequencer.sink.flush()
             finally:
-                self.context.scanner.close()
-
-    def interrupt(self) -> None:
-        """Makes the scans that are under way raise `Unreachable` after their next read. Any thread may call it."""
-        self.context.scanner.cursors.closing.set()
-
-    def step(self) -> bool:
-        """Plans one task, does it, and gives the sink its records and the new checkpoint. False if there was none."""
-        context = self.context
-        task = self._turns.next_task() if self._turns else plan(context.state, context.scan_options)
-        if task is True:  # Every table with work is waiting for its scan.
-            return True
-        partition = task.partition if isinstance(task, tasks.PartitionTask | tasks.Read) else None
-        context.switch_to(partition)
-        if not task:
-            context.write(always=True)
-            return False
-        with self._holds.guarding(partition), suppress(NotReady):
-            _PERFORMERS[type(task)](context, task)
-            context.write()
-        return True
+                self.end_scans()
 
     def poll(self, requests: Sequence[Request] = (), *, follow: bool = True) -> bool:
         """Asks the source what is new, and says whether there is work. Without `follow`, new commits are ignored."""
-        context = self.context
-        if not self._recovered:
-            self._recovered, context.partitions = True, context.source.partitions()
-            context.check_table_count()
-            if self._is_first_run:
-                partitions.start(context, self._holds.hold)
-            else:
-                partitions.resume(context)
+        context = self._context
+        if not self._has_started:
+            self._start()
         started = time.monotonic()
         for name, halt in self._poller.poll(requests, follow).items():
             self._holds.hold(name, halt)
-        if context.state.held:
-            self._holds.release_missing()
+        self._holds.release_missing(context.partitions)
         if self._turns:
             self._turns.polled(time.monotonic() - started)
-        return plan(context.state, context.scan_options) is not None
+        return self._plan() is not None
+
+    def step(self) -> bool:
+        """Plans one task, does it, and gives the sink its records and the new checkpoint. False if there was none."""
+        sequencer = self._context.sequencer
+        task = self._next_in_turn(self._turns) if self._turns else self._plan()
+        if isinstance(task, Waiting):
+            return True
+        partition = task.partition if isinstance(task, PartitionTask) else None
+        sequencer.switch_to(partition)
+        if task is None:
+            sequencer.write(always=True)
+            return False
+        with self._holds.guarding(partition):
+            self._perform(task)
+        return True
+
+    def interrupt(self) -> None:
+        """Makes the scans that are under way raise `Unreachable` after their next read. Any thread may call it."""
+        self._context.scanner.cursors.closing.set()
+
+    def end_scans(self) -> None:
+        """Frees the threads and scratch files of the scans that are under way. A later step begins them again."""
+        self._context.scanner.close()
+
+    def _start(self) -> None:
+        self._has_started = True
+        self._context.list_partitions()
+        if self._is_first_run:
+            partitions.start(self._context, self._holds.hold)
+        else:
+            partitions.resume(self._context)
+
+    def _perform(self, task: Task) -> None:
+        sequencer = self._context.sequencer
+        before = sequencer.checkpoint
+        try:
+            perform(self._context, task)
+        except NotReady:
+            assert sequencer.checkpoint is before, (
+                f"{task} is planned again, so it must not change the checkpoint."
+            )
+        else:
+            sequencer.write()
+
+    def _plan(self) -> Task | None:
+        context = self._context
+        return plan(context.state, context.scan_options, one_commit_each=context.options.one_commit_each)
+
+    def _next_in_turn(self, turns: FairTurns) -> Task | Waiting | None:
+        if not self.state.rules_stored:
+            return StoreRules()
+        if not turns.is_kept():
+            if turns.is_poll_due:
+                self._poll_between_turns(turns)
+            if request := ready_request(self.state):
+                return request
+            if not turns.pass_on():
+                return None
+        return Waiting() if turns.wait_for_scan() else self._plan()
+
+    def _poll_between_turns(self, turns: FairTurns) -> None:
+        under_way = self.state.turns.keys()
+        try:
+            self.poll(self._requests(), follow=self.state.follow)
+        except Unreachable as error:
+            # The scans under way are worth keeping. If the trouble lasts, they report it.
+            log.debug("A poll between two turns failed. %s", error)
+            turns.polled(0)
+        turns.let_overtake(self.state.turns.keys() - under_way)

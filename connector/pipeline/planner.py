@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-from ...feed.diff.storage_order import next_address
 from ...feed.emit import ScanOptions
 from ...feed.snapshots import place
+from ..scan.reads import read_changes, read_rows, read_snapshot
+from ..sharding.coordinator import needs_shards
 from ..state.checkpoint import Checkpoint, Offset, Phase, Stream
 from ..state.phases import PENDING
 from ..state.state import Request, Stage, State, Turn
@@ -12,50 +13,54 @@ from . import tasks
 from .tasks import Task
 
 
-def plan(state: State, options: ScanOptions) -> Task | None:
+def plan(state: State, options: ScanOptions, *, one_commit_each: bool = False) -> Task | None:
     """The next task, or None once all that the last poll found is published."""
     for turn in state.turns.values():
-        return _plan_turn(state, turn, options)
+        if task := _plan_membership(state, turn):
+            return task
+        offset = state.checkpoint.offsets[turn.partition]
+        if task := _plan_unfinished(state, turn, offset, options):
+            return task
+        if one_commit_each and turn.published and turn.next_commit:
+            return tasks.EndTurn(turn.partition)
+        return _plan_backlog(state, turn, offset)
     if not state.rules_stored:
         return tasks.StoreRules()
-    return next((request for request in state.requests if is_ready_for(state, request)), None)
+    return ready_request(state)
 
 
-def is_ready_for(state: State, request: Request) -> bool:
-    """A request waits until its streams have nothing else pending, since that work would override it."""
-    checkpoint = state.checkpoint
-    for stream in filter(None, map(checkpoint.streams.get, request.streams)):
-        name, offset = stream.partition, checkpoint.offsets.get(stream.partition)
-        settled = (
-            stream.phase is Phase.LIVE and offset and not offset.transaction and name in state.configured
-        )
-        if stream.selected and (name in state.held or (name in state.turns and not settled)):
-            return False
-    return True
-
-
-def _plan_turn(state: State, turn: Turn, options: ScanOptions) -> Task:
-    """A partition finishes what it has begun, applies the settings, publishes its backlog, and then reconciles."""
-    checkpoint, name = state.checkpoint, turn.partition
-    offset = checkpoint.offsets.get(name)
+def _plan_membership(state: State, turn: Turn) -> Task | None:
+    """First, whether the partition is followed at all. Shards that another process left must stop even before that."""
+    name, checkpoint = turn.partition, state.checkpoint
     generation = checkpoint.generation(name)
-    if generation and not (turn.sharding and turn.sharding.generation == generation.id):
+    if generation and not turn.runs(generation):
         return tasks.CloseShards(name)
     if turn.stage is Stage.REPLACED:
         return tasks.ReplaceTable(name)
-    if turn.stage is Stage.EXCLUDED and not (offset and offset.transaction):
+    if turn.stage is Stage.EXCLUDED and checkpoint.transaction(name) is None:
         return tasks.Unfollow(name)
-    if offset is None:
+    if name not in checkpoint.offsets:
         return tasks.Follow(name)
+    return None
+
+
+def _plan_unfinished(state: State, turn: Turn, offset: Offset, options: ScanOptions) -> Task | None:
+    """Then the work at its offset: the commit that it has begun, the settings, and any snapshot."""
+    name = turn.partition
     if offset.open_commit:
-        return _plan_commit(checkpoint, turn, offset, options)
+        return _plan_commit(state.checkpoint, turn, offset, options)
     if name not in state.configured:
         return tasks.ApplySettings(name)
-    phases = {stream.phase for stream in checkpoint.streams_in(name).values()}
-    if offset.transaction or phases.intersection(PENDING):
+    if offset.transaction or state.checkpoint.streams_in(name, *PENDING):
         return _plan_snapshot(state, turn, offset, options)
     if turn.stage is Stage.DROPPED:
         return tasks.Unfollow(name)
+    return None
+
+
+def _plan_backlog(state: State, turn: Turn, offset: Offset) -> Task:
+    """Then the commits after its offset, and last the streams that could not follow those."""
+    name = turn.partition
     if offset.bridge:
         return tasks.BeginCommit(name, offset.bridge)
     if turn.backlog is None:
@@ -64,23 +69,25 @@ def _plan_turn(state: State, turn: Turn, options: ScanOptions) -> Task:
         return tasks.BeginCommit(name, commit)
     if turn.stage is Stage.TO_HEAD:
         return tasks.ReconcileStale(name)
-    if turn.stage is Stage.BACKLOG and (offset.recheck or Phase.STALE in phases):
+    if turn.stage is Stage.BACKLOG and (offset.recheck or state.checkpoint.streams_in(name, Phase.STALE)):
         return tasks.SeekHead(name)
     return tasks.EndTurn(name)
 
 
 def _plan_commit(checkpoint: Checkpoint, turn: Turn, offset: Offset, options: ScanOptions) -> Task:
-    open = offset.transaction
+    name, open = turn.partition, offset.transaction
     assert open and open.commit
     if turn.due is None:  # An earlier process began this commit.
-        return tasks.BeginCommit(turn.partition, open.commit)
+        return tasks.BeginCommit(name, open.commit)
     done = set(open.done)
-    for id in turn.due:
-        if id not in done and turn.gap:
-            return tasks.AbandonRead(turn.partition, id, open.commit)
-        if id not in done:
-            return tasks.read_changes(id, checkpoint.streams[id], offset.commit, open.commit, options)
-    return tasks.EndCommit(turn.partition)
+    id = next((id for id in turn.due if id not in done), None)
+    if id is None:
+        return tasks.EndCommit(name)
+    if turn.gap:
+        return tasks.AbandonRead(name, id, open.commit)
+    return tasks.ReadChanges(
+        name, read_changes(id, checkpoint.streams[id], offset.commit, open.commit, options)
+    )
 
 
 def _plan_snapshot(state: State, turn: Turn, offset: Offset, options: ScanOptions) -> Task:
@@ -92,64 +99,56 @@ def _plan_snapshot(state: State, turn: Turn, offset: Offset, options: ScanOption
         if stream.phase in (Phase.RECONCILE, Phase.REPAIR):
             keys_only = stream.phase is Phase.RECONCILE and bool(stream.key)
             return tasks.Correct(
-                turn.partition, tasks.read_rows(id, stream, offset.commit, options, keys_only=keys_only)
+                turn.partition, read_rows(id, stream, offset.commit, options, keys_only=keys_only)
             )
     for id, stream in due:
         if stream.phase is Phase.SNAPSHOT:
-            rows = tasks.read_snapshot(id, stream, offset.commit, options)
-            if generation := state.checkpoint.generation(turn.partition):
-                return tasks.AwaitShards(turn.partition, rows, generation.id)
-            return tasks.OpenShards(turn.partition, rows) if _needs_shards(state, stream, options) else rows
+            return _plan_rows(state, id, stream, offset, options)
     return tasks.EndSnapshot(turn.partition)
 
 
-def _needs_shards(state: State, stream: Stream, options: ScanOptions) -> bool:
-    """A snapshot is divided once its first event is out."""
-    progress = stream.progress
-    if progress is None or progress.shards is not None:
-        return bool(progress and progress.shards)
-    if not (progress.published and is_to_be_divided(state, stream, options)):
-        return False
-    return next_address(stream.resume_key) is not None
+def _plan_rows(state: State, id: str, stream: Stream, offset: Offset, options: ScanOptions) -> Task:
+    name, rows = stream.partition, read_snapshot(id, stream, offset.commit, options)
+    if generation := state.checkpoint.generation(name):
+        return tasks.AwaitShards(name, rows, generation.id)
+    if needs_shards(state, stream, options):
+        return tasks.OpenShards(name, rows)
+    return tasks.ReadRows(name, rows)
 
 
-def is_to_be_divided(state: State, stream: Stream, options: ScanOptions) -> bool:
-    """Whether the snapshot is yet to get shards, which it does if more than a batch is left.
+def ready_request(state: State) -> Request | None:
+    """A request waits until its streams have nothing else pending, since that work would override it."""
+    for request in state.requests:
+        streams = filter(None, map(state.checkpoint.streams.get, request.streams))
+        if not any(stream.selected and _is_busy(state, stream) for stream in streams):
+            return request
+    return None
 
-    Without a key it never does: equal rows share a record key, whose `seq` could then fall.
-    """
-    progress = stream.progress
-    return bool(
-        state.shards > 1
-        and stream.key
-        and progress
-        and progress.shards is None
-        and progress.order == "storage"
-        and (progress.rows or 0) - progress.published > options.max_rows
-    )
+
+def _is_busy(state: State, stream: Stream) -> bool:
+    name, checkpoint = stream.partition, state.checkpoint
+    if name in state.held:
+        return True
+    is_between_commits = name in checkpoint.offsets and checkpoint.transaction(name) is None
+    is_settled = is_between_commits and stream.phase is Phase.LIVE and name in state.configured
+    return name in state.turns and not is_settled
 
 
 def turns_with_work(state: State, found: Mapping[str, Turn]) -> dict[str, Turn]:
-    """Leaves out the idle partitions. The rest go by name, after the one that has an open transaction."""
-    offsets, streams = state.checkpoint.offsets, state.checkpoint.streams
-
-    def is_idle(name: str, turn: Turn) -> bool:
-        if name in state.held:
-            return False
-        if turn.stage is Stage.EXCLUDED:
-            return name not in offsets and name in streams and not streams[name].dropped
-        quiet = (
-            turn.stage is Stage.BACKLOG and name in offsets and not (turn.backlog or offsets[name].unfinished)
-        )
-        return (
-            quiet
-            and name in state.configured
-            and not state.checkpoint.streams_in(name, *PENDING, Phase.STALE)
-        )
-
-    names = [name for name, turn in found.items() if not is_idle(name, turn)]
-    names.sort(key=lambda name: (not (name in offsets and offsets[name].transaction), name))
+    """Leaves out the idle partitions. The rest go by name, after those that have an open transaction."""
+    names = [name for name, turn in found.items() if name in state.held or _has_work(state, turn)]
+    names.sort(key=lambda name: (state.checkpoint.transaction(name) is None, name))
     return {name: found[name] for name in names}
+
+
+def _has_work(state: State, turn: Turn) -> bool:
+    name, checkpoint = turn.partition, state.checkpoint
+    if turn.stage is Stage.EXCLUDED:
+        stream = checkpoint.streams.get(name)
+        return name in checkpoint.offsets or stream is None or stream.dropped
+    if turn.stage is not Stage.BACKLOG or turn.backlog:
+        return True
+    return name not in checkpoint.offsets or name not in state.configured or checkpoint.is_unfinished(name)
 
 
 def in_order(checkpoint: Checkpoint, ids: Iterable[str]) -> tuple[str, ...]:

@@ -9,11 +9,12 @@ from ...store.model import Kind, Partition, Snapshot
 from ..catalog.partitioning import bind_partitioning, filled_otherwise, node_of
 from ..catalog.rules import Rules
 from ..catalog.topic_names import TopicChooser
-from ..state.advance import StreamChanged
-from ..state.checkpoint import Phase, Stream, Topic
+from ..publishing.sequencer import Sequencer
+from ..resync.record_reader import schema_records
+from ..sinks.topic_store import TopicStore
+from ..state.checkpoint import Partitioning, Phase, ResyncReason, Stream, Topic
 from ..state.phases import Trigger
-from .record_reader import schema_records
-from .sequencer import Sequencer
+from ..state.updates.streams import StreamForgotten, TopicOpened, Triggered
 
 
 class TopicAssigner:
@@ -32,39 +33,44 @@ class TopicAssigner:
             self._unopened = None
         sequencer = self._sequencer
         ids = [id for id in unopened if id in sequencer.streams]
-        for id, (topic, holds_rows) in zip(
-            ids, sequencer.sink.open_topics([unopened[id] for id in ids]) if ids else (), strict=True
-        ):
-            sequencer.apply(StreamChanged(id, replace(sequencer.streams[id], topic=topic)))
+        if not (ids and sequencer.topics):
+            return
+        opened = sequencer.topics.open_topics([unopened[id] for id in ids])
+        for id, (topic, holds_rows) in zip(ids, opened, strict=True):
+            sequencer.apply(TopicOpened(id, topic))
             if holds_rows:
-                self._require_own(topic, sequencer.streams[id])
+                self._require_own(sequencer.topics, topic, sequencer.streams[id])
             if holds_rows and sequencer.streams[id].phase is Phase.SNAPSHOT:
-                sequencer.trigger(id, Trigger.KEYS_OUTDATED, "selection")
+                sequencer.apply(Triggered(id, Trigger.KEYS_OUTDATED, ResyncReason.SELECTION))
 
     def topic_for(self, id: str, stream: Stream) -> tuple[Topic, bool]:
         """Its own topic, a dropped type's, or a new one; and whether that may hold rows already."""
-        sink, streams = self._sequencer.sink, self._sequencer.streams
+        store, streams = self._sequencer.topics, self._sequencer.streams
         if stream.topic:
-            return sink.adopt(stream.topic, keyless=not stream.key), streams[id].partial or streams[
-                id
-            ].selected
+            topic = store.adopt(stream.topic, keyless=not stream.key) if store else stream.topic
+            return topic, streams[id].partial or streams[id].selected
         name, dropped_id = self._chooser.choose(id, stream, streams)
-        if dropped_id and sink.keeps_records and (dropped := streams[dropped_id]).topic:
-            # Reconciling the new type deletes its rows.
-            self._sequencer.apply(StreamChanged(dropped_id, None))
-            topic, holds_rows = (
-                sink.adopt(dropped.topic, keyless=not stream.key),
-                dropped.selected or dropped.partial,
-            )
-            if holds_rows and dropped.partition_by != stream.partition_by and not sink.is_empty(topic):
-                raise filled_otherwise(topic.name, dropped.partition_by, stream.partition_by)
-            return topic, holds_rows
+        if store is None:
+            return Topic(name), False
+        if dropped_id:
+            return self._taken_over(store, dropped_id, stream)
         if self._unopened is not None and stream.key:
             self._unopened[id] = name
             return Topic(name), False
-        ((topic, holds_rows),) = sink.open_topics([name], keyless=not stream.key)
+        ((topic, holds_rows),) = store.open_topics([name], keyless=not stream.key)
         if holds_rows:
-            self._require_own(topic, stream)
+            self._require_own(store, topic, stream)
+        return topic, holds_rows
+
+    def _taken_over(self, store: TopicStore, dropped_id: str, stream: Stream) -> tuple[Topic, bool]:
+        """Reconciling the new type deletes the dropped one's rows."""
+        dropped = self._sequencer.streams[dropped_id]
+        assert dropped.topic
+        self._sequencer.apply(StreamForgotten(dropped_id))
+        topic = store.adopt(dropped.topic, keyless=not stream.key)
+        holds_rows = dropped.selected or dropped.partial
+        if holds_rows and dropped.partition_by != stream.partition_by and not store.is_empty(topic):
+            raise filled_otherwise(topic.name, dropped.partition_by, stream.partition_by)
         return topic, holds_rows
 
     def partitioned(self, id: str, stream: Stream, partition: Partition | None, snapshot: Snapshot) -> Stream:
@@ -74,15 +80,22 @@ class TopicAssigner:
         was, now = stream.partitioning, bind_partitioning(stream, self._rules, snapshot.commit)
         if now is None or partition is None:
             return stream if was == now else replace(stream, partitioning=now)
-        pin = snapshot.pins.get(id)
-        ends = pin and pin.type.ends
-        if stream.kind is Kind.EDGE and not ends and now.names in (("src",), ("dst",)):
-            if was and was.columns == now.columns:
-                return replace(stream, partitioning=replace(was, rules=now.rules))
+        return replace(stream, partitioning=self._with_node(id, stream, now, partition, snapshot))
+
+    def _with_node(
+        self, id: str, stream: Stream, rule: Partitioning, partition: Partition, snapshot: Snapshot
+    ) -> Partitioning:
+        """Where the columns hold the ids of one node type, each row goes to its node's partition."""
+        pin, was = snapshot.pins.get(id), stream.partitioning
+        ends = pin.type.ends if pin else None
+        if stream.kind is Kind.EDGE and not ends and rule.names in (("src",), ("dst",)):
+            if was and was.columns == rule.columns:
+                return replace(was, rules=rule.rules)
             ends = _ends_at_head(id, partition)
-        if (node := node_of(stream, now.columns, ends)) and node in snapshot.pins:
-            now = replace(now, node=node, node_topic=self._topic_name(node, snapshot))
-        return replace(stream, partitioning=now)
+        node = node_of(stream, rule.columns, ends)
+        if node is None or node not in snapshot.pins:
+            return rule
+        return replace(rule, node=node, node_topic=self._topic_name(node, snapshot))
 
     def _topic_name(self, id: str, snapshot: Snapshot) -> str:
         """The topic that a node type has, or will get if it is published."""
@@ -91,13 +104,13 @@ class TopicAssigner:
         if node.topic:
             return node.topic.name
         name, dropped_id = self._chooser.choose(id, node, streams)
-        inherited = dropped_id and self._sequencer.sink.keeps_records and streams[dropped_id].topic
+        inherited = dropped_id and self._sequencer.topics and streams[dropped_id].topic
         return inherited.name if inherited else name
 
-    def _require_own(self, topic: Topic, stream: Stream) -> None:
+    def _require_own(self, store: TopicStore, topic: Topic, stream: Stream) -> None:
         """For a topic that holds records, which the checkpoint does not know. Reconciling would delete them."""
         connector = self._sequencer.connector
-        announced = schema_records(self._sequencer.sink.read_back, connector, topic.name)
+        announced = schema_records(store.read_back, connector, topic.name)
         if not (announced or topic.name.startswith(f"{connector}.")):
             raise Halt(
                 Reason.TOPIC,

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from itertools import islice
 
 from ...store.errors import Halt, NoSource, OmnifeedError, Reason
+from ..secrets import scrub
 from ..sinks.kafka.control import Halted
 from ..state.state import Hold
 from ..telemetry.metrics import Metrics
-from ..telemetry.secrets import scrub
 
 log = logging.getLogger("omnifeed")
 

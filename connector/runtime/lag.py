@@ -40,7 +40,7 @@ def heads_of(source: Source) -> dict[str, Commit]:
     partitions = source.partitions()
 
     def head_of(name: str) -> Commit | None:
-        with suppress(*([Halt] if source.gains_partitions else [])):
+        with suppress(*([Halt] if source.fails_alone(name) else [])):
             return partitions[name].head()
 
     return {name: head for name, head in for_each(partitions, head_of, remote=source.remote).items() if head}
@@ -52,7 +52,7 @@ def measure_lag(source: Source, checkpoint: Checkpoint, among: Collection[str] |
     names = (partitions.keys() | offsets.keys() if among is None else set(among)) - unfollowed(checkpoint)
 
     def lag_of(name: str) -> tuple[int, int | None]:
-        with suppress(Halt if source.gains_partitions else Replaced):
+        with suppress(Halt if source.fails_alone(name) else Replaced):
             if name in partitions:
                 return partitions[name].lag(offsets[name].commit if name in offsets else None)
         return 1, None

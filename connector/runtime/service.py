@@ -169,7 +169,7 @@ class Service:
         known = {request.id for request in ownership.control.requests}
         worked = session.run(self.stop.is_set, lambda: ownership.control.requests)
         held = session.state.held if session.state else {}
-        if held or (worked and not source.gains_partitions):
+        if held or (worked and source.is_one_history()):
             self._measure_lag()
         else:  # Looking at every table of a folder again would cost as much as the poll did.
             self._report(Lag(0, None), source)
@@ -268,7 +268,7 @@ class Service:
         started, state = time.monotonic(), (session := self._session) and session.state
         # While the pipeline keeps polling, a table without a turn is known to have nothing new.
         lag = measure_lag(
-            source, checkpoint, {*state.turns, *state.held} if state and source.gains_partitions else None
+            source, checkpoint, {*state.turns, *state.held} if state and not source.is_one_history() else None
         )
         self._measure_at = started + (time.monotonic() - started) / _MEASURING_SHARE
         self._report(lag, source)

@@ -6,16 +6,14 @@ from dataclasses import dataclass
 
 from ...store.errors import NoBranch, Unreachable, branch_deleted
 from ...store.model import Partition, Source
-from ..catalog.partitioning import require_same_partitioning
 from ..formats.by_name import open_format
 from ..pipeline.identity import check_source
-from ..pipeline.partitions import start_commits
-from ..pipeline.pipeline import Pipeline
+from ..pipeline.options import Options
+from ..pipeline.pipeline import Pipeline, check_start
 from ..settings.model import Settings
 from ..sinks.kafka.checkpoints import read_checkpoint, require_no_history
 from ..sinks.kafka.sink import KafkaSink
 from ..sinks.kafka.topics import Topics
-from ..sinks.sink import Sink
 from ..state.checkpoint import Checkpoint
 from ..state.state import Request, State
 from ..telemetry.metrics import Metrics
@@ -44,11 +42,7 @@ def validate(
     open_format(settings)
     if settings.ray.address:
         require_usable(settings)
-    pipeline = Pipeline(settings, source, checkpoint, Sink(), Metrics(settings.connector))
-    if checkpoint and topics:
-        require_same_partitioning(checkpoint.streams, pipeline.context.rules, topics.holds_records)
-    if checkpoint is None and settings.start.startswith("after:"):
-        start_commits(pipeline.context, settings.start)
+    check_start(settings, source, checkpoint, topics.holds_records if topics else None)
 
 
 @dataclass(frozen=True)
@@ -80,13 +74,13 @@ class Session:
     @property
     def state(self) -> State | None:
         """The pipeline's state, which may be ahead of what is delivered."""
-        return pipeline.context.state if (pipeline := self._pipeline) else None
+        return pipeline.state if (pipeline := self._pipeline) else None
 
     @property
     def partitions(self) -> Mapping[str, Partition]:
         """As of the last poll, which spares a listing of the folder."""
         pipeline = self._pipeline
-        return pipeline.context.partitions if pipeline else self._source.partitions()
+        return pipeline.partitions if pipeline else self._source.partitions()
 
     def load(self) -> None:
         if checkpoint := self.sink.load():
@@ -109,18 +103,12 @@ class Session:
             self.is_running = False
 
     def _new_pipeline(self) -> Pipeline:
-        turns, holds = not self._scope.once, self._settings.holds_tables
-        pipeline = Pipeline(
-            self._settings,
-            self._source,
-            self.sink.committed,
-            self.sink,
-            self._metrics,
-            take_turns=turns,
-            hold_tables=holds,
+        options = Options(
+            take_turns=not self._scope.once,
+            hold_partitions=self._settings.holds_tables,
+            only_partitions=self._scope.partitions,
         )
-        pipeline.context.only_partitions = self._scope.partitions
-        return pipeline
+        return Pipeline(self._settings, self._source, self.sink.committed, self.sink, self._metrics, options)
 
     def close(self) -> None:
         self.sink.close()

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...store.errors import UsageError
 from ...store.login import Login
-from ..telemetry.secrets import keep_secret, retire_secret
+from ..secrets import keep_secret, retire_secret
 
 log = logging.getLogger("omnifeed")
 

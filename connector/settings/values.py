@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from pydantic import AfterValidator, BeforeValidator, SecretStr
 
 from ...store.filters import check_syntax
-from ..telemetry.secrets import keep_secret
+from ..secrets import keep_secret
 
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "": 1}
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[^\s:/]*)):(?P<port>[0-9]{1,5})")

@@ -11,14 +11,14 @@ from ...feed.emit import Emit
 from ..formats.by_name import open_format
 from ..formats.corrections import Corrections, encode_corrections, oversized_updates
 from ..formats.events import DeadLetterMessage, Events, Message, encode, refusals
-from ..formats.format import Format, SourceInfo
+from ..formats.format import SourceInfo
 from ..formats.refusals import Limit, Refused
 from ..formats.registry_access import RegistryAccess
 from ..settings.model import Settings
 from ..telemetry.metrics import Metrics
 from ..workers.encoding import with_bodies
 from ..workers.pool import Workers
-from .sink import Batch, DeadLetter, Metadata, Sink, Truncate
+from .sink import DeadLetter, EventBatch, Metadata, Sink, Truncate
 
 
 class Encoder:
@@ -28,8 +28,10 @@ class Encoder:
         metrics: Metrics,
         limit_of: Callable[[str], Limit | None],
         access: RegistryAccess = RegistryAccess.REGISTER,
+        workers: Workers | None = None,
     ) -> None:
-        """`limit_of` gives the size of the largest record that a topic takes."""
+        """`limit_of` gives the size of the largest record that a topic takes. The `workers` encode and compare for it."""
+        self.workers = workers
         self.format, self._omit = open_format(settings, access), settings.on_oversized == "omit"
         self._metrics, self.limit_of = metrics, limit_of
         # What workers have written, by the `id` of its batch. An entry goes when its batch does.
@@ -37,14 +39,15 @@ class Encoder:
         # Rows that do not fit are then left out earlier, so this only shortens the before images of deletes.
         self._omit_in_corrections = self._omit or settings.on_bad_row == "dead_letter"
 
-    def ahead(self, workers: Workers | None, batches: Iterator[Emit], source: SourceInfo) -> Iterator[Emit]:
-        for batch, bodies in with_bodies(workers, self.format, batches, source):
+    def ahead(self, batches: Iterator[Emit], source: SourceInfo) -> Iterator[Emit]:
+        """Passes on a scan's batches, which are about to be written, and has the workers encode them meanwhile."""
+        for batch, bodies in with_bodies(self.workers, self.format, batches, source):
             if bodies is not None:
                 self._bodies[id(batch)] = source.unnumbered(), bodies
                 weakref.finalize(batch, self._bodies.pop, id(batch), None)
             yield batch
 
-    def events(self, batch: Batch) -> list[Events]:
+    def events(self, batch: EventBatch) -> list[Events]:
         started, limit = time.perf_counter(), self.limit_of(batch.source.topic)
         if isinstance(batch.rows, Corrections):
             return encode_corrections(
@@ -59,15 +62,15 @@ class Encoder:
         self._metrics.spent("encode", time.perf_counter() - started)
         return [events]
 
-    def refusals(self, batch: Batch) -> Mapping[int, Refused]:
+    def refusals(self, batch: EventBatch) -> Mapping[int, Refused]:
         limit = self.limit_of(batch.source.topic)
         if isinstance(batch.rows, Corrections):
             return {} if self._omit else oversized_updates(self.format, batch.rows, batch.source, limit)
         return refusals(self.format, batch.rows, batch.source, limit, omit=self._omit)
 
-    def records(self, record: Batch | Metadata | Truncate) -> list[Events] | list[Message]:
+    def records(self, record: EventBatch | Metadata | Truncate) -> list[Events] | list[Message]:
         assert not isinstance(record, Truncate), "A sink that keeps records is reconciled instead."
-        if isinstance(record, Batch):
+        if isinstance(record, EventBatch):
             return self.events(record)
         return [self.message(record)]
 
@@ -79,19 +82,6 @@ class Encoder:
 
 
 class EncodingSink(Sink):
-    """A sink that refuses what its encoder does."""
+    """A sink that writes records in the settings' format. The pipeline asks its encoder which rows it would refuse."""
 
-    _encoder: Encoder
-
-    @property
-    def format(self) -> Format:
-        return self._encoder.format
-
-    def ahead(self, batches: Iterator[Emit], source: SourceInfo) -> Iterator[Emit]:
-        return self._encoder.ahead(self.workers, batches, source)
-
-    def refusals(self, batch: Batch) -> Mapping[int, Refused]:
-        return self._encoder.refusals(batch)
-
-    def limit(self, topic: str) -> Limit | None:
-        return self._encoder.limit_of(topic)
+    encoder: Encoder

@@ -1,34 +1,27 @@
-"""The sink protocol, and the steps that a sink is given. Rows are still Arrow here: encoding is the sink's job."""
+"""What a sink must do, and the steps that it is given. Rows are still Arrow here.
 
-from __future__ import annotations
+Four methods are enough. A sink can offer more, each through a class of its own: `encoding.EncodingSink` if it writes
+records in a format, `topic_store.TopicStore` if those can be read back, and `sharded.ShardedSink` if several producers
+can share a snapshot.
+"""
 
-from collections.abc import Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
 
 from ...feed.emit import Emit
 from ...store.model import Commit
 from ..formats.corrections import Corrections
 from ..formats.dead_letters import BadRow
-from ..formats.debezium import Debezium
-from ..formats.format import Format, SourceInfo
-from ..formats.json_serializer import Json
-from ..formats.refusals import Limit, Refused
-from ..state.checkpoint import Checkpoint, Topic
-
-if TYPE_CHECKING:
-    from ..workers.pool import Workers
-    from .shards import Shards
-
-SEQ_HEADER = "omnifeed.seq"
-OMITTED_HEADER = "omnifeed.omitted"
-
-_PLAIN = Debezium(Json(), "debezium")
+from ..formats.format import SourceInfo
+from ..state.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Events of one stream. `last` says that its last row is the last of a snapshot."""
+class EventBatch:
+    """Events of one stream. `last` says that its last row is the last of a snapshot.
+
+    Only a `TopicStore` is given corrections.
+    """
 
     source: SourceInfo
     rows: Emit | Corrections
@@ -68,87 +61,37 @@ class DeadLetter(Metadata):
 class Step:
     """Records, and the checkpoint that holds once they are delivered."""
 
-    records: tuple[Batch | Metadata | Truncate, ...]
+    records: tuple[EventBatch | Metadata | Truncate, ...]
     checkpoint: Checkpoint
     whole: bool  # False inside a source commit, which a sink should not split if it can help it.
     commits: int = 0  # How many source commits this step finishes.
 
 
-class StoredRecord(NamedTuple):
-    key: bytes | None
-    value: bytes | None
-    headers: Sequence[tuple[str, bytes | None]] | None
-    partition: int = 0
+class Sink(ABC):
+    """Delivery is exactly once if a step's records and its checkpoint are stored together or not at all."""
 
+    @abstractmethod
+    def load(self) -> Checkpoint | None:
+        """The checkpoint of the last step that was delivered, by this process or an earlier one."""
 
-class Sink:
-    """The base class of every sink. Used as it is, it discards the records, which serves for a dry run."""
-
-    #: The checkpoint of the last step that was delivered. A new pipeline resumes from it.
-    committed: Checkpoint | None = None
-    #: False if it has no Kafka behind it. Messages then name no topic, and no command that needs one.
-    has_topics = True
-    #: Whether records can be read back, which reconciling needs.
-    keeps_records = False
-    #: Whether its consumer holds rows by their type's name, and can drop them all. Then a stream that is renamed, or
-    #: whose rows are outdated, starts again from a `Truncate`, and a dropped one needs no deletes.
-    truncates = False
-    #: Whether a commit that changes a table's key deletes the old keys itself, from the version before it. That is for
-    #: a sink that can neither be reconciled nor truncated.
-    deletes_old_keys = False
-    #: A source commit that takes longer than this is split, however small it is.
-    longest_transaction_seconds = 15.0
-    #: The workers that encode and compare for it.
-    workers: Workers | None = None
-    #: None if a snapshot can have only one producer.
-    shards: Shards | None = None
-
-    @property
-    def format(self) -> Format:
-        """The one in which it writes records and reads them back. It is of no account to a sink that does neither."""
-        return _PLAIN
-
-    def ahead(self, batches: Iterator[Emit], source: SourceInfo) -> Iterator[Emit]:
-        """Passes on a scan's batches, which are about to be written. It may have workers encode them meanwhile."""
-        return batches
-
+    @abstractmethod
     def write(self, step: Step) -> None:
-        """Takes a step, which may be delivered later. If it refuses a record, nothing of the step is taken."""
-        self.committed = step.checkpoint
+        """Takes a step, which may be delivered later. If it raises, nothing of the step is taken."""
 
-    def refusals(self, batch: Batch) -> Mapping[int, Refused]:
-        """Each row of the batch for which `write` would refuse a step."""
-        return {}
-
-    def limit(self, topic: str) -> Limit | None:
-        return None
-
-    def flush(self) -> None:
+    def flush(self) -> None:  # noqa: B027
         """Delivers the steps up to the last whole one. It may drop those of a commit that is unfinished."""
 
-    def close(self) -> None:
-        """Flushes if it can, and ends its threads."""
+    def close(self) -> None:  # noqa: B027
+        """Flushes if it can, and frees what it holds."""
 
-    def forget_limit(self, topic: str) -> None:
-        """Reads the topic's size limit again, since an operator may have raised it."""
 
-    def open_topics(self, names: Sequence[str], *, keyless: bool = False) -> list[tuple[Topic, bool]]:
-        """Creates the data topics that are missing. Returns each, and whether it holds records already.
+class DiscardingSink(Sink):
+    """For a dry run."""
 
-        The topic of a `keyless` table keeps every record.
-        """
-        return [(topic, not self.is_empty(topic)) for topic in map(Topic, names)]
+    committed: Checkpoint | None = None
 
-    def adopt(self, topic: Topic, *, keyless: bool = False) -> Topic:
-        """A topic that is about to be reconciled, as it is now: it may have been deleted meanwhile."""
-        return topic
+    def load(self) -> Checkpoint | None:
+        return self.committed
 
-    def require_kept(self, topic: Topic) -> None:
-        """Halts if the topic can lose records, since the rows of a table without a key are counted from all of them."""
-
-    def is_empty(self, topic: Topic) -> bool:
-        return True
-
-    def read_back(self, topic: str) -> Iterator[list[StoredRecord]]:
-        """Every delivered record, in order within each partition of the topic."""
-        return iter(())
+    def write(self, step: Step) -> None:
+        self.committed = step.checkpoint

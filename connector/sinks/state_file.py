@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from ...store.errors import Halt, Reason, UsageError
-from ..state.position import Position, decode_position, encode_amendment, encode_position
+from .position import Position, decode_position, encode_amendment, encode_position
 
 # From this many tables on, writing the whole position for each batch would cost more than reading the batch.
 _MANY_PARTITIONS = 16

@@ -18,11 +18,12 @@ from ..formats.by_name import FORMATS
 from ..formats.dead_letters import for_log
 from ..formats.events import Events, Message
 from ..settings.model import Settings
-from ..state.position import Position
+from ..state.checkpoint import Checkpoint
 from ..telemetry.metrics import Metrics, Tally
 from ..workers.pool import Workers
 from .encoding import Encoder, EncodingSink
-from .sink import Batch, DeadLetter, Step, Truncate
+from .position import Position
+from .sink import DeadLetter, EventBatch, Step, Truncate
 from .state_file import StateFile
 
 log = logging.getLogger("omnifeed")
@@ -32,8 +33,6 @@ _PIPE_BYTES = 1 << 20  # The most that Linux allows without privileges.
 
 
 class StdoutSink(EncodingSink):
-    has_topics = False
-
     def __init__(
         self,
         settings: Settings,
@@ -52,16 +51,22 @@ class StdoutSink(EncodingSink):
         if state is None:  # Lines in the pipe count as delivered, so with a state file it stays small.
             enlarge_pipe()
         self._keys, self._tombstones = keys, settings.kafka.tombstones
-        self._left_out, self.workers = 0, workers
+        self._left_out = 0
         if printed_as := FORMATS[settings.format].printed_as:
             log.info("The %s format is binary, so records are printed as %s.", settings.format, printed_as)
             settings = settings.model_copy(update={"format": printed_as})
-        self._encoder, self._metrics = Encoder(settings, metrics, lambda _: None), metrics
+        self.encoder, self._metrics = Encoder(settings, metrics, lambda _: None, workers=workers), metrics
+
+    def load(self) -> Checkpoint | None:
+        return self.committed
 
     def write(self, step: Step) -> None:
         tally = Tally(step.commits)
         for events in [
-            e for record in step.records if isinstance(record, Batch) for e in self._encoder.events(record)
+            e
+            for record in step.records
+            if isinstance(record, EventBatch)
+            for e in self.encoder.events(record)
         ]:
             if self._keys:
                 write_lines(_records(events, tombstones=self._tombstones))
@@ -70,7 +75,7 @@ class StdoutSink(EncodingSink):
                 self._left_out += events.values.null_count
             tally.add(events)
         for letter in (record for record in step.records if isinstance(record, DeadLetter)):
-            message = self._encoder.message(letter)
+            message = self.encoder.message(letter)
             self._print_dead_letter(letter, message)
             tally.add(message)
         self.committed = step.checkpoint

@@ -13,9 +13,9 @@ from ..formats.dead_letters import for_log
 from ..settings.model import Settings
 from ..state.checkpoint import Checkpoint, Phase
 from ..state.phases import PENDING
-from ..state.position import Heading, HeldStreams, Name, Position
 from ..telemetry.metrics import Metrics, Tally
-from .sink import Batch, DeadLetter, Sink, Step, Truncate
+from .position import Heading, HeldStreams, Name, Position
+from .sink import DeadLetter, EventBatch, Sink, Step, Truncate
 
 log = logging.getLogger("omnifeed")
 
@@ -33,8 +33,6 @@ class Delivery:
 
 
 class SubscriberSink(Sink):
-    has_topics = False
-
     def __init__(self, settings: Settings, metrics: Metrics, position: Position | None = None) -> None:
         self.committed = position and position.checkpoint
         #: The position after every batch that was taken, and after any steps without rows that followed.
@@ -50,9 +48,12 @@ class SubscriberSink(Sink):
             self._held.move_to(position.checkpoint)
             self._resume(position.checkpoint)
 
+    def load(self) -> Checkpoint | None:
+        return self.committed
+
     def write(self, step: Step) -> None:
         checkpoint, tally = step.checkpoint, Tally(step.commits)
-        batches = [record for record in step.records if isinstance(record, Batch) and len(record.rows)]
+        batches = [record for record in step.records if isinstance(record, EventBatch) and len(record.rows)]
         assert len(batches) <= 1, "A step has one checkpoint, so no position lies between two of its batches."
         for letter in (record for record in step.records if isinstance(record, DeadLetter)):
             log.warning("Dead letter: %s", for_log(letter.row, letter.source))
@@ -105,7 +106,7 @@ class SubscriberSink(Sink):
                 heading = Heading.of(after.streams[record.stream], record.commit)
                 self._truncations[heading.name] = heading
 
-    def _queue_rows(self, batch: Batch, checkpoint: Checkpoint, tally: Tally) -> None:
+    def _queue_rows(self, batch: EventBatch, checkpoint: Checkpoint, tally: Tally) -> None:
         assert isinstance(batch.rows, Emit), "Only a sink that keeps records is sent corrections."
         stream = checkpoint.streams[batch.source.type.id]
         delivery = self._append(Heading.of(stream, batch.source.commit), batch.rows, checkpoint)

@@ -1,5 +1,5 @@
 """What the connector knows, as frozen values.
 
 `checkpoint` is the part that survives a restart, and `codec` stores it. `phases` has a stream's states and transitions
-in one table. `advance` is the one function that makes the next state from the last.
+in one table. `updates` names all that can happen, and `advance` is the one function that makes the next state of it.
 """

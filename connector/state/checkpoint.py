@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ...store.model import Commit, Identity, Kind, Role, Type
-from .shards import Generation, Shard
+from .generations import Generation, Shard
 
 ALL_OPS = ("insert", "update", "delete")
 
@@ -23,6 +23,19 @@ class Phase(StrEnum):
     RECONCILE = "reconcile"  # Deletes for the keys that the table no longer has, and then a snapshot. Without a key, a repair.
     REPAIR = "repair"  # Only the rows that differ.
     STALE = "stale"  # Its changes cannot be read. It skips the backlog, and is reconciled at the head.
+
+
+class ResyncReason(StrEnum):
+    """Why a stream's rows are published again. The events of that snapshot carry it as `source.reason`."""
+
+    GAP = "gap"  # A cleanup removed versions that were not yet published, or the table was replaced.
+    RESNAPSHOT = "resnapshot"
+    REPAIR = "repair"
+    RESET = "reset"
+    SELECTION = "selection"  # The settings have changed.
+    SCHEMA_CHANGE = "schema_change"
+    VIEW = "view"  # Its definition has changed.
+    BASELINE = "baseline"  # A server could give its rows, but not its changes.
 
 
 class Redaction(StrEnum):
@@ -177,7 +190,7 @@ class Stream:
     dropped: bool = False  # A dropped stream keeps its topic for the next type of that name.
     topic: Topic | None = None
     phase: Phase = Phase.LIVE
-    reason: str | None = None  # Why it is not live. Its next snapshot's events carry this.
+    reason: ResyncReason | None = None  # Why it is not live.
     stale_since: str | None = None  # The last commit that it saw before a gap.
     resume_key: bytes | None = None  # The last key that the open transaction has published.
     partial: bool = False  # Its topic may lack rows, because the settings left some changes out.
@@ -200,6 +213,10 @@ class Stream:
     def type(self, id: str) -> Type:
         return Type(self.kind, id, self.name, self.public_id)
 
+    def inputs(self, id: str) -> tuple[str, ...]:
+        """The types whose tables it is read from."""
+        return self.path.types if self.path else (id,)
+
     @property
     def partition_by(self) -> tuple[str, ...]:
         return self.partitioning.names if self.partitioning else ()
@@ -212,7 +229,7 @@ class Stream:
     @property
     def is_diffing(self) -> bool:
         """Whether it is being repaired under `on_gap: diff`, so that its corrections are published as changes."""
-        return self.phase is Phase.REPAIR and self.reason == "gap"
+        return self.phase is Phase.REPAIR and self.reason is ResyncReason.GAP
 
     @property
     def filters_before(self) -> tuple[Filter, ...]:
@@ -295,9 +312,13 @@ class Checkpoint:
         offset, streams = self.offsets.get(partition), self.streams_in(partition).values()
         return bool(offset and offset.unfinished) or any(stream.phase is not Phase.LIVE for stream in streams)
 
-    def generation(self, partition: str) -> Generation | None:
+    def transaction(self, partition: str) -> OpenTransaction | None:
         offset = self.offsets.get(partition)
-        return offset.transaction.generation if offset and offset.transaction else None
+        return offset.transaction if offset else None
+
+    def generation(self, partition: str) -> Generation | None:
+        transaction = self.transaction(partition)
+        return transaction.generation if transaction else None
 
     @property
     def data_topics(self) -> list[Topic]:
@@ -309,5 +330,5 @@ class Checkpoint:
         if self.source.table_in(partition):
             found = {partition: self.streams[partition]} if partition in self.streams else {}
         else:
-            found = dict(self.streams)
+            found = {id: stream for id, stream in self.streams.items() if stream.partition == partition}
         return {id: stream for id, stream in found.items() if stream.phase in phases} if phases else found

@@ -29,7 +29,7 @@ from .checkpoint import (
     Verdicts,
     ViewPath,
 )
-from .shards import Generation, Shard, ShardProgress
+from .generations import Generation, Shard, ShardProgress
 
 FORMAT_VERSION = 3
 

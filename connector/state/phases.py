@@ -3,7 +3,7 @@
 from dataclasses import replace
 from enum import Enum, auto
 
-from .checkpoint import Phase, Stream
+from .checkpoint import Phase, ResyncReason, Stream
 
 LIVE, SNAPSHOT, RECONCILE, REPAIR, STALE = Phase
 
@@ -44,7 +44,7 @@ TRANSITIONS: dict[Trigger, tuple[Phase | None, ...]] = {
 # fmt: on
 
 
-def transition(stream: Stream, trigger: Trigger, reason: str | None = None) -> Stream:
+def transition(stream: Stream, trigger: Trigger, reason: ResyncReason | None = None) -> Stream:
     """The stream in its next phase, which starts from the first key. Without a new `reason` it keeps its own."""
     phase = dict(zip(Phase, TRANSITIONS[trigger], strict=True))[stream.phase]
     if phase is None:
@@ -54,3 +54,18 @@ def transition(stream: Stream, trigger: Trigger, reason: str | None = None) -> S
     progress = stream.progress if phase in PENDING else None
     progress = progress and replace(progress, published=0, resumed_at=0, shards=None)
     return replace(stream, phase=phase, reason=reason or stream.reason, resume_key=None, progress=progress)
+
+
+def retired(stream: Stream) -> Stream:
+    """A dropped stream once all its keys are deleted. Only its topic and its evidence are remembered."""
+    return replace(
+        stream,
+        selected=False,
+        columns=None,
+        former_columns=None,
+        rules=stream.rules if stream.evidence else {},  # The table may only have been renamed.
+        partial=False,
+        filters=(),
+        former_filters=(),
+        partitioning=None,
+    )

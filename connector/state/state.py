@@ -8,8 +8,8 @@ from ...store.errors import Gap, OmnifeedError
 from ...store.lance.take import Addresses
 from ...store.model import Commit
 from .checkpoint import Checkpoint
+from .generations import Generation, ShardProgress
 from .phases import Trigger
-from .shards import ShardProgress
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,21 @@ class Turn:
     sharding: Sharding | None = None
 
     @property
+    def commits_left(self) -> int:
+        return len(self.backlog or ()) - self.published
+
+    def runs(self, generation: Generation) -> bool:
+        """Whether this process opened that generation of shards."""
+        return self.sharding is not None and self.sharding.generation == generation.id
+
+    @property
     def next_commit(self) -> Commit | None:
         return self.backlog[self.published] if self.backlog and self.published < len(self.backlog) else None
 
 
 @dataclass(frozen=True)
 class Hold:
-    """A table that has halted while the others go on. It is tried again at `retry_at`, on the monotonic clock."""
+    """A partition that has halted while the others go on. It is tried again at `retry_at`, on the monotonic clock."""
 
     error: OmnifeedError
     retry_at: float
@@ -80,6 +88,8 @@ class State:
     follow: bool = True  # False finishes what the checkpoint has begun, and takes no new commit.
     configured: frozenset[str] = frozenset()  # The partitions to which this process has applied its settings.
     rules_stored: bool = False
+    #: The requests for a resnapshot that reconciling after a gap has met, each with the id of that stream.
+    met_by_gap: frozenset[tuple[str, str]] = frozenset()
     shards: int = 1  # How many producers may publish one snapshot.
     #: The streams that need no event up to a commit: a cleanup removed their versions, but their topics equal their
     #: tables there. A restart compares them again.

@@ -4,13 +4,14 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from ..sinks.position import Heading, HeldStreams, Name, Position
 from ..sinks.state_file import StateFile
 from ..sinks.subscriber import Delivery
-from ..state.advance import StreamChanged, advance
-from ..state.checkpoint import Checkpoint
-from ..state.phases import Trigger, transition
-from ..state.position import Heading, HeldStreams, Name, Position
+from ..state.advance import advance
+from ..state.checkpoint import Checkpoint, ResyncReason
+from ..state.phases import Trigger
 from ..state.state import State
+from ..state.updates.streams import Triggered
 
 
 class Acks:
@@ -84,6 +85,5 @@ class Acks:
 
 def _starting_again(checkpoint: Checkpoint, id: str) -> Checkpoint:
     """A pipeline that resumes from the result truncates this stream, and then reads all its rows."""
-    stream = checkpoint.streams[id]
-    stream = transition(stream, Trigger.KEYS_OUTDATED, stream.reason or "selection")
-    return advance(State(checkpoint), StreamChanged(id, stream)).checkpoint
+    reason = checkpoint.streams[id].reason or ResyncReason.SELECTION
+    return advance(State(checkpoint), Triggered(id, Trigger.KEYS_OUTDATED, reason)).checkpoint

@@ -8,7 +8,7 @@ from ...store.errors import UsageError
 from ...store.storage import require_path
 from ..settings.load import load_settings
 from ..settings.model import Settings
-from ..state.position import PREFIX
+from ..sinks.position import PREFIX
 
 # A file that is shared with `omnifeed run` may set these, with variables that only the service's environment has.
 _IGNORED = (

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from ...feed.emit import Emit
 from ...store.model import ROW_HASH, Commit, Kind, Type
+from ..sinks.position import Heading, encode_position
 from ..sinks.subscriber import Delivery
-from ..state.position import Heading, encode_position
 from .blobs import with_lance_blobs
 
 

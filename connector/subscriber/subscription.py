@@ -10,14 +10,16 @@ from typing import Any, Self
 
 from ...store.errors import OmnifeedError, Unreachable, UsageError
 from ...store.login import LoginRenewed
+from ..catalog.evolution import Consumer
 from ..pipeline.identity import check_position, without_reset
+from ..pipeline.options import Options
 from ..pipeline.pipeline import Pipeline
 from ..runtime.file_watcher import CommitWaiter
 from ..settings.model import Settings
+from ..sinks.position import decode_position, encode_position
 from ..sinks.sink import Step
 from ..sinks.state_file import StateFile
 from ..sinks.subscriber import SubscriberSink
-from ..state.position import decode_position, encode_position
 from ..telemetry.metrics import Metrics
 from .acks import Acks
 from .arguments import check_arguments, settings_for
@@ -105,7 +107,7 @@ class _Reader:
             self._pipeline: Pipeline | None = self._new_pipeline()
             if start is None:  # The first poll fixes where `start` is.
                 self._pipeline.poll()
-                self._sink.write(Step((), self._pipeline.context.checkpoint, whole=True))
+                self._sink.write(Step((), self._pipeline.state.checkpoint, whole=True))
                 self._pipeline = None  # The source may have moved on by the time a batch is asked for.
             assert self._sink.reached
             self._acks = self._file and Acks(self._file, self._sink.reached, truncates=self._sink.truncates)
@@ -192,15 +194,8 @@ class _Reader:
     def _new_pipeline(self) -> Pipeline:
         sink, follow = self._sink, self._follow
         holds = follow and self._settings.on_halt == "hold"
-        return Pipeline(
-            self._settings,
-            self._source,
-            sink.committed,
-            sink,
-            self._metrics,
-            take_turns=follow,
-            hold_tables=holds,
-        )
+        options = Options(Consumer.TABLES if sink.truncates else Consumer.LOG, follow, holds)
+        return Pipeline(self._settings, self._source, sink.committed, sink, self._metrics, options)
 
 
 def _refuse_ack() -> None:

@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 
 import orjson
 
+from ..secrets import scrub
 from .hints import complete
-from .secrets import scrub
 
 _COLOURS = {"WARNING": "33", "ERROR": "31", "CRITICAL": "31"}
 _QUIET = {"apscheduler": logging.ERROR} | dict.fromkeys(

@@ -19,7 +19,7 @@ from ...store.model import Cost, Kind, Source, Type
 from ..formats.dead_letters import Cause
 from ..formats.events import DeadLetterMessage, Events, Message
 from ..version import VERSION
-from .snapshots import Snapshots
+from .snapshot_progress import Snapshots
 
 _READ_PATHS = (Path.PRUNED, Path.FALLBACK, "snapshot")
 _GAP_OUTCOMES = ("unchanged", "diff", "resnapshot")

@@ -30,7 +30,6 @@ _UNOPENABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 class Folder(Source):
     """A LanceDB folder. Each table, in a namespace or not, is a partition with a history of its own."""
 
-    gains_partitions = True
     takes_key = True
 
     def __init__(self, storage: Storage, name: str, branch: str, keys: Keys) -> None:
@@ -75,6 +74,13 @@ class Folder(Source):
 
     def location_of(self, partition: str) -> str:
         return f"{self._storage.root}/{self._paths.get(partition, partition + SUFFIX)}"
+
+    def is_in_place(self, location: str | None, partitions: Collection[str]) -> bool:
+        """Without a location, only a folder that has none of those tables can be told apart."""
+        if location:
+            return location == self.location
+        tables = self.partitions().keys()
+        return not (tables and partitions and tables.isdisjoint(partitions))
 
     def is_moved_from(self, offsets: Mapping[str, Commit]) -> bool:
         """One known table is not enough, since it may have been copied into a folder of other tables."""

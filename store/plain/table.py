@@ -41,7 +41,6 @@ class PlainTable(Partition):
 
     has_one_table = True
     takes_key = True
-    unique_commit_ids = False
 
     def __init__(
         self, storage: Storage, name: str, branch: str, keys: Keys, *, in_folder: bool = False
@@ -107,6 +106,9 @@ class PlainTable(Partition):
         if self._oldest is None or self._oldest[0] != after:
             self._oldest = after, (self._read(self._poller.dataset, published + 1) or head).created_at
         return head.version - published, self._oldest[1]
+
+    def transaction_id(self, commit: Commit) -> str | None:
+        return None
 
     def commit_folders(self) -> list[str]:
         return [] if self.remote else [self._poller.dataset.manifests]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 from cachetools import LRUCache
 
-from ..errors import NotServed, Unreachable
+from ..errors import Gap, NotServed, Unreachable
 from ..login import Login
 from ..model import MAIN, Commit, CommitLike, Kind, Partition, Pin, ServedTable, Snapshot, Type
 from ..retry import retry_while_none
@@ -85,6 +85,22 @@ class Server(Partition):
         if after and after.bookmark and not self._type_ids.known:
             self._type_ids.restore(after.bookmark.get("ids"))
         return self._history.commits(after)
+
+    def gap_in(self, pins: Iterable[Pin | None]) -> Gap | None:
+        """Only a read can tell."""
+        return None
+
+    def readable_from(self, commit: Commit) -> Iterator[Commit]:
+        yield self.anchor()
+
+    def snapshot_orders(self) -> tuple[str, ...]:
+        return ("key",)
+
+    def count_rows(self, pin: Pin) -> int | None:
+        return pin.rows
+
+    def can_read_ahead(self) -> bool:
+        return False
 
     def branches(self) -> dict[str, Commit]:
         return self._history.branch_heads()

@@ -10,7 +10,7 @@ from contextlib import nullcontext
 import pytest
 
 from omnifeed.connector import subscribe
-from omnifeed.connector.state.position import FORMAT_VERSION
+from omnifeed.connector.sinks.position import FORMAT_VERSION
 from tests.compat import subscriber
 from tests.compat.recordings import POSITIONS, SCRATCH, relocated
 from tests.compat.scenarios import SCENARIOS, SUBSCRIBED, tables

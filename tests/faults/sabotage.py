@@ -4,11 +4,12 @@ import tempfile
 
 from confluent_kafka import Producer
 
-from omnifeed.connector.pipeline import comparer, turns
+from omnifeed.connector.resync import comparer
 from omnifeed.connector.runtime import retry, service
 from omnifeed.connector.sinks.kafka import clients, producer, topics
 from omnifeed.connector.sinks.kafka.producer import Transactions
 from omnifeed.connector.sinks.kafka.publisher import Publisher
+from omnifeed.connector.turns import fair_turns as turns
 from omnifeed.feed.emit import ScanOptions
 
 

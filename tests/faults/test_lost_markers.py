@@ -9,10 +9,10 @@ import pytest
 from confluent_kafka import Producer
 
 from omnifeed.connector.formats.partitioner import murmur2
-from omnifeed.connector.pipeline import shards
+from omnifeed.connector.sharding import coordinator as shards
 from omnifeed.connector.sinks.kafka import hanging_transactions
 from omnifeed.connector.sinks.kafka.clients import Clients, KafkaUnreachable
-from omnifeed.connector.sinks.kafka.shards import transactional_id
+from omnifeed.connector.sinks.kafka.shard_producers import transactional_id
 from tests.connector.pipeline.test_shards import SHARDED, Process, assert_whole, halfway, stored
 from tests.faults.kafka_proxy import END_TRANSACTION, PRODUCE, KafkaProxy
 from tests.support.cli import Connector
@@ -33,7 +33,7 @@ def proxy():
 @pytest.fixture
 def connector(tmp_path, proxy, name, monkeypatch):
     monkeypatch.setattr(shards, "_LAST_ROWS", 3)
-    monkeypatch.setattr("omnifeed.connector.sinks.kafka.shards._OTHERS_SECONDS", 0.3)
+    monkeypatch.setattr("omnifeed.connector.sinks.kafka.shard_producers._OTHERS_SECONDS", 0.3)
     monkeypatch.setattr("omnifeed.connector.ops.requests._OPEN_SECONDS", 0.3)
     return Connector(tmp_path / "t.lance", proxy.direct, name, {"source.key": ["id"]})
 

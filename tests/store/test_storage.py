@@ -104,7 +104,7 @@ def test_a_bad_token_is_a_refusal_although_its_status_is_400(s3, proxy, name, co
 def test_a_bucket_that_is_not_found_drops_no_table(s3, proxy, name, table, code):
     uri = s3.upload(table.parent, name)
     folder = open_source(uri, key="id", storage_options=options(proxy.reader))
-    part = folder.parts()["t"]
+    part = folder.partitions()["t"]
     proxy.inject(Status(404, code), times=None)
     for request in (folder.parts, part.head):
         with pytest.raises(Unreachable):
@@ -112,7 +112,7 @@ def test_a_bucket_that_is_not_found_drops_no_table(s3, proxy, name, table, code)
     with pytest.raises(NoSource, match="Check the path"):
         open_source(uri, storage_options=options(proxy.reader))
     proxy.heal()
-    assert folder.parts()["t"].head().version == 1
+    assert folder.partitions()["t"].head().version == 1
 
 
 def test_a_wrong_region_or_scheme_is_not_tried_for_ever(s3, proxy, name):
@@ -191,7 +191,7 @@ def test_tables_whose_names_mean_something_in_a_url(s3, name, tmp_path):
         lance.write_dataset(pa.table({"id": range(rows)}), tmp_path / "new")
         (tmp_path / "new").rename(tmp_path / f"{table}.lance")
     uri = s3.upload(tmp_path, name)
-    assert set(open_source(uri, key="id", storage_options=options(s3.reader)).parts()) == set(names)
+    assert set(open_source(uri, key="id", storage_options=options(s3.reader)).partitions()) == set(names)
     files = Storage(uri, options(s3.reader))
     assert [scan(files.under(f"{table}.lance")) for table in names] == [1, 2, 3, 4, 5, 6, 7]
 

@@ -7,11 +7,13 @@ from itertools import islice
 
 from omnifeed.connector.formats.events import Events
 from omnifeed.connector.formats.refusals import Limit
+from omnifeed.connector.pipeline.options import Options
 from omnifeed.connector.pipeline.pipeline import Pipeline
 from omnifeed.connector.runtime.session import validate
 from omnifeed.connector.settings.load import load_settings
 from omnifeed.connector.sinks.encoding import Encoder, EncodingSink
-from omnifeed.connector.sinks.sink import Batch, StoredRecord
+from omnifeed.connector.sinks.sink import DiscardingSink, EventBatch
+from omnifeed.connector.sinks.topic_store import StoredRecord, TopicStore
 from omnifeed.connector.state.checkpoint import Topic
 from omnifeed.connector.state.codec import decode_checkpoint, encode_checkpoint
 from omnifeed.connector.telemetry.metrics import Metrics
@@ -21,10 +23,8 @@ from tests.support.kafka import Record
 from tests.support.topics import OWN, Published
 
 
-class InMemory(EncodingSink):
+class InMemory(EncodingSink, TopicStore):
     """Only for the `debezium` format. `settings` maps dotted keys to values."""
-
-    keeps_records = True
 
     def __init__(self, source, settings=None):
         self.settings = {"source.uri": str(source), "name": "crm", **(settings or {})}
@@ -43,15 +43,23 @@ class InMemory(EncodingSink):
         source, checkpoint = chosen.open_source(), self._checkpoint and decode_checkpoint(self._checkpoint)
         validate(chosen, source, checkpoint)
         limit = self.max_bytes and Limit(self.max_bytes, "the test")
-        self._encoder, self._new_steps = Encoder(chosen, Metrics("crm"), lambda _: limit), []
+        self.encoder, self._new_steps = Encoder(chosen, Metrics("crm"), lambda _: limit), []
         self.committed = checkpoint
-        self.pipeline = pipeline = Pipeline(chosen, source, checkpoint, self, Metrics("crm"), **options)
+        self.pipeline = pipeline = Pipeline(
+            chosen, source, checkpoint, self._sink(), Metrics("crm"), Options(**options)
+        )
         while pipeline.poll(requests):
             more = True
             while more:
                 yield from self._taken()
                 more = pipeline.step()
             yield from self._taken()
+
+    def _sink(self):
+        return self
+
+    def load(self):
+        return self.committed
 
     def _taken(self):
         while self._new_steps:
@@ -79,7 +87,7 @@ class InMemory(EncodingSink):
 
     def write(self, step):
         before = self._checkpoint
-        for record in [encoded for each in step.records for encoded in self._encoder.records(each)]:
+        for record in [encoded for each in step.records for encoded in self.encoder.records(each)]:
             if not isinstance(record, Events):
                 self._append(record.topic, record.key, record.value)
                 continue
@@ -99,14 +107,27 @@ class InMemory(EncodingSink):
         records.append(Record(topic, partition, len(records), key, value, {}, 0))
 
 
-class Collecting(EncodingSink):
+class WriteOnly(EncodingSink):
+    """Another sink, less its ability to be read back."""
+
+    def __init__(self, sink):
+        self._sink, self.encoder = sink, sink.encoder
+
+    def load(self):
+        return self._sink.load()
+
+    def write(self, step):
+        self._sink.write(step)
+
+
+class Collecting(DiscardingSink, EncodingSink):
     """Hands each batch of encoded events to a function."""
 
     def __init__(self, settings, receive):
-        self._encoder, self._receive = Encoder(settings, Metrics("t"), lambda _: None), receive
+        self.encoder, self._receive = Encoder(settings, Metrics("t"), lambda _: None), receive
 
     def write(self, step):
         for batch in step.records:
-            for events in self._encoder.events(batch) if isinstance(batch, Batch) else ():
+            for events in self.encoder.events(batch) if isinstance(batch, EventBatch) else ():
                 self._receive(events)
         self.committed = step.checkpoint

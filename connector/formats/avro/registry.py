@@ -14,7 +14,7 @@ from confluent_kafka.schema_registry.error import SchemaRegistryError
 
 from ....store.errors import Halt, Reason, UsageError
 from ....store.login import Login
-from ...telemetry.secrets import scrub
+from ...secrets import scrub
 from ..format import Record
 from ..registry_access import RegistryAccess, RegistryUnreachable
 from .meanings import Conflict, find_conflict

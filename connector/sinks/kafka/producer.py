@@ -19,7 +19,7 @@ from ....feed.emit import Op
 from ....store.errors import Halt, Reason
 from ...formats.by_name import FORMATS
 from ...formats.events import OVERHEAD, Events, Message
-from ..sink import OMITTED_HEADER, SEQ_HEADER
+from ..topic_store import OMITTED_HEADER, SEQ_HEADER
 from .clients import TIMEOUT, KafkaUnreachable, library_log
 from .topics import Place, Topics
 from .waiting import retried

@@ -22,8 +22,8 @@ from confluent_kafka import Message
 from ...formats.format import Format
 from ...state.checkpoint import Topic
 from ...state.codec import decode_shard_progress
-from ...state.shards import Generation, Shard
-from ..sink import SEQ_HEADER
+from ...state.generations import Generation, Shard
+from ..topic_store import SEQ_HEADER
 from .hanging_transactions import ask_for_repair, require_settled, send_again, sent_at
 from .topic_specs import SHARDS
 from .topics import Topics, places_of

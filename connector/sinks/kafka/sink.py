@@ -9,29 +9,29 @@ from queue import Empty, Queue
 from ...state.checkpoint import Checkpoint, Topic
 from ...telemetry.metrics import Metrics
 from ...workers.pool import Workers
-from ..encoding import Encoder, EncodingSink
-from ..sink import Step, StoredRecord
+from ..encoding import Encoder
+from ..sharded import ShardedSink
+from ..sink import Step
+from ..topic_store import StoredRecord, TopicStore
 from .producer import Renew
 from .publisher import EncodedStep, Publisher
-from .shards import KafkaShards
+from .shard_producers import KafkaShards
 from .topics import Topics
 
 _TICK_SECONDS = 0.2
 
 
-class KafkaSink(EncodingSink):
+class KafkaSink(ShardedSink, TopicStore):
     """Creating one fences every earlier sink of this connector. After any failure, close it and make a new one."""
-
-    keeps_records = True
 
     def __init__(self, topics: Topics, metrics: Metrics, workers: Workers | None = None) -> None:
         own = topics.prepare()
         topics.learn_limits([name for name in topics.names() if not topics.knows_limit(name)])
-        self._topics, self._encoder = topics, Encoder(topics.clients.settings, metrics, topics.limit)
-        self.workers, self._shards = workers, KafkaShards(topics, metrics)
+        self._topics = topics
+        self.encoder = Encoder(topics.clients.settings, metrics, topics.limit, workers=workers)
+        self._shards = KafkaShards(topics, metrics, workers)
         self.shards = self._shards if workers else None
         self._publisher = Publisher(topics, own, metrics)
-        self.longest_transaction_seconds = topics.clients.transaction_ms / 4000
         self._jobs: Queue[Callable[[], None] | None] = Queue()
         self._failure: BaseException | None = None
         self._written = False  # Whether a step was written since the last flush.
@@ -40,7 +40,7 @@ class KafkaSink(EncodingSink):
         self._sender.start()
 
     @property
-    def committed(self) -> Checkpoint | None:  # pyright: ignore[reportIncompatibleVariableOverride]
+    def committed(self) -> Checkpoint | None:
         return self._publisher.committed
 
     @property
@@ -49,10 +49,10 @@ class KafkaSink(EncodingSink):
         return self._publisher.delivered + self._shards.events
 
     def load(self) -> Checkpoint | None:
-        return self._publisher.load()
+        return self._publisher.committed or self._publisher.load()
 
     def write(self, step: Step) -> None:
-        records = [encoded for record in step.records for encoded in self._encoder.records(record)]
+        records = [encoded for record in step.records for encoded in self.encoder.records(record)]
         with self._lock:
             self._wait()
             self._written = True

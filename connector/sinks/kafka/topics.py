@@ -24,7 +24,7 @@ from ....store.errors import Halt, Reason
 from ...catalog.topic_names import is_named_by
 from ...formats.refusals import Limit
 from ...state.checkpoint import Topic
-from ..sink import StoredRecord
+from ..topic_store import StoredRecord
 from .clients import TIMEOUT, Clients, KafkaUnreachable
 from .creation import TopicCreator
 from .topic_specs import FOR_EVER, SHARDS, TopicSpec, TopicSpecs

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from omnifeed.connector.pipeline.sequencer import Sequencer
+from omnifeed.connector.publishing.sequencer import Sequencer
 from omnifeed.store.errors import Halt, Reason
 from tests.support.cli import Connector, omnifeed
 from tests.support.kafka import read_topic

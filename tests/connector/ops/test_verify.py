@@ -67,7 +67,7 @@ def test_it_sorts_on_disk_what_outgrows_its_memory_and_tells_its_progress(record
     connector.once()
     damage(connector, "node.Person", b'"name":"', b'"name":"x')
     gauges, shown, spill = [], [], sorter._spill
-    monkeypatch.setattr("omnifeed.connector.pipeline.comparer._MEMORY", 1)
+    monkeypatch.setattr("omnifeed.connector.resync.comparer._MEMORY", 1)
     monkeypatch.setattr(
         "omnifeed.connector.cli.verify.progress", lambda gauge: nullcontext(gauges.append(gauge))
     )

@@ -11,14 +11,13 @@ import pyarrow as pa
 import pytest
 from lance.optimize import Compaction
 
-from omnifeed.connector.sinks.sink import Sink
 from omnifeed.feed import changes
 from omnifeed.store import Gap, open_source
 from omnifeed.store.lance import stand_in
 from omnifeed.store.lance.dataset import Dataset
 from omnifeed.store.storage import Storage
 from tests.support.cli import Connector
-from tests.support.memory import InMemory
+from tests.support.memory import InMemory, WriteOnly
 from tests.support.standin import StandIn
 from tests.support.standin_graphs import Script
 from tests.support.tables import summary, write
@@ -33,8 +32,8 @@ COMPARED = "Its topic equals its table"
 class Unreadable(InMemory):
     """Like a subscriber, it has no topic to compare, so only a proof gets it past a cleanup."""
 
-    keeps_records = False
-    read_back = Sink.read_back
+    def _sink(self):
+        return WriteOnly(self)
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 from omnifeed.connector.pipeline import tasks
 from omnifeed.connector.pipeline.pipeline import Pipeline
 from omnifeed.connector.pipeline.planner import plan
-from omnifeed.connector.pipeline.scanner import Scanner
+from omnifeed.connector.scan.scanner import Scanner
 from omnifeed.connector.settings.load import load_settings
-from omnifeed.connector.sinks.sink import Sink
+from omnifeed.connector.sinks.sink import DiscardingSink
 from omnifeed.connector.state.checkpoint import Checkpoint, Offset, OpenTransaction, Phase, Stream
 from omnifeed.connector.state.state import Stage, State, Turn
 from omnifeed.connector.telemetry.metrics import Metrics
@@ -37,7 +37,7 @@ def planned(offset=None, stream=None, configured=True, **turn):
 def test_an_unfinished_commit_comes_before_new_settings_and_resumes_after_its_last_key():
     offset = Offset(FIRST, transaction=OpenTransaction("x", SECOND))
     assert planned(offset, configured=False) == tasks.BeginCommit("t", SECOND)
-    read = planned(offset, {"resume_key": b"k"}, configured=False, due=("t",))
+    read = planned(offset, {"resume_key": b"k"}, configured=False, due=("t",)).changes
     assert (read.before.commit, read.after.commit, read.options.after_key) == (FIRST, SECOND, b"k")
 
 
@@ -68,15 +68,15 @@ def test_a_pickled_read_gives_the_same_rows_from_a_source_opened_anew(recorded):
         "views": {"jobs": {"path": ["WorksAt"]}},
     }
     settings = load_settings(flags=flags, variables=False)
-    pipeline = Pipeline(settings, settings.open_source(), None, Sink(), Metrics("crm"))
+    pipeline = Pipeline(settings, settings.open_source(), None, DiscardingSink(), Metrics("crm"))
     pipeline.poll()
-    context, rows = pipeline.context, 0
-    while task := plan(context.state, context.scan_options):
+    rows = 0
+    while task := plan(pipeline.state, ScanOptions()):
         data = pickle.dumps(task)
         assert pickle.loads(data) == task
         assert len(data) < 4000
-        if isinstance(task, tasks.Read):
-            partition = open_source(graph).only_partition()
-            rows += len(next(Scanner(b"", Metrics("crm")).scan(pickle.loads(data), partition), ()))
+        if isinstance(task, tasks.ReadChanges):
+            scanner = Scanner(b"", Metrics("crm"), open_source(graph).partitions())
+            rows += len(next(scanner.scan(pickle.loads(data).changes), ()))
         pipeline.step()
-    assert rows == context.checkpoint.seq > 50
+    assert rows == pipeline.state.checkpoint.seq > 50

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from omnifeed.connector.pipeline import holds, quiet_tables
 from omnifeed.connector.runtime.lag import measure_lag
 from omnifeed.connector.state.codec import decode_checkpoint
 from omnifeed.connector.state.phases import Trigger
 from omnifeed.connector.state.state import Request
+from omnifeed.connector.turns import holds, quiet_tables
 from omnifeed.store import Halt, open_source
 from omnifeed.store.lance.dataset import Dataset
 from omnifeed.store.plain.table import PlainTable
@@ -68,17 +68,17 @@ def test_a_commit_that_inotify_does_not_report_is_found_and_then_every_table_is_
 def test_a_held_table_is_tried_again_although_it_is_quiet(folder, monkeypatch):
     monkeypatch.setattr(holds, "_FIRST_RETRY_SECONDS", 0)
     connector = InMemory(folder, {"source.key": ["id"], "start": "now"})
-    list(connector.steps(hold_tables=True))
+    list(connector.steps(hold_partitions=True))
     pipeline = connector.pipeline
     assert not pipeline.poll()
     (data,) = (folder / "t7.lance/data").iterdir()
     content = data.read_bytes()
     data.write_bytes(b"")
     pipeline.run(requests=lambda: [Request("r", Trigger.RESNAPSHOT_ASKED, ("t7",))])
-    assert pipeline.context.state.held.keys() == {"t7"}
+    assert pipeline.state.held.keys() == {"t7"}
     data.write_bytes(content)
     pipeline.run()
-    assert not pipeline.context.state.held
+    assert not pipeline.state.held
     assert connector.published.replay("table.t7") == {0: {"id": 0}}
 
 

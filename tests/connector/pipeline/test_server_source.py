@@ -2,7 +2,7 @@
 
 import pytest
 
-from omnifeed.connector.pipeline.sequencer import Sequencer
+from omnifeed.connector.publishing.sequencer import Sequencer
 from omnifeed.store import Halt, open_source
 from omnifeed.store.errors import Reason
 from omnifeed.store.server import http

@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from omnifeed.connector.pipeline import shards
 from omnifeed.connector.pipeline.pipeline import Pipeline
 from omnifeed.connector.settings.load import load_settings
-from omnifeed.connector.sinks.kafka import shards as kafka_shards
+from omnifeed.connector.sharding import coordinator as shards
+from omnifeed.connector.sinks.kafka import shard_producers as kafka_shards
 from omnifeed.connector.sinks.kafka.clients import Clients
 from omnifeed.connector.sinks.kafka.producer import Transactions
 from omnifeed.connector.sinks.kafka.sink import KafkaSink

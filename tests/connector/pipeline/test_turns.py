@@ -7,9 +7,12 @@ from itertools import count, islice
 import lance
 import pytest
 
-from omnifeed.connector.pipeline import cursors, holds, poller, scanner, turns
+from omnifeed.connector.pipeline import poller
+from omnifeed.connector.scan import cursors, scanner
 from omnifeed.connector.state.phases import Trigger
 from omnifeed.connector.state.state import Request
+from omnifeed.connector.turns import fair_turns as turns
+from omnifeed.connector.turns import holds
 from omnifeed.feed.emit import ScanOptions
 from omnifeed.store import Gap
 from tests.support.memory import InMemory
@@ -71,7 +74,7 @@ def test_a_new_commit_overtakes_long_sorts_and_a_queue_of_large_tables(tmp_path,
     step_until(connector, lambda: len(connector.published.events()) == 1)
     write(tmp_path / "small.lance", rows([2]))
     step_until(connector, lambda: len(connector.published.events()) == 2)
-    assert len(connector.pipeline.context.scanner.cursors._open) == cursors._LONG_SCANS
+    assert len(connector.pipeline._context.scanner.cursors._open) == cursors._LONG_SCANS
     stalled.set()
     list(steps)
     assert_equal(connector, tmp_path)
@@ -84,7 +87,7 @@ def test_a_new_commit_overtakes_a_comparison_after_a_cleanup(tmp_path, monkeypat
     for path, ids in ((big, [1]), (big, [2]), (small, [1])):
         write(path, rows(ids))
     connector = InMemory(tmp_path, SETTINGS)
-    list(connector.steps(take_turns=True, hold_tables=True))
+    list(connector.steps(take_turns=True, hold_partitions=True))
     comparing, release, scan = threading.Event(), threading.Event(), scanner.Scanner.scan
 
     def cleaned_up_or_slow(self, read, partition):
@@ -106,7 +109,7 @@ def test_a_new_commit_overtakes_a_comparison_after_a_cleanup(tmp_path, monkeypat
     release.set()
     while connector.pipeline.step():
         pass
-    assert list(connector.pipeline.context.state.held) == ([] if is_equal else ["big"])
+    assert list(connector.pipeline.state.held) == ([] if is_equal else ["big"])
     assert connector.committed.offsets["big"].commit.id == ("3" if is_equal else "2")
     assert len(connector.published.check(interleaved=True).events()) == 4
 
@@ -132,7 +135,7 @@ def test_through_restarts_every_table_arrives_and_no_small_commit_is_split(tmp_p
         )
         for _ in islice(connector.steps(requests=requests, take_turns=True), chance.randrange(2, 25)):
             pass
-        connector.pipeline.context.scanner.close()
+        connector.pipeline.end_scans()
         crashed_in |= {o.transaction.id for o in connector.committed.offsets.values() if o.transaction}
     list(connector.steps(take_turns=True))
     assert_equal(connector, tmp_path)
@@ -161,7 +164,7 @@ def test_tables_that_have_a_new_commit_at_every_poll_starve_no_other(tmp_path, m
     monkeypatch.setattr(poller.Poller, "poll", write_and_poll)
     next(connector.steps(take_turns=True))
     step_until(connector, lambda: all(connector.topics.get(f"crm.table.load{n}") for n in range(2)))
-    connector.pipeline.context.scanner.close()
+    connector.pipeline.end_scans()
 
 
 @pytest.mark.parametrize(
@@ -192,18 +195,18 @@ def test_a_table_that_halts_is_held_and_goes_on_once_it_is_fixed(tmp_path, take_
     write(tmp_path / "b.lance", rows([1]))
     write(tmp_path / "keyless.lance", {"x": [1]})
     connector = InMemory(tmp_path, SETTINGS)
-    list(connector.steps(take_turns=take_turns, hold_tables=True))
-    assert connector.pipeline.context.state.held.keys() == {"a", "keyless"}
+    list(connector.steps(take_turns=take_turns, hold_partitions=True))
+    assert connector.pipeline.state.held.keys() == {"a", "keyless"}
     assert [event["source"]["table"] for event in connector.published.events()] == ["b"]
 
     write(tmp_path / "b.lance", rows([2]))
     list(
         connector.steps(
             {"on_duplicate_key": "keep_one", "source.key": {"a": ["id"], "b": ["id"], "keyless": ["x"]}},
-            hold_tables=True,
+            hold_partitions=True,
         )
     )
-    assert not connector.pipeline.context.state.held
+    assert not connector.pipeline.state.held
     published = connector.published.check(interleaved=True)
     assert [set(published.replay(f"table.{name}")) for name in ("a", "b", "keyless")] == [{1}, {1, 2}, {1}]
 
@@ -218,8 +221,8 @@ def test_a_resnapshot_ends_the_gap_of_its_own_table_only_and_publishes_it_once(t
         write(tmp_path / f"{name}.lance", rows([4])).cleanup_old_versions(retain_versions=1)
     with pytest.raises(Gap, match="omnifeed resnapshot"):
         connector.run()
-    list(connector.steps(requests=[Request("r", Trigger.RESNAPSHOT_ASKED, ("a",))], hold_tables=True))
-    assert connector.pipeline.context.state.held.keys() == {"b"}
+    list(connector.steps(requests=[Request("r", Trigger.RESNAPSHOT_ASKED, ("a",))], hold_partitions=True))
+    assert connector.pipeline.state.held.keys() == {"b"}
     later = connector.published.check().events()[4:]
     assert [(e["source"]["table"], e["op"], e["source"]["reason"]) for e in later] == [
         ("a", op, "resnapshot") for op in "drrr"

@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 
+from omnifeed.connector import secrets
 from omnifeed.connector.settings.load import load_settings
-from omnifeed.connector.telemetry import secrets
 from omnifeed.store import UsageError
 from tests.support.cli import omnifeed
 

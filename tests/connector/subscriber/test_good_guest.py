@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.connector import subscribe
-from omnifeed.connector.pipeline.scanner import Scanner
+from omnifeed.connector.scan.scanner import Scanner
 from omnifeed.store import Unreachable
 from omnifeed.store.lance import table
 from omnifeed.store.lance.table import LanceTable

@@ -8,9 +8,9 @@ import pytest
 
 from omnifeed import connector
 from omnifeed.connector import subscribe
+from omnifeed.connector.sinks import position
+from omnifeed.connector.sinks.position import HeldStreams, decode_position, held_streams
 from omnifeed.connector.sinks.state_file import StateFile
-from omnifeed.connector.state import position
-from omnifeed.connector.state.position import HeldStreams, decode_position, held_streams
 from omnifeed.store.errors import Halt
 from tests.support.subscriber import KEYED, Replica, tables_in
 from tests.support.tables import write

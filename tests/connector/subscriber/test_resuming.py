@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.connector import subscribe
-from omnifeed.connector.pipeline import turns
+from omnifeed.connector.turns import fair_turns as turns
 from omnifeed.store import Gap, Halt, UsageError
 from tests.support.cli import OMNIFEED, flags
 from tests.support.graphs import lines

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from omnifeed.connector.secrets import scrub
 from omnifeed.connector.settings.load import load_settings
-from omnifeed.connector.telemetry.secrets import scrub
 from omnifeed.connector.workers import ray_cluster
 from omnifeed.connector.workers.credentials import Credentials
 from omnifeed.connector.workers.worker import WorkersUnreachable

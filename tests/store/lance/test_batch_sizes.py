@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from omnifeed.connector.pipeline import scanner
+from omnifeed.connector.scan import scanner
 from omnifeed.feed.diff.tables import diff_tables
 from omnifeed.feed.emit import ScanOptions
 from omnifeed.feed.sort.merge import ORDER

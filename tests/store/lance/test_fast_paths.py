@@ -129,7 +129,7 @@ def test_a_table_made_again_with_the_same_file_names_gives_its_new_rows(path, co
     for value in (111, 222):
         shutil.rmtree(path, ignore_errors=True)
         if folder and seen_gone:
-            assert not folder.parts()
+            assert not folder.partitions()
         rows = pa.table({"id": range(count), "v": [value] * count})
         dataset = write(path, rows[:0])
         (path / "data").mkdir(exist_ok=True)
@@ -138,7 +138,7 @@ def test_a_table_made_again_with_the_same_file_names_gives_its_new_rows(path, co
             dataset, Operation.Append([FragmentMetadata(0, [DataFile.create(dataset, "part.lance")], count)])
         )
         folder = folder or open_source(path.parent, key=["id"])
-        table = folder.parts()["t"]
+        table = folder.partitions()["t"]
         before = head(table)
         assert next(feed.rows(before)).after["v"][0].as_py() == value
         lance.dataset(path).delete("id = 3")

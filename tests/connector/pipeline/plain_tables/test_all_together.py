@@ -8,9 +8,10 @@ from datetime import timedelta
 import lance
 import pytest
 
-from omnifeed.connector.pipeline import holds, turns
 from omnifeed.connector.state.phases import Trigger
 from omnifeed.connector.state.state import Request
+from omnifeed.connector.turns import fair_turns as turns
+from omnifeed.connector.turns import holds
 from tests.support.loose_tables import LooseTable
 from tests.support.memory import InMemory
 
@@ -76,13 +77,15 @@ def test_the_topics_end_up_equal_to_the_tables(tmp_path, seed):
 
     def run(requests=(), *, steps=None):
         try:
-            for step, _ in enumerate(connector.steps(requests=requests, take_turns=True, hold_tables=True)):
+            for step, _ in enumerate(
+                connector.steps(requests=requests, take_turns=True, hold_partitions=True)
+            ):
                 if step == steps:
                     break
                 if steps and chance.randrange(4) == 0:
                     disturb(chance.choice(list(tables.values())), chance)
         finally:
-            connector.pipeline.context.scanner.close()
+            connector.pipeline.end_scans()
 
     for round in range(5):
         for table in chance.choices(list(tables.values()), k=6):
@@ -90,11 +93,11 @@ def test_the_topics_end_up_equal_to_the_tables(tmp_path, seed):
         asked = [Request(f"r{round}", Trigger.RESNAPSHOT_ASKED, (chance.choice(list(tables)),))]
         run(asked if chance.randrange(4) == 0 else (), steps=chance.randrange(1, 25))
         run()
-        if held := connector.pipeline.context.state.held:
+        if held := connector.pipeline.state.held:
             assert on_gap == "stop"
             assert all("omnifeed resnapshot" in str(hold.error) for hold in held.values())
             run([Request(f"{name}{round}", Trigger.RESNAPSHOT_ASKED, (name,)) for name in held])
-            assert not connector.pipeline.context.state.held
+            assert not connector.pipeline.state.held
         published = connector.published.check(interleaved=True)
         for name, table in tables.items():
             assert_equal(published, name, table)

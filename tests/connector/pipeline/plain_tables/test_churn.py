@@ -13,7 +13,7 @@ import lance
 import pyarrow as pa
 import pytest
 
-from omnifeed.connector.sinks.sink import Batch
+from omnifeed.connector.sinks.sink import EventBatch
 from omnifeed.store.errors import Unreachable
 from tests.support.memory import InMemory
 from tests.support.tables import merge, restore, write
@@ -114,7 +114,7 @@ def test_a_dropped_table_excluded_before_its_deletes_are_out_is_reconciled_when_
     connector = InMemory(tmp_path, settings)
     connector.run()
     shutil.rmtree(path)
-    next(step for step in connector.steps() if any(isinstance(record, Batch) for record in step.records))
+    next(step for step in connector.steps() if any(isinstance(record, EventBatch) for record in step.records))
     connector.run({"select.exclude_types": ["a*"]})
     write(path, {"id": [9]})
     connector.run()

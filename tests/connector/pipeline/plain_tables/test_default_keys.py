@@ -67,8 +67,8 @@ def test_a_held_table_keeps_its_key_when_an_id_is_repeated(db):
     memory.run()
     write(db / "a.lance", {"id": [2, 2]})
     write(db / "b.lance", {"id": [3]})
-    list(memory.steps(hold_tables=True))
-    assert memory.pipeline.context.state.held["a"].error.reason == "bad_key"
+    list(memory.steps(hold_partitions=True))
+    assert memory.pipeline.state.held["a"].error.reason == "bad_key"
     assert summary(memory.published.events("table.b")) == "r1 c3"
     memory.run({"on_duplicate_key": "keep_one"})
     assert summary(memory.published.events("table.a")) == "r1 c2"
@@ -134,8 +134,8 @@ def test_a_table_that_cannot_be_read_at_the_start_is_held_alone(db):
     (manifest,) = (db / "a.lance/_versions").glob("*.manifest")
     manifest.write_bytes(b"damaged")
     memory = InMemory(db)
-    list(memory.steps(hold_tables=True))
-    assert list(memory.pipeline.context.state.held) == ["a"]
+    list(memory.steps(hold_partitions=True))
+    assert list(memory.pipeline.state.held) == ["a"]
     assert summary(memory.published.events()) == "r2"
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.connector.catalog import patterns
-from omnifeed.connector.pipeline.redact import redact
+from omnifeed.connector.scan.redact import redact
 from omnifeed.connector.state.checkpoint import Redaction
 from omnifeed.store import Halt
 from tests.support.cli import omnifeed
@@ -361,7 +361,7 @@ def test_no_value_of_a_table_that_hides_something_reaches_an_error(tmp_path, mon
     def fail(*_):
         raise pa.ArrowInvalid(f"Cannot cast {ADDRESS}")
 
-    monkeypatch.setattr("omnifeed.connector.pipeline.scanner.redact", fail)
+    monkeypatch.setattr("omnifeed.connector.scan.scanner.redact", fail)
     lance.dataset(path).delete("_rowid = 1")
     caplog.set_level(logging.DEBUG, "omnifeed")
     with pytest.raises(Halt, match="failed with ArrowInvalid") as halt:

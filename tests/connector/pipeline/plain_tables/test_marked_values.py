@@ -132,11 +132,8 @@ class Readers:
 
     def catch_up(self):
         try:
-            for _ in self.connector.steps(hold_tables=True):
-                if (
-                    self.connector.pipeline.context.state.held
-                    and not self.connector.pipeline.context.state.turns
-                ):
+            for _ in self.connector.steps(hold_partitions=True):
+                if self.connector.pipeline.state.held and not self.connector.pipeline.state.turns:
                     break
         except OmnifeedError as error:
             self.output.append(str(error))

@@ -8,8 +8,8 @@ from pathlib import Path
 import lancedb
 import pytest
 
+from omnifeed.connector.catalog.namespaces import left_out_notice
 from omnifeed.connector.pipeline import context
-from omnifeed.connector.pipeline.namespaces import left_out_notice
 from omnifeed.connector.state.checkpoint import Checkpoint
 from omnifeed.connector.state.codec import encode_checkpoint
 from omnifeed.store import open_source
@@ -100,7 +100,7 @@ def test_an_older_connector_publishes_a_namespace_only_once_it_is_named(db, sett
     memory = begun_before_namespaces(db, settings)
 
     def notice():
-        return left_out_notice(memory.pipeline.context.source)
+        return left_out_notice(memory.pipeline._context.source)
 
     memory.run()
     assert seen(memory.published.events()) == ["stock r1"]

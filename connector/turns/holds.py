@@ -1,0 +1,106 @@
+"""Keeps one partition's failure from stopping the others: it is set aside, and tried again."""
+
+import logging
+import shlex
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+
+from ...store.errors import Halt, OmnifeedError, Replaced, Unreachable, UsageError
+from ...store.model import Source
+from ..publishing.sequencer import Sequencer
+from ..resync.policy import GapPolicy
+from ..state.state import Hold, State
+from ..state.updates.turns import Held, Released
+
+log = logging.getLogger("omnifeed")
+
+_FIRST_RETRY_SECONDS = 1.0
+_LONGEST_RETRY_SECONDS = 10.0
+# An attempt can read much before it fails again, and must leave time for the other tables.
+_RETRYING_SHARE = 0.2
+
+
+class Holds:
+    def __init__(
+        self,
+        sequencer: Sequencer,
+        source: Source,
+        policy: GapPolicy,
+        forget: Callable[[str], None],
+        *,
+        enabled: bool,
+    ) -> None:
+        """`forget` drops what is cached of a partition, so that the retry sees what the operator has fixed."""
+        self._sequencer, self._source, self._policy = sequencer, source, policy
+        self._forget, self._enabled = forget, enabled
+
+    @contextmanager
+    def guarding(self, partition: str | None) -> Iterator[None]:
+        """Around one task. If it halts, its partition goes back to what was delivered, and is held."""
+        state = self._sequencer.state
+        try:
+            yield
+        except (Halt, UsageError) as error:
+            self._handle(error, partition, state)
+        else:
+            if (
+                partition
+                and partition in state.held
+                and _has_moved_on(partition, state, self._sequencer.state)
+            ):
+                log.info("The table %s goes on.", partition)
+                self._sequencer.apply(Released(partition))
+
+    def release_missing(self, partitions: Collection[str]) -> None:
+        """A partition that halted before it had an offset, and was then dropped, has nothing left to retry."""
+        state = self._sequencer.state
+        missing = [
+            name for name in state.held if name not in partitions and name not in state.checkpoint.offsets
+        ]
+        self._sequencer.apply(*map(Released, missing))
+
+    def hold(self, partition: str, error: OmnifeedError) -> None:
+        """Raises the error if the others cannot go on without this partition."""
+        if not self._can_hold(partition):
+            raise error
+        now, last = time.monotonic(), self._sequencer.state.held.get(partition)
+        delay = _FIRST_RETRY_SECONDS
+        if last:
+            delay = max(min(2 * last.delay, _LONGEST_RETRY_SECONDS), (now - last.retry_at) / _RETRYING_SHARE)
+        if last is None or str(last.error) != str(error):
+            log.error(
+                "The table %s has halted, and the other tables go on. %s (omnifeed keeps trying.)",
+                partition,
+                error,
+            )
+        self._sequencer.apply(Held(partition, Hold(error, now + delay, delay)))
+        self._forget(partition)
+
+    def _handle(self, error: OmnifeedError, partition: str | None, before: State) -> None:
+        if isinstance(error, Replaced) and self._policy.goes_on:
+            # The table was dropped after the poll. The next poll applies `on_gap` to it.
+            raise Unreachable(f"{error} Try again once it is in place.") from error
+        if partition and (table := self._source.identity.table_in(partition)):
+            _name_the_table(error, shlex.quote(table))
+        if partition is None or not self._can_hold(partition):
+            raise error
+        self._sequencer.roll_back(partition, before)  # A failure of the sink itself is raised again here.
+        self.hold(partition, error)
+
+    def _can_hold(self, partition: str) -> bool:
+        return self._enabled and self._source.fails_alone(partition)
+
+
+def _has_moved_on(partition: str, before: State, after: State) -> bool:
+    """Whether a task took the partition past what it halted at. Events of an unfinished commit may still be dropped."""
+    was, now = before.checkpoint.offsets.get(partition), after.checkpoint.offsets.get(partition)
+    if partition not in after.turns or not (was and now):
+        return partition not in after.turns
+    return was.commit != now.commit or (not now.open_commit and before.checkpoint.seq != after.checkpoint.seq)
+
+
+def _name_the_table(error: OmnifeedError, table: str) -> None:
+    """Narrows the commands that the error suggests, so that they leave the other tables alone."""
+    message = str(error).replace("`omnifeed reset --to", f"`omnifeed reset --table {table} --to")
+    error.args = (message.replace("`omnifeed resnapshot`", f"`omnifeed resnapshot {table}`"),)
