@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-import time
 from contextlib import closing
 
+from ...store import clock
 from ...store.errors import Reason, UsageError
 from ..catalog.partitioning import repartitioned
 from ..catalog.rules import Rules
@@ -38,7 +38,7 @@ def have_done(settings: Settings, topics: Topics, trigger: Trigger, streams: lis
     """
     with closing(Control(topics)) as control:
         id = control.ask(trigger, streams)
-        silent_since = moved_at = time.monotonic()
+        silent_since = moved_at = clock.monotonic()
         checkpoint = require_checkpoint(topics)
         partitions = frozenset(checkpoint.streams[id].partition for id in streams)
         while True:
@@ -47,7 +47,9 @@ def have_done(settings: Settings, topics: Topics, trigger: Trigger, streams: lis
             if id in checkpoint.requests and not any(map(checkpoint.is_unfinished, partitions)):
                 return True
             moved_at = (
-                moved_at if all(_is_same(last, checkpoint, name) for name in partitions) else time.monotonic()
+                moved_at
+                if all(_is_same(last, checkpoint, name) for name in partitions)
+                else clock.monotonic()
             )
             reasons = owner.reasons_of(partitions) if owner else set()
             # A resnapshot ends a gap, once the connector next tries the table.
@@ -56,16 +58,16 @@ def have_done(settings: Settings, topics: Topics, trigger: Trigger, streams: lis
                 owner
                 and owner.state == "halted"
                 and reasons
-                and not (at_gap and time.monotonic() - moved_at < _GAP_SECONDS)
+                and not (at_gap and clock.monotonic() - moved_at < _GAP_SECONDS)
             ):
                 raise owner.halt("The request waits on the control topic for the connector")
             # A busy connector renews its claim every so often, so silence means that it has died.
             heard = owner and (id in owner.seen or id in checkpoint.requests)
-            if owner and heard and time.time() - owner.ts_ms / 1000 < settings.takeover_after:
-                silent_since = time.monotonic()
-            if not owner or owner.state == "stopped" or time.monotonic() - silent_since > _ANSWER_SECONDS:
+            if owner and heard and clock.seconds() - owner.ts_ms / 1000 < settings.takeover_after:
+                silent_since = clock.monotonic()
+            if not owner or owner.state == "stopped" or clock.monotonic() - silent_since > _ANSWER_SECONDS:
                 break
-            time.sleep(0.2)
+            clock.sleep(0.2)
     if not (settings.source.uri and _same_rules(settings, checkpoint)):
         log.warning(
             "No connector is running, and these are not the settings that it ran with. "
@@ -106,7 +108,7 @@ def end_abandoned_transactions(settings: Settings, topics: Topics) -> None:
 def _may_be_running(control: Control, takeover_after: float) -> bool:
     owner = control.owner
     if owner and owner.state != "stopped" and not owner.answers_probes:  # While busy, it renews its claim.
-        return time.time() - owner.ts_ms / 1000 < takeover_after
+        return clock.seconds() - owner.ts_ms / 1000 < takeover_after
     return vitals(control).may_be_alive
 
 

@@ -16,9 +16,9 @@ A small commit's steps all share one Kafka transaction, so a crash inside it onl
 """
 
 import logging
-import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 
+from ...store import clock
 from ...store.errors import Unreachable
 from ...store.model import Partition, Source
 from ..catalog.partitioning import require_same_partitioning
@@ -139,12 +139,12 @@ class Pipeline:
         context = self._context
         if not self._has_started:
             self._start()
-        started = time.monotonic()
+        started = clock.monotonic()
         for name, halt in self._poller.poll(requests, follow).items():
             self._holds.hold(name, halt)
         self._holds.release_missing(context.partitions)
         if self._turns:
-            self._turns.polled(time.monotonic() - started)
+            self._turns.polled(clock.monotonic() - started)
         return self._plan() is not None
 
     def step(self) -> bool:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 
+from ...store import clock
 from ...store.concurrently import for_each
 from ...store.errors import Halt, OmnifeedError, Replaced, UsageError
 from ..state.state import Request, Stage, Turn
@@ -34,7 +35,7 @@ class Poller:
         return halts
 
     def _worth_a_look(self) -> set[str]:
-        context, state, now = self._context, self._context.state, time.monotonic()
+        context, state, now = self._context, self._context.state, clock.monotonic()
         names = context.partitions.keys() | state.checkpoint.offsets.keys()
         if context.options.only_partitions is not None:
             names &= context.options.only_partitions

@@ -1,13 +1,13 @@
 """Moves the checkpoint at an operator's word."""
 
 import logging
-import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import orjson
 
+from ...store import clock
 from ...store.errors import Halt, UsageError
 from ...store.model import Commit, Kind, Snapshot, Source
 from ..catalog.evolution import Occasion
@@ -78,7 +78,7 @@ def move_checkpoint(
         log.warning(message, template, settings.topic_template)
     # If the checkpoint is lost, restart its counters at the time in microseconds, which exceeds any number used before.
     context.apply(
-        Rewound(0 if intact else time.time_ns() // 1000),
+        Rewound(0 if intact else clock.time_ns() // 1000),
         SourceAdopted(source.identity, source.route, {}, source.location),
     )
     _move_partitions(context, move, is_first=old is None)

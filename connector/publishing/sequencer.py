@@ -1,10 +1,10 @@
 """Numbers the events, and keeps the records and the checkpoint in step on their way to the sink."""
 
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ...feed.emit import Emit
+from ...store import clock
 from ...store.model import Commit
 from ..catalog.partitioners import partitioner_of
 from ..catalog.rules import masks_key
@@ -27,7 +27,7 @@ from ..state.updates.transactions import EventsPublished, TransactionEnded
 
 
 def now_ms() -> int:
-    return time.time_ns() // 1_000_000
+    return clock.time_ns() // 1_000_000
 
 
 class Sequencer:

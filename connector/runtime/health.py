@@ -1,10 +1,10 @@
 """Whether the connector is ready, and if not, why. It tells the log and the metrics when that changes."""
 
 import logging
-import time
 from collections.abc import Mapping
 from itertools import islice
 
+from ...store import clock
 from ...store.errors import Halt, NoSource, OmnifeedError, Reason
 from ..secrets import scrub
 from ..sinks.kafka.control import Halted
@@ -41,7 +41,7 @@ class Health:
 
     def log_retry(self, level: int, error: OmnifeedError) -> None:
         """The same trouble is logged again only every few minutes."""
-        now = time.monotonic()
+        now = clock.monotonic()
         if not self._logged or self._logged[0] != self.unready or now - self._logged[1] > _REPEAT_LOG_SECONDS:
             log.log(level, "%s (omnifeed keeps trying.)", error)
             self._logged = self.unready, now

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ...store import clock
 from ...store.concurrently import for_each
 from ...store.errors import Halt, Replaced, Unreachable
 from ...store.model import Commit, Partition, Source
@@ -87,14 +87,14 @@ class Unmerged:
 
     def look(self, partitions: Mapping[str, Partition], checkpoint: Checkpoint | None) -> None:
         """Looks at the partitions that the connector follows, unless the last look took too long to repeat it yet."""
-        started, now = time.monotonic(), time.time()
+        started, now = clock.monotonic(), clock.seconds()
         if started < self._look_at:
             return
         found = unmerged_writes(partitions, checkpoint)
         writes = [(name, write) for name, writes in found.items() for write in writes]
         self._since = {write: self._since.get(write, now) for write in writes}
         self._tables = sorted(partitions[name].name for name in found)
-        self._look_at = started + (time.monotonic() - started) / _LOOKING_SHARE
+        self._look_at = started + (clock.monotonic() - started) / _LOOKING_SHARE
 
     def added_to(self, lag: Lag) -> Lag:
         """Each write counts as the commit that will merge it."""

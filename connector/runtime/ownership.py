@@ -1,8 +1,8 @@
 """Which instance publishes. The newest to start claims the control topic, and the others stand by."""
 
-import time
 from contextlib import suppress
 
+from ...store import clock
 from ...store.errors import OmnifeedError
 from ..sinks.kafka.control import Control, Halted, new_instance
 from ..state.checkpoint import Checkpoint
@@ -36,7 +36,7 @@ class Ownership:
 
     def claim(self, halt: Halted | None) -> None:
         self.control.claim(self._instance, "halted" if halt else "running", halt)
-        self.claimed_at = time.monotonic()
+        self.claimed_at = clock.monotonic()
 
     def renew(self, halt: Halted | None, *, busy: bool) -> None:
         """Claims again, to acknowledge a request or to show that it is alive during a long read or a halt."""
@@ -44,7 +44,7 @@ class Ownership:
             return
         owner = self.control.owner
         unseen = owner and any(request.id not in owner.seen for request in self.control.requests)
-        due = (busy or halt) and time.monotonic() - self.claimed_at > self._takeover_after / 4
+        due = (busy or halt) and clock.monotonic() - self.claimed_at > self._takeover_after / 4
         if self.is_owner and (unseen or due):
             self.claim(halt)
 
@@ -56,7 +56,7 @@ class Ownership:
 
     def owner_is_stuck(self, checkpoint: Checkpoint | None, lag: int) -> bool:
         """Whether the owner has had work to do for `takeover_after`, without progress or a renewed claim."""
-        now, seen = time.monotonic(), (checkpoint, self.control.owner)
+        now, seen = clock.monotonic(), (checkpoint, self.control.owner)
         behind = checkpoint is None or checkpoint.unfinished or lag or self.control.requests
         if not behind or self._watched is None or self._watched[0] != seen:
             self._watched = (seen, now) if behind else None

@@ -1,6 +1,6 @@
 """When the next poll may come after a failure."""
 
-import time
+from ...store import clock
 
 _FIRST_SECONDS = 0.25
 _LONGEST_SECONDS = 10.0
@@ -14,14 +14,14 @@ class Backoff:
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() >= self._not_before
+        return clock.monotonic() >= self._not_before
 
     @property
     def outage_seconds(self) -> float:
-        return 0 if self.outage_since is None else time.monotonic() - self.outage_since
+        return 0 if self.outage_since is None else clock.monotonic() - self.outage_since
 
     def wait(self, seconds: float) -> None:
-        self._not_before = time.monotonic() + seconds
+        self._not_before = clock.monotonic() + seconds
 
     def failed(self) -> None:
         """Each failure in a row doubles the wait, up to a cap."""

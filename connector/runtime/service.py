@@ -2,10 +2,10 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
+from ...store import clock
 from ...store.errors import Halt, OmnifeedError, Unreachable
 from ...store.model import Source
 from ..formats.registry_access import RegistryUnreachable
@@ -90,7 +90,7 @@ class Service:
     def poll(self) -> None:
         if self.stop.is_set() or not self._backoff.is_due:
             return
-        started, progress = self._polling = time.monotonic(), self._progress()
+        started, progress = self._polling = clock.monotonic(), self._progress()
         try:
             try:
                 self._publish()
@@ -103,7 +103,7 @@ class Service:
             self._end_session()
         except Unreachable as error:
             since = (
-                time.monotonic() if progress != self._progress() else self._backoff.outage_since or started
+                clock.monotonic() if progress != self._progress() else self._backoff.outage_since or started
             )
             self._retry(error, since)
         except OmnifeedError as error:
@@ -115,10 +115,10 @@ class Service:
     def watch(self) -> None:
         """What must go on while a poll is long or failing: lag, readiness, requests, probes and renewing the claim."""
         polling, failing = self._polling, self._backoff.outage_since is not None
-        busy = polling is not None and time.monotonic() - polling[0] > _BUSY_SECONDS
+        busy = polling is not None and clock.monotonic() - polling[0] > _BUSY_SECONDS
         self._watchdog.note((polling, self._metrics.batches, self._progress()))
         with suppress(OmnifeedError):  # The poll reports it.
-            if (busy or failing or self.health.is_halted_whole) and time.monotonic() >= self._measure_at:
+            if (busy or failing or self.health.is_halted_whole) and clock.monotonic() >= self._measure_at:
                 self._measure_lag()
         with suppress(OmnifeedError), self._outcome_lock:
             # A poll can last for hours, so its progress and its halted tables are reported meanwhile.
@@ -265,12 +265,12 @@ class Service:
         source, checkpoint = self._source, self.checkpoint
         if not (source and checkpoint):
             return Lag(0, None)
-        started, state = time.monotonic(), (session := self._session) and session.state
+        started, state = clock.monotonic(), (session := self._session) and session.state
         # While the pipeline keeps polling, a table without a turn is known to have nothing new.
         lag = measure_lag(
             source, checkpoint, {*state.turns, *state.held} if state and not source.is_one_history() else None
         )
-        self._measure_at = started + (time.monotonic() - started) / _MEASURING_SHARE
+        self._measure_at = started + (clock.monotonic() - started) / _MEASURING_SHARE
         self._report(lag, source)
         return lag
 

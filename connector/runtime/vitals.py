@@ -3,10 +3,10 @@
 An idle connector writes nothing. Whoever wants to know puts a probe on the control topic, and the owner answers it.
 """
 
-import time
 from dataclasses import dataclass
 from enum import StrEnum
 
+from ...store import clock
 from ...store.errors import Halt, Reason
 from ..sinks.kafka.control import Control, Owner, Pulse
 
@@ -72,12 +72,12 @@ class Watchdog:
     def __init__(self, patience: float) -> None:
         self._patience = patience
         self._progress: object = None
-        self._moved_at = time.monotonic()
+        self._moved_at = clock.monotonic()
 
     def note(self, progress: object) -> None:
         """`progress` is any value that changes whenever work gets done, or a poll finds none to do."""
         if progress != self._progress:
-            self._progress, self._moved_at = progress, time.monotonic()
+            self._progress, self._moved_at = progress, clock.monotonic()
 
     def pulse(self, *, busy: bool, outage: str | None, outage_seconds: float) -> Pulse:
         if outage:
@@ -86,7 +86,7 @@ class Watchdog:
             return Pulse(activity="retrying", trouble=trouble if is_stuck else None)
         if not busy:
             return Pulse(activity="idle")
-        silent = time.monotonic() - self._moved_at
+        silent = clock.monotonic() - self._moved_at
         is_stuck = silent > _SILENT_POLL_FACTOR * self._patience
         trouble = f"It has work to do, and has read and published nothing for {silent:.0f} s."
         return Pulse(activity="working", trouble=trouble if is_stuck else None)

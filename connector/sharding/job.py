@@ -1,6 +1,5 @@
 """What a worker does with one shard of a snapshot: it reads the rows from storage, and publishes them itself."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -8,6 +7,7 @@ from dataclasses import dataclass, replace
 from ...feed.diff.spans import StoredRows
 from ...feed.diff.storage_order import next_address
 from ...feed.emit import Span
+from ...store import clock
 from ...store.errors import Gap
 from ...store.lance.table import LanceTable
 from ...store.model import Cost, Partition
@@ -50,14 +50,14 @@ class ShardJob:
     span: Span
 
     def __call__(self, worker: Worker) -> bool:
-        deadline = time.monotonic() + worker.settings.kafka.transaction_seconds / 2
+        deadline = clock.monotonic() + worker.settings.kafka.transaction_seconds / 2
         with closing(self.open_sink(worker, self.id)) as sink:
             done = sink.resumed
             shard = self.shard.after(done.events.total(), done.start) if done else self.shard
             address = shard.start
             for address in self._publish(worker, sink, shard):
                 sink.reached(address)
-                if time.monotonic() > deadline or worker.stopping.is_set():
+                if clock.monotonic() > deadline or worker.stopping.is_set():
                     break
             sink.flush()
         return address >= shard.stop

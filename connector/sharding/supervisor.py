@@ -1,11 +1,11 @@
 """Keeps the workers busy with the jobs of one generation."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
+from ...store import clock
 from ..state.generations import ShardProgress
 from ..workers.pool import Workers
 from .job import ShardJob
@@ -25,7 +25,7 @@ def supervise(
 ) -> Iterator[_Progress]:
     """Runs each job until it says that its shard is finished, and yields their progress twice a second."""
     waiting, running = deque(jobs), dict[Future[bool], ShardJob]()
-    progress, report_at = {}, time.monotonic() + _REPORT_SECONDS
+    progress, report_at = {}, clock.monotonic() + _REPORT_SECONDS
     try:
         while (waiting or running) and not closing.is_set():
             while waiting and len(running) < at_once:
@@ -35,8 +35,8 @@ def supervise(
                 job = running.pop(future)
                 if not future.result():
                     waiting.append(job)
-            if time.monotonic() >= report_at:
-                progress, report_at = read_progress(), time.monotonic() + _REPORT_SECONDS
+            if clock.monotonic() >= report_at:
+                progress, report_at = read_progress(), clock.monotonic() + _REPORT_SECONDS
             yield progress
     finally:
         for future in running:

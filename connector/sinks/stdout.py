@@ -4,7 +4,6 @@ import fcntl
 import logging
 import os
 import sys
-import time
 from contextlib import suppress
 
 import numpy as np
@@ -14,6 +13,7 @@ import pyarrow.compute as pc
 
 from ...feed.emit import Op
 from ...feed.text import TEXT, concat
+from ...store import clock
 from ..formats.by_name import FORMATS
 from ..formats.dead_letters import for_log
 from ..formats.events import Events, Message
@@ -87,7 +87,7 @@ class StdoutSink(EncodingSink):
                     "Drop what was printed of it before seq %d.",
                     *(step.checkpoint.streams[record.stream].name, step.checkpoint.seq + 1),
                 )
-        if self._state and time.monotonic() >= self._store_at:
+        if self._state and clock.monotonic() >= self._store_at:
             self.flush()
 
     def flush(self) -> None:
@@ -96,7 +96,7 @@ class StdoutSink(EncodingSink):
             with suppress(OSError):  # Only a file can be synced, and not a pipe or a terminal.
                 os.fsync(sys.stdout.fileno())
             self._state.store(Position(self.committed))
-            self._stored, self._store_at = self.committed, time.monotonic() + _STORE_SECONDS
+            self._stored, self._store_at = self.committed, clock.monotonic() + _STORE_SECONDS
 
     def close(self) -> None:
         self.flush()

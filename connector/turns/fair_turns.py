@@ -7,10 +7,10 @@ One rule limits all that. There is one Kafka producer, so a commit that has publ
 ends, unless it is too large or too slow for one Kafka transaction.
 """
 
-import time
 from collections.abc import Collection
 
 from ...feed.diff.size import Size
+from ...store import clock
 from ..publishing.sequencer import Sequencer
 from ..scan.cursors import BackgroundCursors
 from ..state.checkpoint import OpenTransaction
@@ -34,16 +34,16 @@ class FairTurns:
         ] = {}  # By partition, its transaction and its first event's time.
 
     def polled(self, seconds: float) -> None:
-        self._poll_at = time.monotonic() + max(self._settings.poll_seconds, seconds / _POLLING_SHARE)
+        self._poll_at = clock.monotonic() + max(self._settings.poll_seconds, seconds / _POLLING_SHARE)
 
     def let_overtake(self, partitions: Collection[str]) -> None:
         """A poll between two turns has found new commits in these."""
-        self._overtaking, self._overtaking_since = set(partitions), time.monotonic()
+        self._overtaking, self._overtaking_since = set(partitions), clock.monotonic()
 
     @property
     def is_poll_due(self) -> bool:
         return (
-            bool(self._sequencer.state.turns) and not self._overtaking and time.monotonic() >= self._poll_at
+            bool(self._sequencer.state.turns) and not self._overtaking and clock.monotonic() >= self._poll_at
         )
 
     def is_kept(self) -> bool:
@@ -77,13 +77,13 @@ class FairTurns:
         if not self._cursors.is_waiting(next(iter(self._sequencer.state.turns))):
             return False
         # Nothing can happen before a batch is ready or the next poll is due, except a request to stop.
-        until_poll = max(self._poll_at - time.monotonic(), _TURN_SECONDS)
+        until_poll = max(self._poll_at - clock.monotonic(), _TURN_SECONDS)
         self._cursors.ready.wait(min(until_poll, _LONGEST_WAIT_SECONDS))
         return True
 
     def _choose(self) -> str:
         """One whose time is up, or that was overtaken, goes last."""
-        names, holder, now = list(self._sequencer.state.turns), self._holder, time.monotonic()
+        names, holder, now = list(self._sequencer.state.turns), self._holder, clock.monotonic()
         was_overtaking = bool(self._overtaking)
         is_over = now >= self._turn_ends or names[0] != holder
         if holder and is_over:
@@ -113,11 +113,11 @@ class FairTurns:
         ):  # It has nothing to lose by waiting, so it goes on only between two scans.
             return scan is None and not self._cursors.is_waiting(partition)
         if self._began.get(partition, ("", 0))[0] != open.id:
-            self._began[partition] = open.id, time.monotonic()
+            self._began[partition] = open.id, clock.monotonic()
         if scan is None:
             return True
         events = max(sum(open.counts.values()), self._least_events(scan.stream, scan.size))
-        seconds = time.monotonic() - self._began[partition][1]
+        seconds = clock.monotonic() - self._began[partition][1]
         kafka = self._settings.kafka
         return events <= kafka.max_transaction_events and seconds <= kafka.transaction_seconds / 4
 

@@ -2,10 +2,10 @@
 
 import logging
 import shlex
-import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
+from ...store import clock
 from ...store.errors import Halt, OmnifeedError, Replaced, Unreachable, UsageError
 from ...store.model import Source
 from ..publishing.sequencer import Sequencer
@@ -64,7 +64,7 @@ class Holds:
         """Raises the error if the others cannot go on without this partition."""
         if not self._can_hold(partition):
             raise error
-        now, last = time.monotonic(), self._sequencer.state.held.get(partition)
+        now, last = clock.monotonic(), self._sequencer.state.held.get(partition)
         delay = _FIRST_RETRY_SECONDS
         if last:
             delay = max(min(2 * last.delay, _LONGEST_RETRY_SECONDS), (now - last.retry_at) / _RETRYING_SHARE)

@@ -6,11 +6,11 @@ then, and if that finds a change that was not reported, all of them are polled f
 
 import logging
 import sys
-import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
+from ...store import clock
 from ...store.model import Partition, Source
 
 log = logging.getLogger("omnifeed")
@@ -34,7 +34,7 @@ class QuietTables:
 
     def unchanged(self, source: Source, partitions: Mapping[str, Partition]) -> Collection[str]:
         """The tables that this poll need not look at."""
-        now, self._swept = time.monotonic(), set()
+        now, self._swept = clock.monotonic(), set()
         if source.remote or len(partitions) <= _FEW_TABLES or now < self._not_before or not self._listen():
             return ()
         self._take_events()
@@ -53,7 +53,7 @@ class QuietTables:
     def looked_at(self, idle: Collection[str], changed: Collection[str]) -> None:
         if self._inotify is None:
             return
-        now, watched = time.monotonic(), set(self._watched.values()) if idle else ()
+        now, watched = clock.monotonic(), set(self._watched.values()) if idle else ()
         for name in idle:
             if name in watched and self._active_until.get(name, 0) <= now:
                 self._active_until.pop(name, None)
@@ -70,7 +70,7 @@ class QuietTables:
             from inotify_simple import INotify
 
             with suppress(OSError):  # The user has too many instances.
-                self._inotify, self._swept_until = INotify(), time.monotonic()
+                self._inotify, self._swept_until = INotify(), clock.monotonic()
         return self._inotify is not None
 
     def _watch(self, partitions: Mapping[str, Partition]) -> None:
@@ -95,6 +95,6 @@ class QuietTables:
                 self._swept.clear()
             elif name := self._watched.get(event.wd):
                 self._quiet.pop(name, None)
-                self._active_until[name] = time.monotonic() + _SETTLE_SECONDS
+                self._active_until[name] = clock.monotonic() + _SETTLE_SECONDS
                 if event.mask & flags.IGNORED:
                     del self._watched[event.wd]

@@ -1,7 +1,6 @@
 """Polls a dataset for its latest version, with one request per idle poll."""
 
-import time
-
+from .. import clock
 from .dataset import Dataset, Version
 from .mem_wal import Generation
 
@@ -35,7 +34,7 @@ class LatestVersionPoller:
     def is_unchanged(self) -> bool:
         """True if there is no sign of a new version. If False, call `advance()`."""
         known, dataset = self._known, self.dataset
-        if known is None or time.monotonic() >= self._recheck_at:
+        if known is None or clock.monotonic() >= self._recheck_at:
             return False
         self._next = dataset.probe(known.number + 1)
         return self._next is None and (dataset.storage.remote or dataset.has(known.number))
@@ -82,5 +81,5 @@ class LatestVersionPoller:
     def _list_newest(self) -> int | None:
         newest = self.dataset.latest()
         wait = _REMOTE_RECHECK_SECONDS if self.dataset.storage.remote else _LOCAL_RECHECK_SECONDS
-        self._recheck_at = time.monotonic() + wait
+        self._recheck_at = clock.monotonic() + wait
         return newest

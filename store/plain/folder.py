@@ -5,10 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import re
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
+from .. import clock
 from ..concurrently import for_each
 from ..errors import Halt, NoBranch, NoSource
 from ..lance.dataset import Dataset
@@ -52,7 +52,7 @@ class Folder(Source):
         paths = self._list()
         unknown = [name for name, path in paths.items() if not self._is_open(known.get(name), path)]
         if not unknown and len(paths) == len(known):
-            self._listed = modified, time.monotonic() + _RELIST_SECONDS if modified else 0.0
+            self._listed = modified, clock.monotonic() + _RELIST_SECONDS if modified else 0.0
             return known
         opened = known | for_each(unknown, lambda name: self._table(name, paths[name]), remote=self.remote)
         tables = {name: table for name in paths if (table := opened[name])}
@@ -101,14 +101,14 @@ class Folder(Source):
         with suppress(OSError):
             if (
                 not self.remote
-                and time.time_ns() - (modified := os.stat(self._storage.root).st_mtime_ns) > _SETTLE_NS
+                and clock.time_ns() - (modified := os.stat(self._storage.root).st_mtime_ns) > _SETTLE_NS
             ):
                 return modified
         return None
 
     def _is_listing_current(self, modified: int | None) -> bool:
         listed_at, until = self._listed
-        if modified != listed_at or time.monotonic() >= until:
+        if modified != listed_at or clock.monotonic() >= until:
             return False
         return not any(table.dropped for table in self._tables.values())
 

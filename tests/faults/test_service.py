@@ -182,7 +182,7 @@ def test_it_is_ready_again_as_soon_as_a_long_backlog_moves(make_rig, kafka, s3):
 def test_retries_back_off_up_to_ten_seconds_and_once_gives_up_after_a_minute(tmp_path, monkeypatch):
     clock, attempts = [1000.0], []
     for module in (service, retry):
-        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock[0], time=time.time))
+        monkeypatch.setattr(module, "clock", SimpleNamespace(monotonic=lambda: clock[0], seconds=time.time))
 
     def refuse(_):
         attempts.append(clock[0] - 1000)

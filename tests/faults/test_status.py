@@ -70,7 +70,7 @@ def test_a_connector_that_keeps_failing_is_stuck(rig):
 
 def test_a_poll_is_stuck_only_while_it_gets_nothing_done(monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(vitals, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(vitals, "clock", SimpleNamespace(monotonic=lambda: clock.now))
     watchdog = vitals.Watchdog(60)
 
     def trouble(now, progress):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import socket
 import threading
-import time
 import uuid
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from ....store import clock
 from ....store.errors import Halt, Reason
 from ...settings.model import Settings
 from ...state.phases import Trigger
@@ -184,7 +184,7 @@ class Control:
         timeout: float = TIMEOUT,
     ) -> None:
         seen = tuple(request.id for request in self.requests)
-        where = {"host": socket.gethostname(), "pid": os.getpid(), "ts_ms": time.time_ns() // 1_000_000}
+        where = {"host": socket.gethostname(), "pid": os.getpid(), "ts_ms": clock.time_ns() // 1_000_000}
         kafka = self._clients.settings.kafka.model_dump(include=_TOPIC_SETTINGS)
         reason, message, tables = halt or (None, None, {})
         named = {name: {"reason": each.reason, "message": each.message} for name, each in tables.items()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka import Message as Delivered
 
 from ....feed.emit import Op
+from ....store import clock
 from ....store.errors import Halt, Reason
 from ...formats.by_name import FORMATS
 from ...formats.events import OVERHEAD, Events, Message
@@ -195,12 +195,12 @@ class Transactions:
 
         After any failure the outcome is unknown. `end` is no bound method, for the reason that `_trying` gives.
         """
-        started = time.monotonic()
+        started = clock.monotonic()
         with self._trying(action):
             self._producer.poll(0)
             self._coordinator.ending = True
             retried(
-                lambda: end(max(started + self.timeout - time.monotonic(), 0.1)),
+                lambda: end(max(started + self.timeout - clock.monotonic(), 0.1)),
                 self.timeout,
                 KafkaError.retriable,
             )
@@ -208,7 +208,7 @@ class Transactions:
         self._coordinator.ending = False
         # librdkafka lacks KIP-890. If it sent the request twice, the first may still be on its way, and
         # would end the next transaction half done. A new producer's epoch shuts that out.
-        self._must_renew |= self._coordinator.lost or time.monotonic() - started > _SLOW_END_SECONDS
+        self._must_renew |= self._coordinator.lost or clock.monotonic() - started > _SLOW_END_SECONDS
 
     def _send_events(self, events: Events) -> None:
         topic, produce = events.topic, self._producer.produce

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from ....store import clock
 from ....store.errors import OmnifeedError
 from ...formats import dead_letters
 from ...formats.events import DeadLetterMessage, Events, Message
@@ -128,7 +129,7 @@ class Publisher:
                 if self._writer is None:
                     self._read_checkpoint_topic()
                 self._transactions.begin()
-                self._tally, self._written, self._began = Tally(), set(), time.monotonic()
+                self._tally, self._written, self._began = Tally(), set(), clock.monotonic()
             self._last = step
             for record in step.records:
                 self._transactions.send(record)
@@ -206,6 +207,6 @@ class Publisher:
 
     def _is_old(self) -> bool:
         longest = self._transactions.timeout / 4
-        return time.monotonic() - self._began > (
+        return clock.monotonic() - self._began > (
             longest if self._inside_commit() else min(longest, _SHARED_SECONDS)
         )

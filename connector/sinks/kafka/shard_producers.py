@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from ....store import clock
 from ....store.errors import Halt, Reason
 from ...formats import dead_letters
 from ...formats.events import Message
@@ -82,7 +83,7 @@ class KafkaShardSink(ShardSink):
     def reached(self, address: int) -> None:
         self._begin()
         self._progress = replace(self._progress, start=address)
-        if time.monotonic() - self._began > min(_TRANSACTION_SECONDS, self._transactions.timeout / 4):
+        if clock.monotonic() - self._began > min(_TRANSACTION_SECONDS, self._transactions.timeout / 4):
             self.flush()
 
     def flush(self) -> None:
@@ -116,7 +117,7 @@ class KafkaShardSink(ShardSink):
                 old, self._transactions = self._transactions, self._start_producer()
                 old.discard()
                 self._transactions.begin()
-            self._tally, self._began = Tally(), time.monotonic()
+            self._tally, self._began = Tally(), clock.monotonic()
         return self._tally
 
     def _start_producer(self) -> Transactions:

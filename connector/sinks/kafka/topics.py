@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import cached_property
@@ -20,6 +19,7 @@ from confluent_kafka import (
 )
 from confluent_kafka.admin import ConfigResource, OffsetSpec, ResourceType
 
+from ....store import clock
 from ....store.errors import Halt, Reason
 from ...catalog.topic_names import is_named_by
 from ...formats.refusals import Limit
@@ -321,7 +321,7 @@ class Topics:
             closing(self.clients.consumer(committed=committed)) as consumer,
         ):
             consumer.assign([TopicPartition(topic, partition, starts[partition]) for partition in unread])
-            deadline, count = time.monotonic() + self.patience, 100
+            deadline, count = clock.monotonic() + self.patience, 100
             while unread:
                 messages: list[Message] = []
                 for message in consumer.consume(count, 0.01):
@@ -342,9 +342,9 @@ class Topics:
                         messages.append(message)
                 if messages:
                     yield messages
-                    deadline = time.monotonic() + self.patience
+                    deadline = clock.monotonic() + self.patience
                     count = max(1, min(5000, len(messages) * (4 << 20) // (sum(map(len, messages)) + 1)))
-                elif time.monotonic() > deadline:
+                elif clock.monotonic() > deadline:
                     raise KafkaUnreachable(
                         f"Cannot read {topic} to its end: the brokers do not answer, or another producer has a "
                         "transaction open on it. Try again."

@@ -252,8 +252,8 @@ def test_changes_logs_each_dead_letter_or_prints_it_with_keys(path):
     logged = [
         json.loads(m.partition(": ")[2]) for m in result.messages.splitlines() if m.startswith("Dead letter")
     ]
-    assert [(v["reason"], v["key"]["id"], v["row_address"]) for v in logged] == [
-        *(("unencodable", 2, None), ("null_key", None, 2), ("unencodable", 1, None))
+    assert [(v["reason"], v["key"], v["row_address"]) for v in logged] == [
+        *(("unencodable", "****", None), ("null_key", "****", 2), ("unencodable", "****", None))
     ]
     assert "s3cret" not in result.stderr
     printed = omnifeed("changes", path, "--keys", settings=settings).lines

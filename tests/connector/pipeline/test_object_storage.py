@@ -160,7 +160,7 @@ def test_requests_per_idle_poll_and_per_commit(people, s3, name, monkeypatch):
             for (events, requests), most in zip((insert, update, delete), (6, 8, 7), strict=True):
                 assert events == 1
                 assert requests <= most
-        monkeypatch.setattr(latest_version, "time", SimpleNamespace(monotonic=lambda: float("inf")))
+        monkeypatch.setattr(latest_version, "clock", SimpleNamespace(monotonic=lambda: float("inf")))
         assert poll() == (0, 3)
 
 

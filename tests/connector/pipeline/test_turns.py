@@ -44,10 +44,10 @@ def stalled(monkeypatch):
     """The scans of the tables named `big…` wait before their first batch, as during a long sort."""
     release, scan = threading.Event(), scanner.Scanner.scan
 
-    def slow(self, read, partition):
+    def slow(self, read):
         if read.stream.startswith("big"):
             assert release.wait(60)
-        yield from scan(self, read, partition)
+        yield from scan(self, read)
 
     monkeypatch.setattr(scanner.Scanner, "scan", slow)
     yield release
@@ -90,13 +90,13 @@ def test_a_new_commit_overtakes_a_comparison_after_a_cleanup(tmp_path, monkeypat
     list(connector.steps(take_turns=True, hold_partitions=True))
     comparing, release, scan = threading.Event(), threading.Event(), scanner.Scanner.scan
 
-    def cleaned_up_or_slow(self, read, partition):
+    def cleaned_up_or_slow(self, read):
         if read.stream == "big" and read.before:
             raise Gap("A cleanup removed a data file.")
         if read.stream == "big":
             comparing.set()
             assert release.wait(10)
-        yield from scan(self, read, partition)
+        yield from scan(self, read)
 
     monkeypatch.setattr(scanner.Scanner, "scan", cleaned_up_or_slow)
     dataset = write(big, rows([1, 2], 0 if is_equal else 1), mode="overwrite")
