@@ -9,10 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from .model import Commit
+from typing import NamedTuple
 
 #: A column's name, and then the names of struct fields. It passes through lists and maps.
 Path = tuple[str, ...]
@@ -39,7 +36,7 @@ class Layout(ABC):
     @property
     @abstractmethod
     def first_files(self) -> tuple[str, ...]:
-        """The files of the first fragment, which is the one that lasts longest."""
+        """The files of the first few fragments, which are those that last longest."""
 
     @property
     @abstractmethod
@@ -87,25 +84,3 @@ class Lineage:
             if None not in sources:
                 replaces[id] = frozenset[int]().union(*filter(None, sources))
         return Lineage(same, replaces)
-
-
-class FieldHistory(ABC):
-    """The fields of one plain table over time. Its methods raise `Gap` for a commit that a cleanup has removed."""
-
-    @abstractmethod
-    def layout(self, commit: Commit) -> Layout: ...
-
-    @abstractmethod
-    def trace(self, since: Trail, commit: Commit) -> Lineage:
-        """Follows each change of schema that survives between the two."""
-
-    @abstractmethod
-    def all_paths(self) -> set[Path]:
-        """The columns and fields of every version that survives."""
-
-    def later_paths(self, before: Commit, after: Commit) -> dict[Path, Path]:
-        """For each field at `before` that is proven to last until `after`, its path there."""
-        old, new = self.layout(before), self.layout(after)
-        same = self.trace(old.trail, after).same
-        old_paths = {id: path for path, id in old.ids.items()}
-        return {old_paths[same[id]]: path for path, id in new.ids.items() if id in same}

@@ -7,15 +7,12 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass, field
 from enum import StrEnum
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
 
 from .errors import Gap, UsageError
-
-if TYPE_CHECKING:
-    from .lineage import FieldHistory
-    from .plain.keys import DefaultKeys
+from .lineage import Layout, Lineage, Path, Trail
 
 _Value = TypeVar("_Value")
 
@@ -215,6 +212,42 @@ class Snapshot:
 
 def _qualified(type: Type) -> str:
     return f"{type.kind}:{type.name}"
+
+
+@dataclass
+class DefaultKeys:
+    """The keys of the tables that have none of their own, and for which none is named. An empty key means none."""
+
+    #: By partition, the keys that are settled. They outlast a table's caches, since a choice is made only once.
+    kept: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    #: Chooses for any other table, given its head keyed by `id`, if that can be a key. None refuses the table.
+    choose: Callable[[Table], tuple[str, ...] | None] | None = None
+
+
+class FieldHistory(ABC):
+    """The fields of one plain table over time. Its methods raise `Gap` for a commit that a cleanup has removed."""
+
+    @abstractmethod
+    def layout(self, commit: Commit) -> Layout: ...
+
+    @abstractmethod
+    def trace(self, since: Trail, commit: Commit) -> Lineage:
+        """Follows each change of schema that survives between the two."""
+
+    @abstractmethod
+    def shape_at(self, time: int) -> str | None:
+        """Of the version that was made at this time, if that survives."""
+
+    @abstractmethod
+    def all_paths(self) -> set[Path]:
+        """The columns and fields of every version that survives."""
+
+    def later_paths(self, before: Commit, after: Commit) -> dict[Path, Path]:
+        """For each field at `before` that is proven to last until `after`, its path there."""
+        old, new = self.layout(before), self.layout(after)
+        same = self.trace(old.trail, after).same
+        old_paths = {id: path for path, id in old.ids.items()}
+        return {old_paths[same[id]]: path for path, id in new.ids.items() if id in same}
 
 
 class Source(ABC):

@@ -13,7 +13,7 @@ from ...feed.sort.keys import MAX_KEY_BYTES, encode_keys
 from ...feed.sort.merge import ORDER
 from ...feed.sort.sorter import sort_batches
 from ...store.lance.table import LanceTable
-from ...store.model import Cost, Source
+from ...store.model import Cost, Source, Table
 from ..state.checkpoint import Checkpoint, Stream
 from .rules import PROPERTIES, Rules, matches
 
@@ -33,8 +33,9 @@ def _has_settled_key(stream: Stream) -> bool:
     return not stream.dropped and (stream.columns is not None or was_published)
 
 
-def choose_key(rules: Rules, table: LanceTable, *, required: bool) -> tuple[str, ...] | None:
+def choose_key(rules: Rules, table: Table, *, required: bool) -> tuple[str, ...] | None:
     """`table` is keyed by its `id`, if it has one that can be a key. None refuses the table."""
+    assert isinstance(table, LanceTable)
     name = table.type.name
     objection = objection_to_key(rules, table)
     if objection is None:

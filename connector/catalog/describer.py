@@ -67,6 +67,7 @@ class Describer:
         self, settings: Settings, source: Source, rules: Rules, checkpoint: Callable[[], Checkpoint]
     ) -> None:
         self._settings, self._rules, self._checkpoint = settings, rules, checkpoint
+        self._source = source
         self.newcomers = Newcomers(source, rules)
         self._columns_seen: dict[str, object] = {}
 
@@ -87,6 +88,8 @@ class Describer:
     def with_selection(self, stream: Stream, found: TypeAt) -> Stream:
         """Rules are written with today's names, and must hide the same things in older versions."""
         rules, type = self._rules, found.pin.type
+        if self._source.identity.table_in(stream.partition):
+            self.newcomers.require_inherited_rules(stream)
         head = found.head if rules.all else None
         bound = rules.bind_type(stream.rules, (head or found).pin.type.name, former=type.name)
         public_id = type.public_id or stream.public_id  # A server reveals the id only when the type changes.

@@ -18,11 +18,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ...feed.structs import Path
-from ...store.lineage import FieldHistory, Layout, Lineage, Trail
-from ...store.model import Commit, Partition, Table
+from ...store.lineage import Layout, Lineage, Trail
+from ...store.model import Commit, FieldHistory, Partition, Table
 from ..state.checkpoint import Evidence, Property, Stream, Verdicts
 from .columns import properties_of
 from .fields import Fields, with_rules
+from .kinship import names_digest
 from .rules import Rules, allows, hides
 from .unproven import Unproven
 
@@ -72,6 +73,8 @@ def judge(
 
     `last` is the version that the stream's columns are from. It is needed only if the stream has no evidence yet.
     """
+    if stream.evidence and not stream.evidence.ids:  # It was left out, and nothing of it was judged.
+        stream = replace(stream, evidence=None)
     stream = _with_lifted_rules(stream, head, rules)
     return _Judgement(stream, now, head, rules, _Last.of(stream, now, last, rules)).conclude()
 
@@ -187,11 +190,14 @@ class _Judgement:
     # What lacks evidence.
 
     def _is_reviewed(self) -> bool:
-        """A review covers a gap that began before it, since the head may have moved on by the time of the restart."""
+        """The head may move on before the restart, so a review also covers the schema that was current at its time."""
         until, evidence = self._rules.reviewed.get(self._stream.name), self._stream.evidence
         if until is None:
             return False
-        return self._now.commit.created_at <= until or bool(evidence and evidence.created_at < until)
+        if self._now.commit.created_at <= until:
+            return True
+        is_pending = evidence is not None and evidence.created_at < until
+        return is_pending and self._now.history.shape_at(until) == self._now.layout.shape
 
     def _reviewed_until(self) -> int:
         return max(self._head.commit.created_at, self._now.commit.created_at)
@@ -280,6 +286,7 @@ class _Judgement:
             (newest, *earlier[1:]),
             tuple(sorted(names)),
             self._spent_rules(),
+            names_digest(layout),
         )
 
     def _spent_rules(self) -> tuple[str, ...]:

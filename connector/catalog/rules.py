@@ -37,6 +37,12 @@ class Rule:
     pattern: str
     view: str | None = None
 
+    @classmethod
+    def of(cls, key: str) -> Rule:
+        """For the key of a rule of `select`, which may have left the settings."""
+        setting, _, pattern = key.partition(" ")
+        return cls(setting, pattern)
+
     @property
     def key(self) -> str:
         return f"{self.setting}{f'[{self.view}]' if self.view else ''} {self.pattern}"
@@ -58,6 +64,9 @@ class Rule:
     def restricts(self) -> bool:
         """Whether a type that it misses would publish more."""
         return restricts(self.key)
+
+    def is_about(self, type: str) -> bool:
+        return self.property_pattern([type], True) is not None
 
     def names_exactly(self, type: str) -> bool:
         """Whether it is about this type by its name, and not through a glob."""
@@ -219,9 +228,6 @@ class Rules:
     def selects_name(self, name: str) -> bool:
         return self.selects(self.bind_type({}, name))
 
-    def excludes_name(self, name: str) -> bool:
-        return self.excludes(self.bind_type({}, name))
-
     def restrict_exactly(self, name: str) -> bool:
         """Whether a rule keeps this table, or some of it, back by its name and not through a glob."""
         return any(
@@ -230,10 +236,9 @@ class Rules:
             if rule.restricts or rule.setting == EXCLUDE_TYPES
         )
 
-    def name_exactly(self, name: str) -> bool:
-        """Whether the settings show that the operator knows of this table."""
-        about_it = (rule for rule in self.all.values() if rule.restricts or rule.setting == TYPES)
-        return any(rule.names_exactly(name) for rule in about_it)
+    def lists(self, name: str) -> bool:
+        """Whether `select.types` has this very name."""
+        return name.casefold() in map(str.casefold, self.selected_types)
 
     def excludes(self, bound: Collection[str]) -> bool:
         return any(key.startswith(f"{EXCLUDE_TYPES} ") for key in bound)

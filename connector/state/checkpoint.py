@@ -172,10 +172,13 @@ class Evidence:
     version: int
     created_at: int
     shape: str  # A digest of that version's names, types, order and field ids.
-    ids: tuple[int, ...] = ()  # The id of each column and of each field inside one, in order.
+    ids: tuple[
+        int, ...
+    ] = ()  # The id of each column and of each field inside one, in order. Empty if none was judged.
     verdicts: tuple[Verdicts, ...] = ()  # The newest first.
     hidden_names: tuple[str, ...] = ()  # Of every column and field that has been hidden, in lower case.
     spent_rules: tuple[str, ...] = ()  # The entries of the allow-list that have no column.
+    names: str = ""  # A digest of its columns' names.
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ _NAMES: dict[type, dict[str, str]] = {
     StructField: _names("path rules treatment", treatment="redaction"),
     Filter: _names("written sql reads input"),
     Partitioning: _names("columns rules node node_topic"),
-    Evidence: _names("version created_at shape ids verdicts hidden_names spent_rules"),
+    Evidence: _names("version created_at shape ids verdicts hidden_names spent_rules names"),
     Verdicts: _names("files public hidden rules"),
     ViewPath: _names("written types"),
 }  # fmt: skip

@@ -12,20 +12,10 @@ import pyarrow as pa
 from ..errors import Gap, Unreachable, UsageError
 from ..lance.dataset import Dataset, Version
 from ..lance.table import LanceTable
-from ..model import MAIN, ROW_HASH, WHOLE, Column, Kind, Role, Type
+from ..model import MAIN, ROW_HASH, WHOLE, Column, DefaultKeys, Kind, Role, Type
 
 #: The key columns of every table, or of each by name or glob.
 NamedKeys = Sequence[str] | Mapping[str, Sequence[str]]
-
-
-@dataclasses.dataclass
-class DefaultKeys:
-    """The keys of the tables that have none of their own, and for which none is named. An empty key means none."""
-
-    #: By partition, the keys that are settled. They outlast a table's caches, since a choice is made only once.
-    kept: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
-    #: Chooses for any other table, given its head keyed by `id`, if that can be a key. None refuses the table.
-    choose: Callable[[LanceTable], tuple[str, ...] | None] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,8 +18,10 @@ import pyarrow as pa
 
 from ..lance.dataset import Dataset, Version
 from ..lance.fragment import Fragment
-from ..lineage import FieldHistory, Layout, Lineage, Path, Trail
-from ..model import BLOB, Commit
+from ..lineage import Layout, Lineage, Path, Trail
+from ..model import BLOB, Commit, FieldHistory
+
+_FEW_FRAGMENTS = 4
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,9 @@ class _Layout(Layout):
 
     @property
     def first_files(self) -> tuple[str, ...]:
-        fragments = self._version.fragments
-        return _file_names(fragments[0]) if fragments else ()
+        return tuple(
+            name for fragment in self._version.fragments[:_FEW_FRAGMENTS] for name in _file_names(fragment)
+        )
 
     @cached_property
     def files(self) -> frozenset[str]:  # pyright: ignore[reportIncompatibleMethodOverride]
@@ -120,6 +123,13 @@ class PlainFieldHistory(FieldHistory):
         first = self._layout(version.dataset.version(numbers[0])) if numbers else last
         stepwise = _across(since, first).followed_by(self._through(version.dataset, first, numbers[1:], last))
         return _with_shared_files(stepwise, since, last)
+
+    def shape_at(self, time: int) -> str | None:
+        for number in reversed(self._dataset.numbers()):
+            version = self._dataset.read(number)
+            if version and version.created_at <= time:
+                return self._layout(version).shape if version.created_at == time else None
+        return None
 
     def all_paths(self) -> set[Path]:
         versions = filter(None, map(self._dataset.read, self._dataset.numbers()))

@@ -44,7 +44,7 @@ def _move_checkpoint(before):
             write(self)
 
     Transactions.send, Transactions.commit = hold, commit_apart
-    Publisher._check_topics = lambda *_: None
+    Publisher._check_topics = lambda *_: []
 
 
 def full_scratch():
@@ -61,7 +61,7 @@ def small_batches():
 def turns_never_kept():
     """Another table may have its turn in the middle of any commit."""
     small_batches()
-    turns._TURN_SECONDS, turns.FairTurns._keeps_the_turn = 0.0, lambda *_: False
+    turns._TURN_SECONDS, turns.FairTurns.is_kept = 0.0, lambda *_: False
 
 
 def producer_never_renewed():

@@ -382,3 +382,125 @@ def test_an_allow_list_costs_in_proportion_to_its_columns(tmp_path, monkeypatch)
         return len(calls)
 
     assert 0 < comparisons(200) <= 10 * comparisons(20)
+
+
+def copy_of(path, name="u"):
+    shutil.copytree(path, path.with_stem(name))
+    return path.with_stem(name)
+
+
+def optimize(path):
+    compact(path)
+    clean_up(path)
+
+
+@pytest.mark.parametrize(
+    ("rules", "edited", "answer"),
+    [
+        (MASK, {"select.mask": [], "select.exclude_properties": ["t.email"]}, {"select.mask": ["u.email"]}),
+        (RULES[2], {"select.properties": ["t.id"]}, {"select.properties": ["t.id", "u.name"]}),
+    ],
+    ids=["mask", "properties"],
+)
+def test_a_copy_is_held_when_the_rule_that_it_has_from_its_original_is_edited(path, rules, edited, answer):
+    connector = following(path, rules)
+    copy_of(path)
+    connector.run()
+    assert "that rule has gone" in halt_of(connector, edited)
+    connector.run(edited | answer)
+    assert row(connector, "u")["name"] == "Ada"
+
+
+def test_a_later_table_is_held_until_each_of_its_like_named_columns_has_a_rule(path):
+    connector = following(path, {"select.mask": ["t.name", "t.email"]})
+    write(path.with_stem("u"), PERSON)
+    assert "add u.email, u.name to select.mask" in halt_of(connector)
+    assert "add u.email to" in halt_of(connector, {"select.mask": ["t.name", "t.email", "u.name"]})
+
+
+def rotate(path):
+    optimize(path)
+    move(path, path.with_stem("z"))
+    write(path, PERSON | {"email": ["new"]})
+
+
+def made_again_and_renamed(path, connector):
+    shutil.rmtree(path)
+    write(path, PERSON | {"more": [1]})
+    connector.run()
+    move(path, path.with_stem("z"))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda path, _: rotate(path),
+        lambda path, _: (compact(path), copy_of(path, "z")),
+        lambda path, _: (optimize(path), copy_of(path, "z")),
+        made_again_and_renamed,
+    ],
+    ids=["rotated", "compacted and copied", "optimized and copied", "made again"],
+)
+def test_an_excluded_table_is_known_after_it_has_changed(path, step):
+    write(path.with_stem("other"), {"id": [1]})
+    connector = following(path, {"select.exclude_types": ["t*"]})
+    step(path, connector)
+    with pytest.raises(Halt, match=r"add z to select\.exclude_types"):
+        connector.run()
+    assert connector.published.data.keys() == {"table.other"}
+
+
+def test_a_new_table_with_the_columns_of_an_excluded_one_is_published(path):
+    connector = following(path, {"select.exclude_types": ["t"]})
+    write(path.with_stem("u"), PERSON | {"email": ["public"]})
+    connector.run()
+    assert row(connector, "u")["email"] == "public"
+
+
+@pytest.mark.parametrize("rules", [MASK, {"select.where": {"t": "id > 1"}}], ids=["mask", "where"])
+def test_a_restricted_table_that_was_optimized_and_rotated_is_held(path, rules):
+    connector = following(path, rules)
+    if rules is MASK:
+        rename(path, ("email", "contact"))
+    rotate(path)
+    with pytest.raises(Halt, match="The table z"):
+        connector.run()
+    assert "table.z" not in connector.published.data
+
+
+@pytest.mark.parametrize("how", [shutil.copytree, clone], ids=["copied", "cloned"])
+@pytest.mark.parametrize("rule", ["t.email", "t*.email"])
+def test_a_copy_that_is_there_at_the_first_run_keeps_the_rules_after_the_original_is_compacted(
+    path, how, rule
+):
+    write(path, PERSON | {"id": [2]})
+    how(path, path.with_stem("a"))
+    compact(path)
+    assert row(following(path, {"select.mask": [rule]}), "a")["email"] == "****"
+
+
+def test_a_table_that_is_renamed_into_the_selection_keeps_its_rules(path):
+    write(path.with_stem("p"), {"id": [1]})
+    connector = following(path, MASK | {"select.types": ["p*"]})
+    move(path, path.with_stem("pt"))
+    connector.run()
+    assert row(connector, "pt")["email"] == "****"
+
+
+def test_a_review_does_not_cover_another_schema_in_the_same_gap(path):
+    connector = following(path)
+    write(path, PERSON | {"city": ["Oslo"]}, "overwrite")
+    review = review_in(halt_of(connector))
+    write(path, {"id": [1], "contact": [ADDRESS], "name": ["Ada"]}, "overwrite")
+    clean_up(path)
+    assert "contact" in halt_of(connector, review)
+
+
+def test_a_new_column_in_a_gap_is_published_although_the_first_fragment_has_gone(path):
+    write(path, PERSON | {"id": [2]})
+    connector = following(path)
+    lance.dataset(path).update({"name": "'Bo'"}, "id = 1")
+    lance.dataset(path).add_columns({"city": "'Oslo'"})
+    clean_up(path)
+    connector.run()
+    assert row(connector)["city"] == "Oslo"
