@@ -1,7 +1,12 @@
 """The errors that omnifeed raises. Every message names the cause and the next step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from enum import StrEnum
 from typing import Any
+
+from .remedies import RESET, Advice, Audience, Command, Remedy, Target, Way, reset_to_snapshot
 
 
 class Reason(StrEnum):
@@ -29,7 +34,38 @@ class Reason(StrEnum):
 
 
 class OmnifeedError(Exception):
-    """The root of every error that omnifeed raises on purpose."""
+    """The root of every error that omnifeed raises on purpose.
+
+    Its text is the `statement` of what is wrong, followed by the `remedy` in words for the `audience`. A next step
+    that suits every reader, and names no command, may simply be part of the statement.
+    """
+
+    def __init__(self, statement: str, remedy: Remedy | None = None) -> None:
+        super().__init__(statement)
+        self.remedy, self.audience = remedy, Audience()
+
+    def __str__(self) -> str:
+        return f"{self.statement} {self.remedy.words(self.audience)}" if self.remedy else self.statement
+
+    @property
+    def statement(self) -> str:
+        return super().__str__()
+
+    @property
+    def command(self) -> Command | None:
+        """The command that its text suggests."""
+        return self.remedy.command(self.audience) if self.remedy else None
+
+    def narrow_to(self, target: Target) -> None:
+        """Has the commands that it suggests leave the rest of the connector alone."""
+        self.audience = replace(self.audience, target=target)
+
+    def rule_out(self, *ways: Way) -> None:
+        self.audience = replace(self.audience, ruled_out=self.audience.ruled_out.union(ways))
+
+    def rule_out_kafka(self) -> None:
+        """For a reader whose position is not in Kafka, and whom no command can therefore help."""
+        self.audience = replace(self.audience, has_kafka=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # By default, unpickling calls the constructor with the message alone, and many subclasses take more.
@@ -38,6 +74,16 @@ class OmnifeedError(Exception):
 
 def _without_init(cls: type[OmnifeedError], args: tuple[Any, ...]) -> OmnifeedError:
     return cls.__new__(cls, *args)
+
+
+@contextmanager
+def without_kafka() -> Iterator[None]:
+    """Has the errors that pass through it advise a consumer that keeps its own position."""
+    try:
+        yield
+    except OmnifeedError as error:
+        error.rule_out_kafka()
+        raise
 
 
 class UsageError(OmnifeedError):
@@ -59,16 +105,16 @@ class Unreachable(OmnifeedError):
 class Halt(OmnifeedError):
     """Going on could lose or falsify a change, so an operator must act."""
 
-    def __init__(self, reason: Reason, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, reason: Reason, message: str, remedy: Remedy | None = None) -> None:
+        super().__init__(message, remedy)
         self.reason = reason
 
 
 class Gap(Halt):
     """A version that is needed no longer exists."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(Reason.GAP, message)
+    def __init__(self, message: str, remedy: Remedy | None = None) -> None:
+        super().__init__(Reason.GAP, message, remedy)
 
 
 class Replaced(Gap):
@@ -89,30 +135,41 @@ def diverged(commit: str, branch: str, source: str) -> Halt:
     return Halt(
         Reason.DIVERGED,
         f"Commit {commit} is not in the history of branch {branch} of {source}; was it restored from an "
-        "older backup? To publish all current rows again, run `omnifeed reset --to snapshot`.",
+        "older backup?",
+        Advice("To publish all current rows again, run ", RESET, "."),
     )
 
 
 def another_graph(root: str) -> Halt:
     return Halt(
         Reason.OTHER_SOURCE,
-        f"Another graph has taken the place of the one at {root}. Restore the original graph, "
-        "or run `omnifeed reset --to snapshot` to follow the new one.",
+        f"Another graph has taken the place of the one at {root}.",
+        Advice(
+            "Restore the original graph, or run ",
+            RESET,
+            " to follow the new one.",
+            without_kafka="Restore the original graph, or follow the new one.",
+        ),
     )
 
 
 def branch_deleted(branch: str, source: str) -> Halt:
     return Halt(
         Reason.BRANCH_DELETED,
-        f"Branch {branch} of {source} was deleted. Retire this connector, or move its topics to another branch, "
-        "such as main: write its name and the new source.branch in the settings, and run "
-        "`omnifeed reset --to snapshot --branch main`.",
+        f"Branch {branch} of {source} was deleted.",
+        Advice(
+            "Retire this connector, or move its topics to another branch, "
+            "such as main: write its name and the new source.branch in the settings, and run ",
+            reset_to_snapshot("--branch", "main"),
+            ".",
+            without_kafka="Set source.branch to another branch, such as main.",
+        ),
     )
 
 
 def branch_recreated(branch: str, source: str) -> Halt:
     return Halt(
         Reason.BRANCH_RECREATED,
-        f"Branch {branch} of {source} was deleted and made again, so it has another history. "
-        "Follow the new one with `omnifeed reset --to snapshot`.",
+        f"Branch {branch} of {source} was deleted and made again, so it has another history.",
+        Advice("Follow the new one with ", RESET, "."),
     )

@@ -117,6 +117,7 @@ def without_reset() -> Iterator[None]:
     try:
         yield
     except Halt as halt:
+        halt.rule_out_kafka()
         if "omnifeed reset" in str(halt):
             advice = "Without Kafka, drop what the consumer holds, and start again without the state file or position."
             # A command in backticks would be completed with this one's arguments, ready to reset a real connector.
