@@ -1,8 +1,9 @@
 """Asks about many tables or files at once, since in object storage each question is a wait."""
 
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from . import threads
 
 _REQUESTS_AT_ONCE = 64
 
@@ -16,5 +17,5 @@ def for_each(
     """Each name's answer. On a disk, threads would only add to the cost."""
     if not remote or len(names) < 2:
         return {name: ask(name) for name in names}
-    with ThreadPoolExecutor(_REQUESTS_AT_ONCE, "reader") as pool:
+    with threads.current().executor(_REQUESTS_AT_ONCE, "reader") as pool:
         return dict(zip(names, pool.map(ask, names), strict=True))

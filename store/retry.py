@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from . import clock
+
 T = TypeVar("T")
 
 
@@ -14,6 +16,7 @@ def retry_while_none(attempt: Callable[[], T | None], waits: Sequence[float]) ->
     import tenacity  # Imported here, because an ordinary read of local files never retries.
 
     return tenacity.Retrying(
+        sleep=clock.sleep,
         retry=tenacity.retry_if_result(lambda result: result is None),
         stop=tenacity.stop_after_attempt(len(waits) + 1),
         wait=tenacity.wait_chain(*map(tenacity.wait_fixed, waits)),

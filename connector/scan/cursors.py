@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from ...feed.diff.size import Size
+from ...store import threads
 from ...store.errors import OmnifeedError
 
 _Batch = TypeVar("_Batch")
@@ -109,7 +110,7 @@ class BackgroundCursors(Cursors):
     def __init__(self, batch_rows: int) -> None:
         super().__init__()
         self._batch_rows = batch_rows
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool: Executor | None = None
         self._queued: dict[str, Scan[Any]] = {}  # By partition.
         self._current: dict[str, str] = {}  # By partition, the stream whose batch was last asked for.
         #: Set whenever a batch becomes ready.
@@ -125,7 +126,7 @@ class BackgroundCursors(Cursors):
                 raise NotReady
             cursor, grace = _Cursor(scan), _GRACE_SECONDS
         reading = cursor.reading = cursor.reading or self._read(cursor)
-        if not wait([reading], grace).done:
+        if not threads.current().wait_until_done(reading, grace):
             self._open[scan.stream] = cursor
             raise NotReady
         batch, more = reading.result()
@@ -170,7 +171,7 @@ class BackgroundCursors(Cursors):
         )
 
     def _read(self, cursor: _Cursor[_Batch]) -> Future[tuple[_Batch | None, bool]]:
-        self._pool = self._pool or ThreadPoolExecutor(_SHORT_SCANS + 2 * _LONG_SCANS, "reader")
+        self._pool = self._pool or threads.current().executor(_SHORT_SCANS + 2 * _LONG_SCANS, "reader")
         reading = self._pool.submit(cursor.take)
         reading.add_done_callback(lambda _: self.ready.set())
         return reading

@@ -67,8 +67,10 @@ class CheckpointWriter:
         if last is None:
             yield from ((key, None) for key in self._stored)
         offsets, streams = (last.offsets, last.streams) if last else ({}, {})
-        yield from ((position_key(name), None) for name in offsets.keys() - checkpoint.offsets.keys())
-        yield from ((_STREAM + id.encode(), None) for id in streams.keys() - checkpoint.streams.keys())
+        for name in sorted(offsets.keys() - checkpoint.offsets.keys()):
+            yield position_key(name), None
+        for id in sorted(streams.keys() - checkpoint.streams.keys()):
+            yield _STREAM + id.encode(), None
         for name, offset in checkpoint.offsets.items():
             # A server adds to a commit's bookmark in place.
             if offset is not offsets.get(name) or name == WHOLE:

@@ -10,7 +10,7 @@ ends, unless it is too large or too slow for one Kafka transaction.
 from collections.abc import Collection
 
 from ...feed.diff.size import Size
-from ...store import clock
+from ...store import clock, threads
 from ..publishing.sequencer import Sequencer
 from ..scan.cursors import BackgroundCursors
 from ..state.checkpoint import OpenTransaction
@@ -78,7 +78,7 @@ class FairTurns:
             return False
         # Nothing can happen before a batch is ready or the next poll is due, except a request to stop.
         until_poll = max(self._poll_at - clock.monotonic(), _TURN_SECONDS)
-        self._cursors.ready.wait(min(until_poll, _LONGEST_WAIT_SECONDS))
+        threads.current().wait_until_set(self._cursors.ready, min(until_poll, _LONGEST_WAIT_SECONDS))
         return True
 
     def _choose(self) -> str:

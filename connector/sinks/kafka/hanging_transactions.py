@@ -13,11 +13,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 from confluent_kafka import TIMESTAMP_CREATE_TIME, Message, TopicPartition
 
+from ....store import threads
 from ....store.errors import Halt
 from ...catalog.topic_names import is_named_by
 from ...formats import dead_letters
@@ -95,8 +95,8 @@ def abort_on(topics: Topics, ids: Sequence[str | None], places: Sequence[Place])
         Transactions(topics, id).discard()  # Initializing it waits for the markers.
 
     before = topics.offsets(places)
-    with ThreadPoolExecutor(PRODUCER_THREADS) as threads:
-        list(threads.map(abort, ids))
+    with threads.current().executor(PRODUCER_THREADS, "fencer") as pool:
+        list(pool.map(abort, ids))
     after = topics.offsets(places)
     # Each id adds a record and a marker, unless another crash has lost this marker too.
     if any(after[place] < before[place] + 2 * len(ids) for place in places):

@@ -9,10 +9,9 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from ....store import clock
+from ....store import clock, threads
 from ....store.errors import Halt, Reason
 from ...formats import dead_letters
 from ...formats.events import Message
@@ -230,8 +229,8 @@ class KafkaShards(Shards):
         return [transactional_id(name, partition, index) for index in range(generation.producers)]
 
     def _fence(self, ids: Sequence[str]) -> None:
-        with ThreadPoolExecutor(PRODUCER_THREADS) as threads:
-            list(threads.map(lambda id: Transactions(self._topics, id).discard(), ids))
+        with threads.current().executor(PRODUCER_THREADS, "fencer") as pool:
+            list(pool.map(lambda id: Transactions(self._topics, id).discard(), ids))
 
     def _unsettled(self, names: Sequence[str]) -> list[Place]:
         """Where a transaction stays open, among these topics and those that all shards write to."""

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from queue import Empty, Queue
 
+from ....store import threads
 from ...state.checkpoint import Checkpoint, Topic
 from ...telemetry.metrics import Metrics
 from ...workers.pool import Workers
@@ -32,12 +32,13 @@ class KafkaSink(ShardedSink, TopicStore):
         self._shards = KafkaShards(topics, metrics, workers)
         self.shards = self._shards if workers else None
         self._publisher = Publisher(topics, own, metrics)
-        self._jobs: Queue[Callable[[], None] | None] = Queue()
         self._failure: BaseException | None = None
         self._written = False  # Whether a step was written since the last flush.
         self._lock = threading.RLock()  # A shutdown closes the sink from another thread.
-        self._sender = threading.Thread(target=self._send, name="sender", daemon=True)
-        self._sender.start()
+        self._is_closed = False
+        # While no step comes, the sender ticks the publisher, which commits the open transaction before it expires.
+        tick = partial(self._attempt, self._publisher.tick)
+        self._sender = threads.current().job_thread("sender", tick, _TICK_SECONDS)
 
     @property
     def committed(self) -> Checkpoint | None:
@@ -56,7 +57,7 @@ class KafkaSink(ShardedSink, TopicStore):
         with self._lock:
             self._wait()
             self._written = True
-            self._jobs.put(
+            self._send(
                 partial(self._publisher.add, EncodedStep(records, step.checkpoint, step.whole, step.commits))
             )
 
@@ -65,16 +66,16 @@ class KafkaSink(ShardedSink, TopicStore):
             self._wait()
             if self._written:
                 self._written = False
-                self._jobs.put(self._publisher.finish)
+                self._send(self._publisher.finish)
                 self._wait()
 
     def close(self) -> None:
         with self._lock:
-            if self._sender.is_alive():
+            if not self._is_closed:
                 with suppress(Exception):  # The next sink finds out what was committed.
                     self.flush()
-                self._jobs.put(None)
-                self._sender.join()
+                self._sender.close()
+                self._is_closed = True
                 self._publisher.close()
                 self._failure = Renew("The sink is closed.")
 
@@ -104,26 +105,12 @@ class KafkaSink(ShardedSink, TopicStore):
         return self._topics.replay(topic)
 
     def _wait(self) -> None:
-        self._jobs.join()
+        self._sender.wait()
         if self._failure:
             raise self._failure
 
-    def _send(self) -> None:
-        """The sender thread.
-
-        While no step comes, it ticks the publisher, which commits the open transaction before it expires.
-        """
-        while True:
-            try:
-                job = self._jobs.get(timeout=_TICK_SECONDS)
-            except Empty:
-                self._attempt(self._publisher.tick)
-                continue
-            if job:
-                self._attempt(job)
-            self._jobs.task_done()
-            if job is None:
-                return
+    def _send(self, job: Callable[[], None]) -> None:
+        self._sender.put(partial(self._attempt, job))
 
     def _attempt(self, job: Callable[[], None]) -> None:
         try:

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from confluent_kafka import KafkaError, KafkaException
-from tenacity import Retrying, retry_if_exception, retry_if_not_result, stop_after_delay, wait_fixed
+from tenacity import RetryCallState, Retrying, retry_if_exception, retry_if_not_result, wait_fixed
+
+from ....store import clock
 
 _Result = TypeVar("_Result")
 
@@ -19,7 +21,8 @@ def eventually(
     """The first result that is accepted, or else the last one within that many seconds."""
     retry = retry_if_not_result(lambda result: bool(accept(result)))
     return Retrying(
-        stop=stop_after_delay(seconds),
+        sleep=clock.sleep,
+        stop=_stop_after(seconds),
         wait=wait_fixed(pause),
         retry=retry,
         retry_error_callback=lambda state: state.outcome and state.outcome.result(),
@@ -37,6 +40,12 @@ def retried(
     retry = retry_if_exception(
         lambda error: isinstance(error, KafkaException) and bool(is_transient(error.args[0]))
     )
-    return Retrying(stop=stop_after_delay(seconds), wait=wait_fixed(pause), retry=retry, reraise=True)(
-        attempt
-    )
+    return Retrying(
+        sleep=clock.sleep, stop=_stop_after(seconds), wait=wait_fixed(pause), retry=retry, reraise=True
+    )(attempt)
+
+
+def _stop_after(seconds: float) -> Callable[[RetryCallState], bool]:
+    """tenacity's own `stop_after_delay` reads the system's clock."""
+    deadline = clock.monotonic() + seconds
+    return lambda _: clock.monotonic() >= deadline
