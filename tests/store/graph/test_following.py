@@ -182,6 +182,6 @@ def test_format_18_lists_no_branch_that_is_half_made_or_half_deleted(begin, trus
         graph.create_branch(name)
     follower = open_source(graph.path, branch="marked")
     shutil.rmtree(graph.path / "__manifest/tree" / graph.trees["unmade"].ref)
-    graph.trees["marked"].dataset.update_config({"omnigraph.tombstone": "1|x|0"})
+    graph.trees["marked"].update_config({"omnigraph.tombstone": "1|x|0"})
     assert list(open_source(graph.path).branches()) == ["main", "whole"]
     halts(follower.head, Reason.BRANCH_DELETED)

@@ -92,7 +92,7 @@ class Rewritten:
         if self.format >= 14:
             tree.settle()
         if self.format >= 18:
-            tree.dataset.update_config({"omnigraph.tombstone": f"1|{tables.ulid()}|0"})
+            tree.update_config({"omnigraph.tombstone": f"1|{tables.ulid()}|0"})
             self.main.dataset.update_config({f"omnigraph.branch.{tree.ref}": "-"})
         elif self.format >= 14:
             tree.ref_path.rename(self.path / "__manifest/tree" / tree.ref / "_omnigraph_retired_branch.json")

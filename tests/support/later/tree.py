@@ -1,6 +1,7 @@
 """One branch of a manifest that is being written."""
 
 import json
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import quote
@@ -41,13 +42,23 @@ class Tree:
     def ref_path(self):
         return self.root / "__manifest/_refs/branches" / f"{quote(self.ref, safe='')}.json"
 
-    def fork(self, name, ref):
+    @contextmanager
+    def known_to_lance(self):
+        """Format 18 keeps no ref file, and pylance needs one in order to write to the branch or to fork it."""
         hidden = self.ref and not self.ref_path.exists()
-        if hidden:  # Lance takes the new branch's identifier from its parent's ref file.
+        if hidden:
             self.ref_path.write_text(json.dumps(self.ref_file))
-        dataset = self.dataset.create_branch(ref, (self.ref, self.dataset.version))
+        yield
         if hidden:
             self.ref_path.unlink()
+
+    def update_config(self, config):
+        with self.known_to_lance():
+            self.dataset.update_config(config)
+
+    def fork(self, name, ref):
+        with self.known_to_lance():
+            dataset = self.dataset.create_branch(ref, (self.ref, self.dataset.version))
         child = replace(self, name=name, ref=ref, dataset=dataset)
         child.ref_file = json.loads(child.ref_path.read_text())
         return child
@@ -115,7 +126,8 @@ class Tree:
             f for part in parts for f in write_fragments(part, self.dataset, mode="overwrite", **STORAGE)
         ]
         operation = lance.LanceOperation.Overwrite(parts[0].schema, fragments)
-        self.dataset = lance.LanceDataset.commit(self.dataset, operation, self.dataset.version)
+        with self.known_to_lance():
+            self.dataset = lance.LanceDataset.commit(self.dataset, operation, self.dataset.version)
 
     def settle(self):
         """Copies every commit that the branch holds to `__history`, as a merge or a delete does."""
