@@ -57,7 +57,7 @@ def history(
     `type` is the type's name at that last commit. A commit that a cleanup has made unreadable raises `Gap`,
     or is passed to `on_gap`.
     """
-    if not source.random_access:
+    if not source.can_compare_any_commits():
         raise _needs_files()
     last = source.head() if until is None else source.resolve(until)
     pin = source.snapshot(last).pin(type)

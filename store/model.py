@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from .errors import Gap, UsageError
 from .lineage import Layout, Lineage, Path, Trail
+from .remedies import LOG, Advice, Command
 
 _Value = TypeVar("_Value")
 
@@ -214,14 +215,21 @@ def _qualified(type: Type) -> str:
     return f"{type.kind}:{type.name}"
 
 
+@dataclass(frozen=True)
+class NoKey:
+    """Why a table's `id` is not taken as its key. There is no `objection` if it has no such column."""
+
+    objection: str | None = None
+
+
 @dataclass
 class DefaultKeys:
     """The keys of the tables that have none of their own, and for which none is named. An empty key means none."""
 
     #: By partition, the keys that are settled. They outlast a table's caches, since a choice is made only once.
     kept: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    #: Chooses for any other table, given its head keyed by `id`, if that can be a key. None refuses the table.
-    choose: Callable[[Table], tuple[str, ...] | None] | None = None
+    #: Chooses for any other table, given its head keyed by `id`, if that can be a key. `NoKey` refuses the table.
+    choose: Callable[[Table], tuple[str, ...] | NoKey] | None = None
 
 
 class FieldHistory(ABC):
@@ -253,8 +261,8 @@ class FieldHistory(ABC):
 class Source(ABC):
     """A graph, a Lance table or a folder of tables. It is only ever read, and threads may share it.
 
-    A source has one or more partitions, each with a history of its own. Code outside `store` goes by the
-    attributes below, and never asks which kind of source it has.
+    A source has one or more partitions, each with a history of its own. Code outside `store` asks it the
+    questions below, and never which kind of source it is.
     """
 
     name: str
@@ -266,17 +274,7 @@ class Source(ABC):
     route: Literal["files", "server"] = "files"
     #: Whether every read is a request over the network.
     remote: bool = False
-    #: Whether any commit can be read and any two compared. A server gives only one commit after the other.
-    random_access: bool = True
-    #: Whether it has edge types, which views join.
-    has_edges: bool = False
-    #: Whether it can never have a second table.
-    has_one_table: bool = False
-    #: Whether the location held no table when it was opened. That can also mean that a volume is not mounted.
-    opened_empty: bool = False
-    #: Whether the `key` option chooses the key columns, so that they can differ from one run to the next.
-    takes_key: bool = False
-    #: With `takes_key`, what becomes of a table that has no key of its own, and for which none is named.
+    #: If `is_keyed_by_settings`, what becomes of a table that has no key of its own, and for which none is named.
     default_keys: DefaultKeys | None = None
 
     @abstractmethod
@@ -327,6 +325,50 @@ class Source(ABC):
     def is_one_history(self) -> bool:
         """Whether it has one partition, and can never gain another."""
         return False
+
+    def holds_one_table(self) -> bool:
+        """Whether it can never have a second table."""
+        return False
+
+    def word_for_tables(self) -> str:
+        """What its users call them."""
+        return "tables"
+
+    def can_compare_any_commits(self) -> bool:
+        """Whether any commit can be read, and compared with any other. If not, commits come one after the other."""
+        return True
+
+    def only_readable_commit(self) -> Commit | None:
+        """The commit at which whole tables can be read, if there is just one."""
+        return None
+
+    def obstacle_to_joins(self) -> str | None:
+        """Why edges cannot be followed from node to node, in words that follow "it is". None if they can."""
+        return "no graph"
+
+    def can_rename_types(self) -> bool:
+        """Whether a type keeps its id under another name, so that its name does not say which topic it has."""
+        return False
+
+    def knows_all_type_ids(self) -> bool:
+        """Whether it can tell a type's public id before that type has changed."""
+        return True
+
+    def is_keyed_by_settings(self) -> bool:
+        """Whether the `key` option chooses the key columns, so that they can differ from one run to the next."""
+        return False
+
+    def is_cleaned_up_routinely(self) -> bool:
+        """Whether its writers' usual upkeep removes old versions."""
+        return False
+
+    def may_be_unmounted(self) -> bool:
+        """Whether it has shown no table since it was opened, as the mount point of a missing volume would."""
+        return False
+
+    @property
+    def takes_key(self) -> bool:
+        return self.is_keyed_by_settings()
 
     def fails_alone(self, partition: str) -> bool:
         """Whether the rest of the source can be followed while this partition cannot."""
@@ -475,7 +517,7 @@ def choose_commit(
         raise UsageError(f"{len(found)} commits start with {name!r}, such as {some}. Give more of the id.")
     if not found:
         raise UsageError(
-            f"There is no commit or branch {name!r}. `omnifeed log` lists the commits, "
-            "and `omnifeed branches` the branches."
+            f"There is no commit or branch {name!r}.",
+            Advice(LOG, " lists the commits, and ", Command("branches"), " the branches."),
         )
     return found[0]

@@ -42,7 +42,7 @@ def source_name(uri: str | os.PathLike[str]) -> str:
 
 
 def has_random_access(uri: str) -> bool:
-    """`Source.random_access` from the address alone, so that a command can refuse a source without reaching it."""
+    """`Source.can_compare_any_commits` from the address alone, so that a command can refuse a source without reaching it."""
     return not _is_server(normalize(uri))
 
 

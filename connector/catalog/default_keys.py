@@ -13,7 +13,7 @@ from ...feed.sort.keys import MAX_KEY_BYTES, encode_keys
 from ...feed.sort.merge import ORDER
 from ...feed.sort.sorter import sort_batches
 from ...store.lance.table import LanceTable
-from ...store.model import Cost, Source, Table
+from ...store.model import Cost, NoKey, Source, Table
 from ..state.checkpoint import Checkpoint, Stream
 from .rules import PROPERTIES, Rules, matches
 
@@ -33,8 +33,8 @@ def _has_settled_key(stream: Stream) -> bool:
     return not stream.dropped and (stream.columns is not None or was_published)
 
 
-def choose_key(rules: Rules, table: Table, *, required: bool) -> tuple[str, ...] | None:
-    """`table` is keyed by its `id`, if it has one that can be a key. None refuses the table."""
+def choose_key(rules: Rules, table: Table, *, required: bool) -> tuple[str, ...] | NoKey:
+    """`table` is keyed by its `id`, if it has one that can be a key. `NoKey` refuses the table."""
     assert isinstance(table, LanceTable)
     name = table.type.name
     objection = objection_to_key(rules, table)
@@ -44,7 +44,7 @@ def choose_key(rules: Rules, table: Table, *, required: bool) -> tuple[str, ...]
         )
         return (table.key[0].name,)
     if required:
-        return None
+        return NoKey(objection if table.key else None)
     log.warning(
         "%s is published without a key, since %s. An update is then a delete and an insert of the whole row, "
         "and the topic is never compacted. If some columns identify a row, name them in source.key.",
@@ -58,6 +58,7 @@ def objection_to_key(rules: Rules, table: LanceTable) -> str | None:
     if not table.key:
         return "it has no column `id` that can be one"
     column = table.key[0].name
+    # An id can be an address or an account number. So one that an allow-list leaves out is a key only if it is named.
     if is_hidden(rules, table.type.name, column):
         return f"the rules hide `{column}`, and records carry their key in clear"
     counts = KeyCounts(table)

@@ -32,9 +32,9 @@ def check_template(template: str, connector: str, source: Source) -> None:
         raise UsageError(
             f"kafka.topic gives names of over {_LONGEST} characters, which Kafka refuses. Shorten it."
         )
-    if "{type}" not in template and not source.has_one_table:
+    if "{type}" not in template and not source.holds_one_table():
         raise UsageError(
-            f"kafka.topic has no {{type}}, so all the {'types' if source.has_edges else 'tables'} of {source.name} would "
+            f"kafka.topic has no {{type}}, so all the {source.word_for_tables()} of {source.name} would "
             "share a topic. Add {type} to it."
         )
     if _collides_as(longest) in map(_collides_as, _reserved(connector)):

@@ -17,10 +17,10 @@ _ID = Property("id", "string", False, Role.KEY, "id", True)
 
 
 def require_graph_files(settings: Settings, source: Source) -> None:
-    if settings.views and not (source.has_edges and source.random_access):
+    if settings.views and (obstacle := source.obstacle_to_joins()):
         raise UsageError(
             f"Views are joined from a graph's files, and {source.name} is "
-            f"{'behind a server' if source.has_edges else 'no graph'}. Remove `views`, or use a graph's path."
+            f"{obstacle}. Remove `views`, or use a graph's path."
         )
 
 

@@ -38,7 +38,7 @@ def command(settings: Settings) -> None:
     It shows names and counts, and no value from any row.
     """
     source = settings.open_source()
-    tables = list(survey(source, Rules(settings, {}))) if source.random_access else []
+    tables = list(survey(source, Rules(settings, {}))) if source.can_compare_any_commits() else []
     sections = [
         _comment("Try these settings with `omnifeed check -c FILE`, and start with `omnifeed run -c FILE`."),
         [f"name: {_scalar(settings.connector)}"],
@@ -63,10 +63,10 @@ def _source(settings: Settings) -> Lines:
 
 
 def _keys(source: Source, tables: Sequence[TableSurvey]) -> Lines:
-    if source.has_one_table:
+    if source.holds_one_table():
         for table in tables:
             yield from _key_entry("key", table, 1)
-    elif source.takes_key and tables:
+    elif source.is_keyed_by_settings() and tables:
         yield "  key:" if any(not table.problem for table in tables) else "  key: {}"
         for table in tables:
             yield from _key_entry(_scalar(table.name), table, 2)
@@ -156,7 +156,7 @@ def _bad_rows(tables: Sequence[TableSurvey]) -> Lines:
 
 
 def _gaps(source: Source) -> Lines:
-    if source.takes_key:
+    if source.is_cleaned_up_routinely():
         yield from _comment(
             "LanceDB's optimize() deletes old versions, perhaps before they are published. "
             "Then publish the rows that differ from the topic, instead of halting."

@@ -92,7 +92,7 @@ def _counts(partition: Partition, parent: Commit | None, commit: Commit, history
                 where_after=now.where_after,
             )
             with history.withholding_values(commit):
-                for emit in _emits(old, new, options, partition.random_access):
+                for emit in _emits(old, new, options, partition.can_compare_any_commits()):
                     found = zip(Op, np.bincount(emit.ops).tolist(), strict=False)
                     counts[type.name] = counts.get(type.name, Counter()) + Counter(
                         {o.word: n for o, n in found}

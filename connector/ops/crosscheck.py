@@ -56,7 +56,7 @@ def report(files: Source, server: Source, commits: int) -> tuple[bool, str]:
 
 
 def compare(files: Source, server: Source, commits: int) -> Comparison:
-    if not (files.has_edges and files.random_access) or server.random_access:
+    if (files.route, server.route) != ("files", "server") or files.obstacle_to_joins():
         raise UsageError(
             "--against compares a graph's files with its server. Run `omnifeed check PATH --against URL`, "
             "with the path of the files and the URL of the server."

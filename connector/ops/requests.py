@@ -7,19 +7,16 @@ from contextlib import closing
 
 from ...store import clock
 from ...store.errors import Reason, UsageError
-from ..catalog.partitioning import repartitioned
-from ..catalog.rules import Rules
-from ..pipeline.identity import keyed_otherwise, template_of
+from ..pipeline.identity import has_same_settings
 from ..runtime.scheduler import serve
 from ..runtime.service import Reset, Service
 from ..runtime.session import Scope
 from ..runtime.vitals import vitals
 from ..settings.model import Settings
 from ..sinks.kafka.checkpoints import require_checkpoint
-from ..sinks.kafka.control import Control
+from ..sinks.kafka.control import Control, Owner
 from ..sinks.kafka.hanging_transactions import sharded_topics
 from ..sinks.kafka.topics import Topics, places_of
-from ..state.checkpoint import Checkpoint, Redaction
 from ..state.phases import Trigger
 from ..telemetry.logs import progress
 from ..telemetry.metrics import Metrics
@@ -37,46 +34,75 @@ def have_done(settings: Settings, topics: Topics, trigger: Trigger, streams: lis
     False if it stays on the control topic for the connector's next start.
     """
     with closing(Control(topics)) as control:
-        id = control.ask(trigger, streams)
-        silent_since = moved_at = clock.monotonic()
-        checkpoint = require_checkpoint(topics)
-        partitions = frozenset(checkpoint.streams[id].partition for id in streams)
-        while True:
-            control.listen()
-            owner, last, checkpoint = control.owner, checkpoint, require_checkpoint(topics)
-            if id in checkpoint.requests and not any(map(checkpoint.is_unfinished, partitions)):
-                return True
-            moved_at = (
-                moved_at
-                if all(_is_same(last, checkpoint, name) for name in partitions)
-                else clock.monotonic()
-            )
-            reasons = owner.reasons_of(partitions) if owner else set()
-            # A resnapshot ends a gap, once the connector next tries the table.
-            at_gap = trigger is Trigger.RESNAPSHOT_ASKED and reasons == {Reason.GAP}
-            if (
-                owner
-                and owner.state == "halted"
-                and reasons
-                and not (at_gap and clock.monotonic() - moved_at < _GAP_SECONDS)
-            ):
-                raise owner.halt("The request waits on the control topic for the connector")
-            # A busy connector renews its claim every so often, so silence means that it has died.
-            heard = owner and (id in owner.seen or id in checkpoint.requests)
-            if owner and heard and clock.seconds() - owner.ts_ms / 1000 < settings.takeover_after:
-                silent_since = clock.monotonic()
-            if not owner or owner.state == "stopped" or clock.monotonic() - silent_since > _ANSWER_SECONDS:
-                break
-            clock.sleep(0.2)
-    if not (settings.source.uri and _same_rules(settings, checkpoint)):
+        request = _Request(topics, control, trigger, streams)
+        if request.wait(settings.takeover_after):
+            return True
+    if not (settings.source.uri and has_same_settings(request.checkpoint, settings)):
         log.warning(
             "No connector is running, and these are not the settings that it ran with. "
             "The request waits on the control topic until it starts."
         )
         return False
     log.info("No connector is running, so this process does the work.")
-    stand_in(settings, topics, Scope(once=True, follow=at_gap, partitions=partitions))
+    stand_in(settings, topics, Scope(once=True, follow=request.is_at_gap, partitions=request.partitions))
     return True
+
+
+class _Request:
+    """A request on the control topic, and what has become of it."""
+
+    def __init__(self, topics: Topics, control: Control, trigger: Trigger, streams: list[str]) -> None:
+        self._topics, self._control, self._trigger = topics, control, trigger
+        self._id = control.ask(trigger, streams)
+        self._heard_at = self._moved_at = clock.monotonic()
+        self.checkpoint = require_checkpoint(topics)
+        self.partitions = frozenset(self.checkpoint.streams[id].partition for id in streams)
+
+    def wait(self, takeover_after: float) -> bool:
+        """True once it is done, and False if no connector is there to do it."""
+        while True:
+            self._look()
+            if self._is_done():
+                return True
+            owner = self._control.owner
+            if owner is None or owner.state == "stopped":
+                return False
+            self._require_hope(owner)
+            if self._is_silent(owner, takeover_after):
+                return False
+            clock.sleep(0.2)
+
+    @property
+    def is_at_gap(self) -> bool:
+        """A resnapshot ends a gap, once the connector next tries the table."""
+        owner = self._control.owner
+        if owner is None or self._trigger is not Trigger.RESNAPSHOT_ASKED:
+            return False
+        return owner.reasons_of(self.partitions) == {Reason.GAP}
+
+    def _look(self) -> None:
+        self._control.listen()
+        last, self.checkpoint = self.checkpoint, require_checkpoint(self._topics)
+        if any(last.offsets.get(name) != self.checkpoint.offsets.get(name) for name in self.partitions):
+            self._moved_at = clock.monotonic()
+
+    def _is_done(self) -> bool:
+        checkpoint = self.checkpoint
+        return self._id in checkpoint.requests and not any(map(checkpoint.is_unfinished, self.partitions))
+
+    def _require_hope(self, owner: Owner) -> None:
+        if owner.state != "halted" or not owner.reasons_of(self.partitions):
+            return
+        if self.is_at_gap and clock.monotonic() - self._moved_at < _GAP_SECONDS:
+            return
+        raise owner.halt("The request waits on the control topic for the connector")
+
+    def _is_silent(self, owner: Owner, takeover_after: float) -> bool:
+        """A busy connector renews its claim every so often, so silence means that it has died."""
+        has_heard = self._id in owner.seen or self._id in self.checkpoint.requests
+        if has_heard and clock.seconds() - owner.ts_ms / 1000 < takeover_after:
+            self._heard_at = clock.monotonic()
+        return clock.monotonic() - self._heard_at > _ANSWER_SECONDS
 
 
 def end_abandoned_transactions(settings: Settings, topics: Topics) -> None:
@@ -93,7 +119,7 @@ def end_abandoned_transactions(settings: Settings, topics: Topics) -> None:
         if _may_be_running(control, settings.takeover_after):
             return
     checkpoint = require_checkpoint(topics)
-    if not _same_rules(settings, checkpoint):
+    if not has_same_settings(checkpoint, settings):
         if not topics.unsettled(unsettled, topics.patience):  # It has expired.
             return
         raise UsageError(
@@ -112,10 +138,6 @@ def _may_be_running(control: Control, takeover_after: float) -> bool:
     return vitals(control).may_be_alive
 
 
-def _is_same(one: Checkpoint, other: Checkpoint, partition: str) -> bool:
-    return one.offsets.get(partition) == other.offsets.get(partition)
-
-
 def stand_in(settings: Settings, topics: Topics, scope: Scope, reset: Reset | None = None) -> None:
     """Runs as the connector until the checkpoint has nothing pending."""
     with closing(Control(topics)) as control:
@@ -128,31 +150,3 @@ def stand_in(settings: Settings, topics: Topics, scope: Scope, reset: Reset | No
             settings.poll_seconds,
             once=True,
         )
-
-
-def _same_rules(settings: Settings, checkpoint: Checkpoint) -> bool:
-    """Whether the settings match the checkpoint's.
-
-    A command run without the settings file must not remove masks or filters, or change a key.
-    """
-    rules, streams = Rules(settings, checkpoint.rules), [s for s in checkpoint.streams.values() if s.selected]
-    blobs = {c.redaction for s in streams for c in s.columns or () if c.type == "blob"} & {
-        None,
-        Redaction.REFERENCE,
-    }
-    return (
-        rules.all.keys() == checkpoint.rules.keys()
-        and (rules.hash_key_id, settings.format) == (checkpoint.hash_key_id, checkpoint.format)
-        and template_of(checkpoint, settings.connector) == settings.topic_template
-        and not any(repartitioned(checkpoint.streams, rules))
-        and {s.name: s.path.written for s in streams if s.path}
-        == {n: view.path for n, view in settings.views.items()}
-        and all(stream.ops == rules.ops for stream in streams if not stream.path)
-        and all(
-            rules.where(s.rules) == next((filter.written for filter in s.filters), None)
-            for s in streams
-            if not s.path and s.columns
-        )
-        and blobs <= {Redaction.REFERENCE if settings.blobs == "reference" else None}
-        and not keyed_otherwise(checkpoint, settings.open_source())
-    )

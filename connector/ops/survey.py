@@ -62,7 +62,9 @@ def survey(source: Source, rules: Rules) -> Iterator[TableSurvey]:
         try:
             pins = partition.snapshot(partition.head()).pins.values()
             yield from (
-                _survey(pin, rules, source.takes_key) for pin in pins if rules.selects_name(pin.type.name)
+                _survey(pin, rules, source.is_keyed_by_settings())
+                for pin in pins
+                if rules.selects_name(pin.type.name)
             )
         except (Halt, UsageError) as error:
             if table is None:

@@ -9,15 +9,16 @@ from functools import partial
 from ...feed.emit import ScanOptions
 from ...feed.snapshots import changed_types
 from ...feed.sort.keys import HIDDEN_KEY
-from ...store.errors import Gap, Halt, Unreachable, UsageError
+from ...store.errors import Gap, Halt, Unreachable
 from ...store.model import Partition, Source
+from ...store.remedies import Advice
 from ..catalog.default_keys import keep_keys
 from ..catalog.rules import Rules, masks_key
 from ..formats import dead_letters
 from ..formats.format import Serializer
 from ..formats.refusals import Limit
 from ..formats.registry_access import RegistryAccess
-from ..pipeline.identity import check_identity
+from ..pipeline.identity import check_comparable, check_comparable_key
 from ..resync.comparer import Difference, TopicComparer
 from ..resync.comparison import Comparisons
 from ..scan.scanner import Scanner
@@ -28,7 +29,7 @@ from ..sinks.kafka.clients import KafkaUnreachable
 from ..sinks.kafka.topics import Ends, Topics
 from ..sinks.kafka.waiting import eventually
 from ..sinks.topic_store import ReadBack
-from ..state.checkpoint import ALL_OPS, Checkpoint, Phase, Redaction, Stream, Topic, redactions_of
+from ..state.checkpoint import ALL_OPS, Checkpoint, Phase, Stream, Topic
 from ..telemetry.metrics import Metrics
 from ..workers.pool import Workers
 
@@ -69,17 +70,10 @@ class Verifier:
     ) -> None:
         self._settings, self._source, self._topics = settings, source, topics
         self.checkpoint = checkpoint = self._quiet_checkpoint()
-        check_identity(checkpoint, settings, source)
+        check_comparable(checkpoint, settings, source)
         keep_keys(source, checkpoint)
-        if checkpoint.route != source.route:
-            raise UsageError(
-                f"The connector follows the graph's {checkpoint.route}. Give verify the same source."
-            )
         rules = Rules(settings, checkpoint.rules)
         self._streams = {id: stream for id, stream in checkpoint.streams.items() if stream.selected}
-        hashes = any(Redaction.HASH in redactions_of(s.columns).values() for s in self._streams.values())
-        if hashes and rules.hash_key_id != checkpoint.hash_key_id:
-            raise UsageError("The topics hold hashed values. Give verify the connector's select.hash_key.")
         metrics, letters = Metrics(settings.connector), topics.own(dead_letters.TOPIC)
         as_published = settings.model_copy(update={"format": checkpoint.format})
         self._encoder = Encoder(as_published, metrics, self._limit, RegistryAccess.READ, workers)
@@ -118,14 +112,10 @@ class Verifier:
                     id, stream, lambda topic: self._topics.replay(topic, ends.get(topic, {})), later, finding
                 )
             except Halt as halt:
-                if isinstance(halt, Gap):
-                    halt.args = (
-                        f"Cannot compare {stream.name} at the checkpoint. {halt} Let the connector catch up first; "
-                        "that may take `on_gap: diff` or `on_gap: resnapshot`.",
-                    )
+                failure = _at_checkpoint(stream, halt)
                 if not self._source.fails_alone(stream.partition):
-                    raise
-                self.halts.append(halt)
+                    raise failure from halt.__cause__
+                self.halts.append(failure)
                 why = f"its table cannot be read ({halt.reason})"
                 finding = Finding(finding.topic, finding.type, id, skipped=why)
             yield finding
@@ -144,11 +134,8 @@ class Verifier:
             return
         commit = checkpoint.offsets[stream.partition].commit
         pin = partition.snapshot(commit).pins.get(id)
-        if pin and partition.takes_key and tuple(column.name for column in pin.open().key) != stream.key:
-            raise UsageError(
-                f"The topic of {stream.name} is keyed by {', '.join(stream.key) or 'none'}. "
-                "Give verify the connector's source.key."
-            )
+        if pin and partition.is_keyed_by_settings():
+            check_comparable_key(stream, pin.open())
         comparisons = Comparisons(
             self._settings.connector, read_back, self._encoder, self._scanner, self._options
         )
@@ -181,7 +168,7 @@ class Verifier:
 
         For a server it must be at the head, the only commit whose rows can be read.
         """
-        anchor = None if self._source.random_access else self._source.only_partition().anchor()
+        anchor = self._source.only_readable_commit()
 
         def is_readable(checkpoint: Checkpoint) -> bool:
             return anchor is None or anchor in [offset.commit for offset in checkpoint.offsets.values()]
@@ -214,11 +201,33 @@ class Verifier:
         return ends
 
 
+def _at_checkpoint(stream: Stream, halt: Halt) -> Halt:
+    if not isinstance(halt, Gap):
+        return halt
+    catch_up = Advice(
+        "Let the connector catch up first; that may take `on_gap: diff` or `on_gap: resnapshot`."
+    )
+    return type(halt)(f"Cannot compare {stream.name} at the checkpoint. {halt.statement}", catch_up)
+
+
+def _kind_of(difference: Difference) -> str:
+    if difference.held is None:
+        return "missing"
+    return "extra" if difference.wanted is None else "differing"
+
+
+def _is_expected(kind: str, stream: Stream) -> bool:
+    """Whether the stream's start, or `select.ops`, explains a difference."""
+    if not stream.partial:
+        return False
+    if kind == "extra":
+        return "delete" not in stream.ops
+    return kind == "missing" or stream.ops != ALL_OPS
+
+
 def _count(finding: Finding, difference: Difference, stream: Stream, serializer: Serializer) -> None:
-    kind = "missing" if difference.held is None else "extra" if difference.wanted is None else "differing"
-    # Differences that `select.ops` explains are not counted.
-    filtered = stream.ops != ALL_OPS and (kind != "extra" or "delete" not in stream.ops)
-    if stream.partial and (kind == "missing" or filtered):
+    kind = _kind_of(difference)
+    if _is_expected(kind, stream):
         return
     setattr(finding, kind, getattr(finding, kind) + 1)
     if len(finding.examples) < _EXAMPLES:

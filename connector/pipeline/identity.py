@@ -1,20 +1,45 @@
-"""Whether a stored checkpoint belongs to this source and these settings."""
+"""The one place where a stored checkpoint is compared with the source and the settings.
 
+A connector may go on under other rules, but not with another source, format or names of topics: `check_source`. A
+command that acts for it may have been given no settings file, and must not drop its rules for that reason:
+`require_connector_settings` and `has_same_settings`.
+"""
+
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from ...store.errors import Halt, NoSource, Reason, Replaced, UsageError, branch_recreated
-from ...store.model import Commit, Source
+from ...store.model import Commit, Source, Table
+from ...store.remedies import RESET, Advice
 from ..catalog.default_keys import keep_keys
+from ..catalog.partitioning import repartitioned
+from ..catalog.rules import SHOW, Rules, partitions
 from ..resync.policy import GapPolicy
 from ..settings.model import Settings
 from ..settings.values import DEFAULT_TOPIC
 from ..state.advance import Update
-from ..state.checkpoint import Checkpoint, ResyncReason, Stream
+from ..state.checkpoint import Checkpoint, Redaction, ResyncReason, Stream, redactions_of
 from ..state.updates.offsets import SourceAdopted
 from ..state.updates.streams import StreamDescribed
+
+log = logging.getLogger("omnifeed")
+
+_LISTED = 5
+
+
+# Going on from a checkpoint.
+
+
+def check_source(checkpoint: Checkpoint, settings: Settings, source: Source) -> None:
+    """Refuses settings under which going on would corrupt the topics."""
+    check_format(checkpoint, settings)
+    check_topic_names(checkpoint, settings)
+    check_identity(checkpoint, settings, source)
+    _require_mounted(checkpoint, settings, source)
+    _require_same_history(checkpoint, settings, source)
 
 
 def check_format(checkpoint: Checkpoint, settings: Settings) -> None:
@@ -31,12 +56,27 @@ def template_of(checkpoint: Checkpoint, connector: str) -> str:
 
 
 def check_topic_names(checkpoint: Checkpoint, settings: Settings) -> None:
-    if (was := template_of(checkpoint, settings.connector)) != settings.topic_template:
+    if was := former_template(checkpoint, settings):
         raise Halt(
             Reason.SETTINGS,
             f"The topics of {settings.connector} are named {was}, and kafka.topic says {settings.topic_template}. "
-            "Their consumers would get nothing more. Set kafka.topic back, or fill the new topics with "
-            "`omnifeed reset --to snapshot`, and then move the consumers.",
+            "Their consumers would get nothing more.",
+            Advice(
+                "Set kafka.topic back, or fill the new topics with ", RESET, ", and then move the consumers."
+            ),
+        )
+
+
+def former_template(checkpoint: Checkpoint, settings: Settings) -> str | None:
+    """How the checkpoint's topics are named, if the settings name them otherwise."""
+    was = template_of(checkpoint, settings.connector)
+    return None if was == settings.topic_template else was
+
+
+def warn_of_kept_topic_names(checkpoint: Checkpoint, settings: Settings, state_file: str | None) -> None:
+    if was := former_template(checkpoint, settings):
+        log.warning(
+            "The topics in %s keep their names, %s. To rename them, start again without it.", state_file, was
         )
 
 
@@ -52,36 +92,35 @@ def is_same_source(checkpoint: Checkpoint, source: Source) -> bool:
 
 def check_identity(checkpoint: Checkpoint, settings: Settings, source: Source) -> None:
     was, now, name = checkpoint.source, source.identity, settings.connector
-    advice = "Give this connector another name, or move its topics over with `omnifeed reset --to snapshot`."
+    advice = Advice("Give this connector another name, or move its topics over with ", RESET, ".")
     if not is_same_source(checkpoint, source):
         raise Halt(
             Reason.OTHER_SOURCE,
             f"The checkpoint of {name} belongs to another {was.kind} ({checkpoint.location or was.id}) "
-            f"than {source.location or settings.uri}. {advice}",
+            f"than {source.location or settings.uri}.",
+            advice,
         )
     if was.branch != now.branch:
         raise Halt(
             Reason.OTHER_SOURCE,
-            f"The topics of {name} follow branch {was.branch}, and the settings say {now.branch}. {advice}",
+            f"The topics of {name} follow branch {was.branch}, and the settings say {now.branch}.",
+            advice,
         )
     if was.witness and now.witness and was.witness != now.witness:
         raise branch_recreated(now.branch, source.name)
 
 
-def check_source(checkpoint: Checkpoint, settings: Settings, source: Source) -> None:
-    """Refuses settings under which going on would corrupt the topics."""
-    check_format(checkpoint, settings)
-    check_topic_names(checkpoint, settings)
-    check_identity(checkpoint, settings, source)
-    if source.opened_empty and not source.partitions():
-        published = [
-            s.name for s in checkpoint.streams.values() if s.selected and s.reason is not ResyncReason.RESET
-        ]
-        if published:
-            raise NoSource(
-                f"{settings.uri} is empty, but the connector has published its table {published[0]}. Check the path "
-                "and the volume. If every table was dropped, delete their keys with `omnifeed reset --to snapshot`."
-            )
+def _require_mounted(checkpoint: Checkpoint, settings: Settings, source: Source) -> None:
+    published = [s.name for s in _selected(checkpoint) if s.reason is not ResyncReason.RESET]
+    if published and source.may_be_unmounted():
+        raise NoSource(
+            f"{settings.uri} is empty, but the connector has published its table {published[0]}. Check the path "
+            "and the volume.",
+            Advice("If every table was dropped, delete their keys with ", RESET, "."),
+        )
+
+
+def _require_same_history(checkpoint: Checkpoint, settings: Settings, source: Source) -> None:
     # A table of a folder may be replaced while the rest goes on, so the pipeline deals with those.
     for name, offset in checkpoint.offsets.items():
         if source.fails_alone(name):
@@ -91,7 +130,7 @@ def check_source(checkpoint: Checkpoint, settings: Settings, source: Source) -> 
         except Replaced as replaced:
             if not GapPolicy(settings.on_gap, can_read_back=True).goes_on:
                 raise Replaced(
-                    f"{replaced} If it is meant to be this table, set `on_gap: resnapshot`."
+                    replaced.statement, Advice("If it is meant to be this table, set `on_gap: resnapshot`.")
                 ) from replaced
 
 
@@ -116,9 +155,9 @@ def without_reset() -> Iterator[None]:
     """`omnifeed reset` moves a checkpoint in Kafka, so an error that suggests it is told what to do without Kafka."""
     try:
         yield
-    except Halt as halt:
+    except (Halt, UsageError) as halt:
         halt.rule_out_kafka()
-        if "omnifeed reset" in str(halt):
+        if isinstance(halt, Halt) and "omnifeed reset" in str(halt):
             advice = "Without Kafka, drop what the consumer holds, and start again without the state file or position."
             # A command in backticks would be completed with this one's arguments, ready to reset a real connector.
             message = re.sub(r"`(omnifeed reset[^`]*)`", r"\1", str(halt))
@@ -126,21 +165,146 @@ def without_reset() -> Iterator[None]:
         raise
 
 
-def keyed_otherwise(checkpoint: Checkpoint, source: Source) -> Stream | None:
+# Acting for a connector.
+
+
+def has_same_settings(checkpoint: Checkpoint, settings: Settings) -> bool:
+    """Whether they would publish just what the checkpoint's did. It opens the source."""
+    rules, streams = Rules(settings, checkpoint.rules), _selected(checkpoint)
+    agreements = (
+        settings.format == checkpoint.format,
+        former_template(checkpoint, settings) is None,
+        rules.all.keys() == checkpoint.rules.keys(),
+        rules.hash_key_id == checkpoint.hash_key_id,
+        _has_same_views(streams, settings),
+        _has_same_blobs(streams, settings),
+    )
+    if not all(agreements) or any(repartitioned(checkpoint.streams, rules)):
+        return False
+    if not all(_has_same_rows(stream, rules) for stream in streams if not stream.path):
+        return False
+    return _keyed_otherwise(checkpoint, settings.open_source()) is None
+
+
+def _has_same_views(streams: list[Stream], settings: Settings) -> bool:
+    published = {stream.name: stream.path.written for stream in streams if stream.path}
+    return published == {name: view.path for name, view in settings.views.items()}
+
+
+def _has_same_blobs(streams: list[Stream], settings: Settings) -> bool:
+    columns = [column for stream in streams for column in stream.columns or ()]
+    published = {column.redaction for column in columns if column.type == "blob"}
+    other_way = None if settings.blobs == "reference" else Redaction.REFERENCE
+    return other_way not in published
+
+
+def _has_same_rows(stream: Stream, rules: Rules) -> bool:
+    if stream.ops != rules.ops:
+        return False
+    condition = next((filter.written for filter in stream.filters), None)
+    return not stream.columns or rules.where(stream.rules) == condition
+
+
+def require_connector_settings(checkpoint: Checkpoint, settings: Settings, source: Source) -> None:
+    """Refuses settings that are silent on something that the connector has set. They may change it."""
+    _require_selection(checkpoint, settings)
+    _require_views(checkpoint, settings)
+    _require_topic_settings(checkpoint, settings)
+    if "key" not in settings.source.model_fields_set and (stream := _keyed_otherwise(checkpoint, source)):
+        raise UsageError(
+            f"{_how_keyed(stream)}, and these settings have no source.key. "
+            "Pass the connector's settings file with -c. To use the table's own key, add --set 'source.key=[]'."
+        )
+
+
+def _require_selection(checkpoint: Checkpoint, settings: Settings) -> None:
+    rules = [
+        key.replace(" ", ": ", 1) for key in checkpoint.rules if not (key.startswith(SHOW) or partitions(key))
+    ]
+    if rules and "select" not in settings.model_fields_set:
+        raise UsageError(
+            f"The connector {settings.connector} has selection rules ({'; '.join(rules[:_LISTED])}), and these settings "
+            "have none. Pass its settings file with -c. To lift the rules on purpose, add --set 'select.mask=[]'."
+        )
+
+
+def _require_views(checkpoint: Checkpoint, settings: Settings) -> None:
+    views = [stream.name for stream in _selected(checkpoint) if stream.path]
+    if views and "views" not in settings.model_fields_set:
+        raise UsageError(
+            f"The connector {settings.connector} has views ({', '.join(views[:_LISTED])}), and these settings have none. "
+            "Pass its settings file with -c. To withdraw the views on purpose, add --set 'views={}'."
+        )
+
+
+def _require_topic_settings(checkpoint: Checkpoint, settings: Settings) -> None:
+    default = DEFAULT_TOPIC.replace("{name}", settings.connector)
+    for name, is_used, lifted in (
+        ("topic", template_of(checkpoint, settings.connector) != default, DEFAULT_TOPIC),
+        ("partition_by", any(map(partitions, checkpoint.rules)), "{}"),
+    ):
+        if is_used and name not in settings.kafka.model_fields_set:
+            raise UsageError(
+                f"The connector {settings.connector} has set kafka.{name}, and these settings have not. Pass its "
+                f"settings file with -c. To go back to the default on purpose, add --set 'kafka.{name}={lifted}'."
+            )
+
+
+# Comparing the topics with the source, which goes by the checkpoint's rules.
+
+
+def check_comparable(checkpoint: Checkpoint, settings: Settings, source: Source) -> None:
+    check_identity(checkpoint, settings, source)
+    if checkpoint.route != source.route:
+        raise UsageError(
+            f"The connector follows the graph's {checkpoint.route}. Give verify the same source."
+        )
+    has_hashes = any(Redaction.HASH in redactions_of(s.columns).values() for s in _selected(checkpoint))
+    if has_hashes and Rules(settings, checkpoint.rules).hash_key_id != checkpoint.hash_key_id:
+        raise UsageError("The topics hold hashed values. Give verify the connector's select.hash_key.")
+
+
+def check_comparable_key(stream: Stream, table: Table) -> None:
+    if not _has_key_of(stream, table):
+        raise UsageError(f"{_how_keyed(stream)}. Give verify the connector's source.key.")
+
+
+def _keyed_otherwise(checkpoint: Checkpoint, source: Source) -> Stream | None:
     """Finds a stream whose topic is keyed by other columns than the current settings give its table."""
     keep_keys(source, checkpoint)
-    partitions = source.partitions() if source.takes_key else {}
-    for stream in checkpoint.streams.values():
-        if stream.selected and stream.columns and (partition := partitions.get(stream.partition)):
-            try:
-                keys = [pin.open().key for pin in partition.snapshot(partition.head()).pins.values()]
-            except Replaced:
-                continue
-            except UsageError:  # The table lacks a column of the key.
-                return stream
-            if any(tuple(column.name for column in key) != stream.key for key in keys):
-                return stream
+    if not source.is_keyed_by_settings():
+        return None
+    found = source.partitions()
+    for stream in _selected(checkpoint):
+        partition = found.get(stream.partition)
+        if stream.columns and partition and _has_other_key_at_head(stream, partition):
+            return stream
     return None
+
+
+def _has_other_key_at_head(stream: Stream, partition: Source) -> bool:
+    try:
+        pins = partition.snapshot(partition.head()).pins.values()
+        return not all(_has_key_of(stream, pin.open()) for pin in pins)
+    except Replaced:
+        return False
+    except UsageError:  # The table lacks a column of the key.
+        return True
+
+
+def _has_key_of(stream: Stream, table: Table) -> bool:
+    return tuple(column.name for column in table.key) == stream.key
+
+
+def _how_keyed(stream: Stream) -> str:
+    return f"The topic of {stream.name} is keyed by {', '.join(stream.key) or 'none'}"
+
+
+def _selected(checkpoint: Checkpoint) -> list[Stream]:
+    return [stream for stream in checkpoint.streams.values() if stream.selected]
+
+
+# Adopting another source.
 
 
 def matched_by_name(checkpoint: Checkpoint, source: Source, commit: Commit, *, same: bool) -> list[Update]:
@@ -151,7 +315,7 @@ def matched_by_name(checkpoint: Checkpoint, source: Source, commit: Commit, *, s
     ids = {(pin.type.kind, pin.type.name): id for id, pin in source.snapshot(commit).pins.items()}
     new_ids = {id: ids.get((s.kind, s.name), id) for id, s in checkpoint.streams.items() if not s.dropped}
     # A server reveals a type's id only when that type changes. Until then, records keep showing the id from the files.
-    keeps_public_ids = same and checkpoint.route != source.route and not source.random_access
+    keeps_public_ids = same and checkpoint.route != source.route and not source.knows_all_type_ids()
     updates: list[Update] = []
     for id, stream in checkpoint.streams.items():
         columns = stream.columns and tuple(

@@ -10,6 +10,7 @@ import orjson
 from ...store import clock
 from ...store.errors import Halt, UsageError
 from ...store.model import Commit, Kind, Snapshot, Source
+from ...store.remedies import RESET, Advice, Target
 from ..catalog.evolution import Occasion
 from ..catalog.partitioning import require_same_partitioning
 from ..catalog.topic_names import is_named_by
@@ -34,7 +35,7 @@ from ..state.updates.offsets import (
 from ..state.updates.streams import StreamDescribed, Triggered
 from ..telemetry.metrics import Metrics
 from .context import Context
-from .identity import is_same_source, matched_by_name, template_of
+from .identity import former_template, is_same_source, matched_by_name
 from .options import Options
 from .starting import begins_with_snapshot, start_commit, start_commits
 
@@ -62,6 +63,24 @@ def check_move(
         )
     if move.to.startswith("after:"):
         start_commits(context, move.to)
+    if move.to == "beginning":
+        for name, first in start_commits(context, move.to).items():
+            _require_history(context, name, first)
+
+
+def _require_history(context: Context, name: str, first: Commit) -> None:
+    """Going back to the beginning deletes every row from the topics, so the commits that bring them back must exist."""
+    partition = context.partitions[name]
+    oldest = partition.oldest_readable()
+    if oldest is None or oldest.version <= first.version:
+        return
+    error = UsageError(
+        f"A cleanup has removed the versions of {partition.name} before commit {oldest.id}, so its history cannot "
+        "be published from the beginning. Nothing was changed.",
+        Advice("Publish its current rows again with ", RESET, "."),
+    )
+    error.narrow_to(Target(context.source.identity.table_in(name) if context.checkpoint.offsets else None))
+    raise error
 
 
 def move_checkpoint(
@@ -71,7 +90,7 @@ def move_checkpoint(
     if old and intact:
         old = _without_shards(Sequencer(settings, source.name, old, sink))
     context = _context(settings, source, old, sink, move)
-    if old and (template := template_of(old, settings.connector)) != settings.topic_template:
+    if old and (template := former_template(old, settings)):
         message = (
             "The topics named %s are left as they are, and get nothing more. Move their consumers to %s."
         )
@@ -106,7 +125,7 @@ def _take_up(context: Context, name: str, commit: Commit, move: Move, *, is_firs
     partition, topics = context.partitions[name], context.sequencer.topics
     if not is_first:
         context.describer.newcomers.admit(partition, context.streams)
-    elif move.to == "snapshot" and partition.has_edges and topics:
+    elif move.to == "snapshot" and partition.can_rename_types() and topics:
         announced = _announced(context.settings, topics, name, partition.snapshot(commit))
         context.apply(*(StreamDescribed(id, stream) for id, stream in announced.items()))
 
@@ -115,7 +134,7 @@ def _context(settings: Settings, source: Source, old: Checkpoint | None, sink: S
     """A context at the old checkpoint, with the type ids of this source and the topic names of these settings."""
     if old and source.is_one_history():
         old = _with_type_ids_of(source, old, move)
-    if old and template_of(old, settings.connector) != settings.topic_template:
+    if old and former_template(old, settings):
         old = advance(State(old), *_leaving_topics(old, settings.topic_template)).checkpoint
     settings = settings.model_copy(update={"start": move.to})
     context = Context(

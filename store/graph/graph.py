@@ -34,8 +34,6 @@ _RETAINED_COMMITS = 10_000
 
 
 class Graph(Partition):
-    has_edges = True
-
     def __init__(self, storage: Storage, name: str, branch: str) -> None:
         self.name, self.remote = name, storage.remote
         self._storage = storage
@@ -78,6 +76,15 @@ class Graph(Partition):
         if reader := self._readers.get(commit.branch):
             with suppress(Gap):  # `snapshot` has other places to look.
                 reader.prepare(commit.version)
+
+    def word_for_tables(self) -> str:
+        return "types"
+
+    def obstacle_to_joins(self) -> str | None:
+        return None
+
+    def can_rename_types(self) -> bool:
+        return True
 
     def oldest_readable(self) -> Commit | None:
         return surviving.oldest_readable(self)

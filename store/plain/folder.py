@@ -30,12 +30,13 @@ _UNOPENABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 class Folder(Source):
     """A LanceDB folder. Each table, in a namespace or not, is a partition with a history of its own."""
 
-    takes_key = True
-
-    def __init__(self, storage: Storage, name: str, branch: str, keys: Keys) -> None:
+    def __init__(
+        self, storage: Storage, name: str, branch: str, keys: Keys, *, was_empty: bool = False
+    ) -> None:
         self.name, self.remote = name, storage.remote
         self.identity, self.location = Identity("folder", name, branch), storage.location
         self._storage, self._branch, self._keys = storage, branch, keys
+        self._was_empty = was_empty
         self._tables: dict[str, PlainTable] = {}
         self._paths: dict[str, str] = {}
         self._catalog = Catalog(storage)
@@ -92,6 +93,15 @@ class Folder(Source):
             if name not in tables or tables[name].rules_out(offsets[name])
         ]
         return len(known) > len(others)
+
+    def is_keyed_by_settings(self) -> bool:
+        return True
+
+    def is_cleaned_up_routinely(self) -> bool:
+        return True
+
+    def may_be_unmounted(self) -> bool:
+        return self._was_empty and not self.partitions()
 
     def commit_folders(self) -> list[str]:
         return [folder for table in self._tables.values() for folder in table.commit_folders()]
@@ -174,8 +184,7 @@ def _table_or_folder(storage: Storage, name: str, entries: Sequence[str], branch
         return PlainTable(storage, name, branch, keys)
     named_as_tables = any(entry.endswith(SUFFIX) for entry in entries)
     if named_as_tables or CATALOG in entries or _may_gain_tables(storage, entries, keys):
-        folder = Folder(storage, name, branch, keys)
-        folder.opened_empty = not named_as_tables
+        folder = Folder(storage, name, branch, keys, was_empty=not named_as_tables)
         if not folder.partitions():
             log.warning(
                 "The folder %s has no tables yet. If you expected some, check the path.", storage.root

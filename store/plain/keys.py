@@ -12,7 +12,8 @@ import pyarrow as pa
 from ..errors import Gap, Unreachable, UsageError
 from ..lance.dataset import Dataset, Version
 from ..lance.table import LanceTable
-from ..model import MAIN, ROW_HASH, WHOLE, Column, DefaultKeys, Kind, Role, Type
+from ..model import MAIN, ROW_HASH, WHOLE, Column, DefaultKeys, Kind, NoKey, Role, Type
+from ..remedies import Advice, reset_to_snapshot
 
 #: The key columns of every table, or of each by name or glob.
 NamedKeys = Sequence[str] | Mapping[str, Sequence[str]]
@@ -44,6 +45,14 @@ _KEY_TYPES = (
     pa.types.is_decimal,
     pa.types.is_boolean,
 )
+_AFTER_A_CHANGE_OF_KEY = Advice(
+    "The key is not the same in every version, as after a rename. So name the columns of the newest version, then "
+    "publish its rows under that key with ",
+    reset_to_snapshot(needs_new_settings=True),
+    ".",
+    without_kafka="The key is not the same in every version, as after a rename. So name the columns of the newest "
+    "version, and set `start: snapshot`.",
+)
 
 
 class _NoSuchColumn(UsageError):
@@ -69,7 +78,13 @@ class TableKey:
 
     def columns(self, version: Version) -> list[str]:
         """The names of the key columns in this version. There are none under `key: none`."""
-        names, types = self._names(version), {field.name: field.type for field in version.fields_and_leaves}
+        try:
+            names = self._names(version)
+        except _NoSuchColumn as missing:
+            if not self._changes_at(version):
+                raise
+            raise UsageError(missing.statement, _AFTER_A_CHANGE_OF_KEY) from None
+        types = {field.name: field.type for field in version.fields_and_leaves}
         if ROW_HASH in names:
             raise UsageError(f"The name {ROW_HASH} is reserved in keys. Rename that column of {self._table}.")
         for name in names:
@@ -91,6 +106,14 @@ class TableKey:
     def forget(self) -> None:
         """Drops what it has learnt from later versions, since the table may have been made again."""
         self._later = range(0), []
+
+    def _changes_at(self, version: Version) -> bool:
+        """For a version that lacks a key column: whether others have it, so that no key suits the whole history."""
+        if not self._wanted:  # The key was taken from another version.
+            return True
+        dataset = version.dataset
+        others = {max(version.number - 1, 1), dataset.latest() or version.number}
+        return any(self.is_in(other) for other in map(dataset.read, others) if other)
 
     def _names(self, version: Version) -> list[str]:
         if version.stable_row_ids and self._wanted == [ROW_ID]:
@@ -117,17 +140,22 @@ class TableKey:
         if declared := self._declared_later(version):
             return declared
         chosen = self._choose(version)
-        if chosen is None:
+        if isinstance(chosen, NoKey):
+            why = (
+                f" Its `{USUAL_KEY}` is not taken as the key, since {chosen.objection}."
+                if chosen.objection
+                else ""
+            )
             raise UsageError(
-                f"The table {self._table} declares no primary key and has no stable row ids. {self._advice(version)}"
+                f"The table {self._table} declares no primary key and has no stable row ids.{why} {self._advice(version)}"
             )
         self._defaults.kept[self._partition] = chosen
         return chosen
 
-    def _choose(self, version: Version) -> tuple[str, ...] | None:
+    def _choose(self, version: Version) -> tuple[str, ...] | NoKey:
         choose, dataset = self._defaults.choose, version.dataset
         if choose is None:
-            return None
+            return NoKey()
         try:
             head = dataset.version(dataset.latest() or version.number)
             return choose(keyed_by(self._table, head, usual_key(head)))

@@ -29,6 +29,7 @@ from ..model import (
     Type,
     choose_commit,
 )
+from ..remedies import LOG, Advice
 from ..storage import Storage
 from .keys import ROW_ID, Keys, TableKey
 from .lineage import PlainFieldHistory
@@ -38,9 +39,6 @@ _FEW_COMMITS = 2
 
 class PlainTable(Partition):
     """A Lance table as a source. Its type's id survives moving the table; in a folder it is the table's name."""
-
-    has_one_table = True
-    takes_key = True
 
     def __init__(
         self, storage: Storage, name: str, branch: str, keys: Keys, *, in_folder: bool = False
@@ -107,6 +105,15 @@ class PlainTable(Partition):
             self._oldest = after, (self._read(self._poller.dataset, published + 1) or head).created_at
         return head.version - published, self._oldest[1]
 
+    def holds_one_table(self) -> bool:
+        return True
+
+    def is_keyed_by_settings(self) -> bool:
+        return True
+
+    def is_cleaned_up_routinely(self) -> bool:
+        return True
+
     def transaction_id(self, commit: Commit) -> str | None:
         return None
 
@@ -164,8 +171,8 @@ class PlainTable(Partition):
         found = self._read(self._poller.dataset, number) if 0 < number < DETACHED else None
         if number and not found and self.origin().version < number < self.head().version:
             raise Gap(
-                f"Version {number} of {self.name} no longer exists: a cleanup removed it. "
-                "`omnifeed log` lists the versions that remain."
+                f"Version {number} of {self.name} no longer exists: a cleanup removed it.",
+                Advice(LOG, " lists the versions that remain."),
             )
         return found or choose_commit(name, [], self.branches)
 

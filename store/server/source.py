@@ -43,8 +43,6 @@ class _Anchor:
 
 class Server(Partition):
     route = "server"
-    random_access = False
-    has_edges = True
     remote = True
 
     def __init__(
@@ -104,6 +102,24 @@ class Server(Partition):
 
     def branches(self) -> dict[str, Commit]:
         return self._history.branch_heads()
+
+    def word_for_tables(self) -> str:
+        return "types"
+
+    def obstacle_to_joins(self) -> str | None:
+        return "behind a server"
+
+    def can_rename_types(self) -> bool:
+        return True
+
+    def can_compare_any_commits(self) -> bool:
+        return False
+
+    def only_readable_commit(self) -> Commit | None:
+        return self.anchor()
+
+    def knows_all_type_ids(self) -> bool:
+        return False
 
     def anchor(self) -> Commit:
         with self._lock:
