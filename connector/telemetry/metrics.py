@@ -19,6 +19,7 @@ from ...store.model import Cost, Kind, Source, Type
 from ..formats.dead_letters import Cause
 from ..formats.events import DeadLetterMessage, Events, Message
 from ..version import VERSION
+from .comparison_progress import RunningComparisons
 from .snapshot_progress import Snapshots
 
 _READ_PATHS = (Path.PRUNED, Path.FALLBACK, "snapshot")
@@ -31,9 +32,14 @@ class _Family:
     """A metric with the `connector` label filled in. Series start at 0, or `rate()` would miss their first rise."""
 
     def __init__(self, metric: Any, connector: str, known: Iterable[tuple[str, ...]]) -> None:
+        self._metric = metric
         self.of = cache(lambda *labels: metric.labels(connector, *labels))
         for labels in known:
             self.of(*labels)
+
+    def clear(self) -> None:
+        self._metric.clear()
+        self.of.cache_clear()
 
 
 class _Ignoring:
@@ -112,6 +118,12 @@ class Metrics:
         self._seconds_left = family(
             Gauge, "snapshot_seconds_left", "The estimated time until its snapshot ends.", "type"
         )
+        self._compared = family(
+            Gauge, "comparison_done", "Rows or records that a comparison's stage has read.", "type stage"
+        )
+        self._to_compare = family(
+            Gauge, "comparison_expected", "Rows or records that a comparison's stage expects.", "type stage"
+        )
         self._source = family(Gauge, "source_info", "What is followed, and how.", "kind route")
         family(Gauge, "build_info", "The release.", "version").of(VERSION).set(1)
 
@@ -121,6 +133,7 @@ class Metrics:
         self.lag_commits = 0
         self.oldest_unpublished: float | None = None
         self.snapshots = Snapshots()
+        self.comparisons = RunningComparisons()
         self.backlog_done = self.backlog_size = self.commits = self.events = self.dead_letters = 0
         gauges = {
             "standby": ("1 while another instance is publishing.", lambda: self.standby),
@@ -141,7 +154,16 @@ class Metrics:
 
     def text(self) -> bytes:
         self._client.disable_created_metrics()  # This is for the whole process, so it is not done sooner.
+        self._show_comparisons()
         return self._client.generate_latest(self.registry)
+
+    def _show_comparisons(self) -> None:
+        """A comparison has series only while it runs, and only for the stage that it is in."""
+        self._compared.clear()
+        self._to_compare.clear()
+        for each in self.comparisons.all():
+            self._compared.of(each.type, each.stage).set(each.done)
+            self._to_compare.of(each.type, each.stage).set(each.expected)
 
     def work(self) -> list[tuple[str, int, int]]:
         """What the progress bars should show."""
@@ -149,6 +171,7 @@ class Metrics:
         bars = [
             (f"Snapshot {name}", each.published, each.expected) for name, each in tables if each.rows_left
         ]
+        bars += self.comparisons.bars()
         if not bars and self.backlog_size > 1 and self.backlog_done < self.backlog_size:
             return [("Backlog", self.backlog_done, self.backlog_size)]
         return bars

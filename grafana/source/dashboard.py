@@ -315,6 +315,29 @@ def snapshots() -> list[Json]:
     ]
 
 
+def comparisons() -> list[Json]:
+    by, legend = "connector, type, stage", "{{connector}} {{type}}: {{stage}}"
+    done, expected = of_owner("omnifeed_comparison_done", by), of_owner("omnifeed_comparison_expected", by)
+    return [
+        graph(
+            "Comparison progress",
+            "How far each stage has got while a topic is compared with its table, as after a gap.",
+            "percentunit",
+            {legend: f"{done} / ({expected} > 0)"},
+            width=12,
+            empty="No comparison in this range",
+        ),
+        graph(
+            "Compared rows",
+            "Rows of the table, or records of the topic, that the stage has read.",
+            "short",
+            {legend: done},
+            width=12,
+            empty="No comparison in this range",
+        ),
+    ]
+
+
 def views() -> list[Json]:
     def view_graph(title: str, about: str, unit: str, name: str, steps: Steps = NEUTRAL) -> Json:
         queries = {"{{connector}} {{view}}": rate(name, by="connector, view")}
@@ -378,6 +401,7 @@ def render() -> str:
         "Time and memory": stages(),
         "Kafka": kafka(),
         "Snapshots": snapshots(),
+        "Comparisons": comparisons(),
         "Views": views(),
     }
     dashboard = {
