@@ -14,6 +14,8 @@ from ..catalog.rules import Rules
 from ..catalog.topic_names import check_template
 from ..catalog.validate import check_rules
 from ..catalog.views import bind_paths, require_graph_files
+from ..incremental.pace import ListingPace
+from ..incremental.snapshotter import Snapshotter
 from ..publishing.sequencer import Sequencer
 from ..resync.comparison import Comparisons
 from ..resync.corrections import Corrector
@@ -62,7 +64,10 @@ class Context:
         self.scan_options = _scan_options(settings, options)
         self.scanner = Scanner(rules.hash_key, metrics, {}, cursors, self._encoded_ahead)
         self.describer = Describer(settings, source, rules, lambda: sequencer.checkpoint)
-        self.recovery, self.corrector = self._recovery()
+        comparisons = self._comparisons()
+        self.recovery, self.corrector = self._recovery(comparisons)
+        self.snapshotter = Snapshotter(sequencer, self.scanner, comparisons, self.scan_options, metrics)
+        self.listing_pace = ListingPace(remote=source.remote)
         paths = bind_paths(settings, source, checkpoint.streams, rules)
         self.schemas = SchemaTracker(sequencer, rules, self.describer, self.recovery, paths, options.consumer)
         self.shards = ShardCoordinator(sequencer, self.scanner, self.recovery, metrics)
@@ -95,7 +100,9 @@ class Context:
     def list_partitions(self) -> None:
         """A turn that is under way keeps its partition, even if the source no longer lists it."""
         busy = {name: self.partitions[name] for name in self.state.turns if name in self.partitions}
-        self.scanner.partitions = {**self.source.partitions(), **busy}
+        listed = self.source.partitions()
+        # A listing that has not changed stays the same object, which tells the poller so at no cost.
+        self.scanner.partitions = {**listed, **busy} if busy else listed
         count = len(self.partitions)
         if count > MAX_TABLES and (count := sum(map(self.follows, self.partitions))) > MAX_TABLES:
             raise Halt(
@@ -108,19 +115,24 @@ class Context:
         """Drops what is cached of a partition, so that a retry sees what the operator has fixed."""
         self.source.forget(partition)
         self.scanner.cursors.forget(partition)
+        self.snapshotter.unpin(partition)
         for id, stream in self.checkpoint.streams_in(partition).items():
             self.describer.forget(id)
             if stream.topic and self.sequencer.topics:
                 self.sequencer.topics.forget_limit(stream.topic.name)
 
-    def _recovery(self) -> tuple[Recovery, Corrector]:
-        sequencer, comparisons, finder = self.sequencer, None, None
+    def _comparisons(self) -> Comparisons | None:
+        """None for a sink that cannot be read back."""
+        sequencer = self.sequencer
+        if not (sequencer.topics and sequencer.encoder):
+            return None
+        read_back = sequencer.topics.read_back
+        return Comparisons(sequencer.connector, read_back, sequencer.encoder, self.scanner, self.scan_options)
+
+    def _recovery(self, comparisons: Comparisons | None) -> tuple[Recovery, Corrector]:
+        sequencer, finder = self.sequencer, None
         policy = GapPolicy(self.settings.on_gap, can_read_back=sequencer.topics is not None)
-        if sequencer.topics and sequencer.encoder:
-            read_back = sequencer.topics.read_back
-            comparisons = Comparisons(
-                sequencer.connector, read_back, sequencer.encoder, self.scanner, self.scan_options
-            )
+        if comparisons:
             finder = UnchangedFinder(sequencer, self.scanner, self.describer, comparisons, policy)
         recovery = Recovery(sequencer, policy, finder, self.metrics)
         return recovery, Corrector(sequencer, comparisons, recovery)

@@ -4,7 +4,7 @@ from typing import assert_never
 
 from ..state.state import Request
 from ..state.updates.turns import TurnEnded
-from . import commits, partitions, requests, snapshotting, tasks
+from . import chunks, commits, partitions, requests, snapshotting, tasks
 from .context import Context
 
 
@@ -15,6 +15,8 @@ def perform(context: Context, task: tasks.Task) -> None:
         context.apply(TurnEnded(task.partition))
     elif isinstance(task, tasks.SnapshotTask):
         _perform_in_snapshot(context, task)
+    elif isinstance(task, tasks.PublishChunk):
+        chunks.publish(context, task.partition, task.stream)
     elif isinstance(task, tasks.OffsetTask):
         _perform_on_partition(context, task)
     elif isinstance(task, Request):
@@ -30,6 +32,7 @@ def _perform_in_commit(context: Context, task: tasks.CommitTask) -> None:
         case tasks.ReadChanges(_, read):
             commits.publish_changes(context, read)
         case tasks.EndCommit(partition):
+            context.snapshotter.unpin_if_outdated(partition)
             commits.end(context, partition)
         case tasks.AbandonRead(partition, stream, commit):
             commits.abandon_read(context, partition, stream, commit)
@@ -64,7 +67,7 @@ def _perform_on_partition(context: Context, task: tasks.OffsetTask) -> None:
         case tasks.Unfollow(partition):
             partitions.unfollow(context, partition)
         case tasks.ApplySettings(partition):
-            partitions.apply_settings(context, partition)
+            chunks.apply_settings(context, partition)
         case tasks.ListCommits(partition):
             partitions.list_commits(context, partition)
         case tasks.SeekHead(partition):

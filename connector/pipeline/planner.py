@@ -23,7 +23,7 @@ def plan(state: State, options: ScanOptions, *, one_commit_each: bool = False) -
             return task
         if one_commit_each and turn.published and turn.next_commit:
             return tasks.EndTurn(turn.partition)
-        return _plan_backlog(state, turn, offset)
+        return _plan_backlog(state, turn, offset) or _plan_chunk(state, turn) or tasks.EndTurn(turn.partition)
     if not state.rules_stored:
         return tasks.StoreRules()
     return ready_request(state)
@@ -58,7 +58,7 @@ def _plan_unfinished(state: State, turn: Turn, offset: Offset, options: ScanOpti
     return None
 
 
-def _plan_backlog(state: State, turn: Turn, offset: Offset) -> Task:
+def _plan_backlog(state: State, turn: Turn, offset: Offset) -> Task | None:
     """Then the commits after its offset, and last the streams that could not follow those."""
     name = turn.partition
     if offset.bridge:
@@ -71,7 +71,19 @@ def _plan_backlog(state: State, turn: Turn, offset: Offset) -> Task:
         return tasks.ReconcileStale(name)
     if turn.stage is Stage.BACKLOG and (offset.recheck or state.checkpoint.streams_in(name, Phase.STALE)):
         return tasks.SeekHead(name)
-    return tasks.EndTurn(name)
+    return None
+
+
+def _plan_chunk(state: State, turn: Turn) -> Task | None:
+    """With no commit left, a chunk of an incremental snapshot. That can last for hours, so requests go before it."""
+    streams = state.checkpoint.streams_in(turn.partition)
+    left = {
+        id: stream.incremental for id, stream in streams.items() if stream.incremental and stream.is_in_chunks
+    }
+    if not left:
+        return None
+    some_rows_first = min(in_order(state.checkpoint, left), key=lambda id: left[id].is_whole)
+    return ready_request(state) or tasks.PublishChunk(turn.partition, some_rows_first)
 
 
 def _plan_commit(checkpoint: Checkpoint, turn: Turn, offset: Offset, options: ScanOptions) -> Task:
@@ -127,7 +139,7 @@ def ready_request(state: State) -> Request | None:
 
 def _is_busy(state: State, stream: Stream) -> bool:
     name, checkpoint = stream.partition, state.checkpoint
-    if name in state.held:
+    if name in state.held or stream.incremental:
         return True
     is_between_commits = name in checkpoint.offsets and checkpoint.transaction(name) is None
     is_settled = is_between_commits and stream.phase is Phase.LIVE and name in state.configured

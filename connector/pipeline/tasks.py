@@ -79,6 +79,13 @@ class EndSnapshot(PartitionTask):
     """Publishes the END marker."""
 
 
+@dataclass(frozen=True)
+class PublishChunk(PartitionTask):
+    """Publishes the next deletes or rows of a stream's incremental snapshot, as a transaction of their own."""
+
+    stream: str
+
+
 class Follow(PartitionTask):
     """Gives an offset to a folder's table that is new, or newly selected."""
 
@@ -124,4 +131,4 @@ class Waiting:
 CommitTask = BeginCommit | ReadChanges | AbandonRead | EndCommit
 SnapshotTask = BeginSnapshot | Correct | ReadRows | OpenShards | AwaitShards | CloseShards | EndSnapshot
 OffsetTask = Follow | Unfollow | ApplySettings | ListCommits | SeekHead | ReconcileStale | ReplaceTable
-Task = CommitTask | SnapshotTask | OffsetTask | EndTurn | StoreRules | Request
+Task = CommitTask | SnapshotTask | PublishChunk | OffsetTask | EndTurn | StoreRules | Request

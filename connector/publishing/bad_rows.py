@@ -84,7 +84,7 @@ def _maybe_in_topic(
     `keep_one` the topic may hold another row of the key. A snapshot that has a `reason` may replace rows without reading them.
     """
     if emit.ops[0] == Op.SNAPSHOT:
-        replaces = stream.reason and stream.key
+        replaces = stream.snapshot_reason and stream.key
         return {row for row, problem in after.items() if replaces and problem.address is None}
     if sequencer.settings.on_duplicate_key == "keep_one" and stream.kind is Kind.TABLE and stream.key:
         return {row for row, problem in before.items() if problem.address is None}

@@ -18,6 +18,7 @@ from ..formats.refusals import Refused
 from ..sinks.encoding import Encoder
 from ..state.advance import Update
 from ..state.updates.streams import KeySchemaPinned, SizeLimitRaised
+from ..state.updates.transactions import TransactionEnded
 from .bad_rows import publish_good_rows, with_large_updates_split
 from .sequencer import Sequencer
 
@@ -54,17 +55,23 @@ def publish_batch(
     _write_with_dead_letters(sequencer, id, bad_rows, commit, then)
 
 
-def publish_corrections(sequencer: Sequencer, id: str, rows: Corrections, commit: Commit) -> None:
+def publish_corrections(
+    sequencer: Sequencer, id: str, rows: Corrections, commit: Commit, *, then: Sequence[Update] = ()
+) -> None:
     """The comparison has left the bad rows out already."""
     _prepare(sequencer, id, rows)
     if sequencer.settings.on_bad_row != "stop":
         rows = with_large_updates_split(sequencer, id, rows, commit)
     sequencer.publish(id, rows, commit)
-    _write_with_dead_letters(sequencer, id, rows.bad_rows, commit, ())
+    _write_with_dead_letters(sequencer, id, rows.bad_rows, commit, then)
 
 
 def _write(sequencer: Sequencer, updates: Sequence[Update]) -> None:
-    sequencer.apply(*updates)
+    for update in updates:
+        if isinstance(update, TransactionEnded):  # It comes with an END marker.
+            sequencer.end_transaction(update.partition)
+        else:
+            sequencer.apply(update)
     sequencer.write()
 
 

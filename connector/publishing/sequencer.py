@@ -18,7 +18,7 @@ from ..sinks.sharded import ShardedSink
 from ..sinks.sink import DeadLetter, EventBatch, Metadata, Sink, Step, Truncate
 from ..sinks.topic_store import TopicStore
 from ..state.advance import Update, advance
-from ..state.checkpoint import Checkpoint, OpenTransaction, Stream
+from ..state.checkpoint import Checkpoint, Offset, OpenTransaction, ResyncReason, Stream
 from ..state.phases import Trigger
 from ..state.state import State
 from ..state.updates.offsets import RolledBack
@@ -28,6 +28,12 @@ from ..state.updates.transactions import EventsPublished, TransactionEnded
 
 def now_ms() -> int:
     return clock.time_ns() // 1_000_000
+
+
+def _reason(stream: Stream, offset: Offset) -> ResyncReason | None:
+    if offset.open_commit is None:
+        return stream.snapshot_reason
+    return ResyncReason.GAP if offset.spans_a_gap else None
 
 
 class Sequencer:
@@ -179,7 +185,7 @@ class Sequencer:
             collection_order=open.counts.get(stream.collection, 0)
             + open.reserved.get(stream.collection, 0)
             + 1,
-            reason=None if open.commit else stream.reason,
+            reason=_reason(stream, checkpoint.offsets[stream.partition]),
             declared={column.name: column.declared for column in columns if column.declared},
             hide_key=masks_key(stream),
             partitioner=partitioner_of(stream),

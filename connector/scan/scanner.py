@@ -10,13 +10,13 @@ from typing import TypeVar
 
 from ...feed.diff.size import Size, estimate_size
 from ...feed.diff.tables import diff_tables, table_rows
-from ...feed.emit import Emit
+from ...feed.emit import Emit, ScanOptions
 from ...feed.snapshots import open_rows
 from ...feed.views.rows import view_changes, view_rows
 from ...store.batches import release_memory
 from ...store.model import Commit, Cost, Partition, Snapshot
 from ..telemetry.metrics import Metrics
-from .cursors import Cursors, Scan
+from .cursors import BackgroundCursors, Cursors, Scan
 from .prefetcher import Prefetcher
 from .reads import Read
 from .redact import Redactor, redact
@@ -43,6 +43,9 @@ class Scanner:
         self.partitions = partitions
         self._ahead = ahead or (lambda _, batches: batches)
         self._hash_key, self._metrics, self.cursors = hash_key, metrics, cursors or Cursors()
+        #: For the scans of incremental snapshots, which stay open while their streams' commits are read.
+        self.beside_commits = BackgroundCursors(ScanOptions.max_rows)
+        self.beside_commits.closing = self.cursors.closing
         self.prefetcher = Prefetcher()
         self._compared: tuple[object, Snapshot, Snapshot] | None = None
         self._warned: tuple[str, Commit] | None = None
@@ -56,15 +59,15 @@ class Scanner:
         return batch, more
 
     def has_batch(self, read: Read) -> bool:
-        return self.cursors.has_batch(self._as_scan(read, read, partial(self._to_publish, read)))
+        return self.cursors.has_batch(self.as_scan(read, read, partial(self._to_publish, read)))
 
     def next_of(
         self, task: object, read: Read, open: Callable[[], Iterator[_Batch]]
     ) -> tuple[_Batch | None, bool]:
         """The next of the batches that `open` makes from a read."""
-        return self.cursors.take(self._as_scan(task, read, open))
+        return self.cursors.take(self.as_scan(task, read, open))
 
-    def _as_scan(self, task: object, read: Read, open: Callable[[], Iterator[_Batch]]) -> Scan[_Batch]:
+    def as_scan(self, task: object, read: Read, open: Callable[[], Iterator[_Batch]]) -> Scan[_Batch]:
         return Scan(
             task, read.partition, read.stream, open, partial(_size, read, self.partitions.get(read.partition))
         )
@@ -126,6 +129,7 @@ class Scanner:
     def close(self) -> None:
         """Ends the scans that are under way, which frees their scratch files and threads."""
         self.cursors.close()
+        self.beside_commits.close()
         self.prefetcher.close()
         self._compared = None
 

@@ -187,6 +187,7 @@ class MetricsSettings(Section):
 class SnapshotSettings(Section):
     order: Annotated[Literal["key", "storage"], Word] = "key"
     shards: Annotated[int, Field(ge=1, le=MAX_WORKERS)] = 1
+    incremental: bool = False
 
     @model_validator(mode="after")
     def _shards_are_in_storage_order(self) -> Self:

@@ -125,6 +125,18 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Incremental:
+    """What is left of a snapshot that is published between live commits. `incremental/__init__.py` explains how."""
+
+    reason: ResyncReason | None = None
+    deletes: bool = False  # The keys that only the topic has are yet to be deleted, which comes first.
+    is_whole: bool = True  # False if it was asked for some of the rows only.
+    where: str | None = None  # The condition that chooses those.
+    last_key: bytes | None = None  # The rows up to this key are published.
+    progress: Progress = Progress()
+
+
+@dataclass(frozen=True)
 class Filter:
     """A condition of `select.where`: as the settings have it, and in the `sql` that fits one version's columns."""
 
@@ -212,6 +224,7 @@ class Stream:
     former_filters: tuple[Filter, ...] = ()  # Those that go with `former_columns`.
     partitioning: Partitioning | None = None  # None leaves it to the whole key.
     evidence: Evidence | None = None  # For a plain table that a rule restricts.
+    incremental: Incremental | None = None  # It advances only while the stream is live.
 
     def type(self, id: str) -> Type:
         return Type(self.kind, id, self.name, self.public_id)
@@ -228,6 +241,21 @@ class Stream:
     def record_key(self) -> tuple[str, ...]:
         """The table's key, and then the columns that `kafka.partition_by` adds to it."""
         return tuple(dict.fromkeys((*self.key, *self.partition_by)))
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether its topic needs nothing but the commits to come."""
+        return self.phase is Phase.LIVE and self.incremental is None
+
+    @property
+    def is_in_chunks(self) -> bool:
+        """Whether the events that it has outside commits are those of an incremental snapshot."""
+        return self.phase is Phase.LIVE and self.incremental is not None
+
+    @property
+    def snapshot_reason(self) -> ResyncReason | None:
+        """The reason that those events carry."""
+        return self.incremental.reason if self.incremental and self.is_in_chunks else self.reason
 
     @property
     def is_diffing(self) -> bool:
@@ -283,6 +311,12 @@ class Offset:
         return self.transaction and self.transaction.commit
 
     @property
+    def spans_a_gap(self) -> bool:
+        """Whether the open commit is a net diff across versions that a cleanup removed."""
+        commit = self.open_commit
+        return commit is not None and self.bridge is None and commit.parent_id not in (None, self.commit.id)
+
+    @property
     def unfinished(self) -> bool:
         return bool(self.transaction or self.bridge or self.recheck)
 
@@ -308,12 +342,12 @@ class Checkpoint:
     @property
     def unfinished(self) -> bool:
         """Whether work is left at the offsets themselves, apart from any commits that follow them."""
-        pending = any(stream.phase is not Phase.LIVE for stream in self.streams.values())
+        pending = not all(stream.is_settled for stream in self.streams.values())
         return pending or any(offset.unfinished for offset in self.offsets.values())
 
     def is_unfinished(self, partition: str) -> bool:
         offset, streams = self.offsets.get(partition), self.streams_in(partition).values()
-        return bool(offset and offset.unfinished) or any(stream.phase is not Phase.LIVE for stream in streams)
+        return bool(offset and offset.unfinished) or not all(stream.is_settled for stream in streams)
 
     def transaction(self, partition: str) -> OpenTransaction | None:
         offset = self.offsets.get(partition)

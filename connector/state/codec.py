@@ -18,6 +18,7 @@ from .checkpoint import (
     Checkpoint,
     Evidence,
     Filter,
+    Incremental,
     Offset,
     OpenTransaction,
     Partitioning,
@@ -53,10 +54,11 @@ _NAMES: dict[type, dict[str, str]] = {
     ShardProgress: _names("start events dead_letters omitted"),
     Stream: _names(
         "kind name line public_id selected gone topic phase reason position after partial ops rules key columns "
-        "former path filters former_filters size_limit progress key_schema_id partitioning evidence",
+        "former path filters former_filters size_limit progress key_schema_id partitioning evidence incremental",
         line="partition", gone="dropped", position="stale_since", after="resume_key", former="former_columns",
     ),
     Progress: _names("order rows published resumed_ms resumed_at shards"),
+    Incremental: _names("reason deletes is_whole where last_key progress"),
     Topic: _names("name id partitions"),
     Property: _names("name type nullable role id stable declared rules treatment fields", treatment="redaction"),
     StructField: _names("path rules treatment", treatment="redaction"),
@@ -82,7 +84,9 @@ _NESTED: dict[type, dict[str, type]] = {
         "former_filters": Filter,
         "partitioning": Partitioning,
         "evidence": Evidence,
+        "incremental": Incremental,
     },
+    Incremental: {"progress": Progress},
     Property: {"fields": StructField},
     Evidence: {"verdicts": Verdicts},
 }
@@ -171,8 +175,21 @@ def _attributes_of_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _attributes_of_stream(stored: dict[str, Any]) -> dict[str, Any]:
-    resume_key = None if stored.get("after") is None else bytes.fromhex(stored["after"])
-    return _attributes(Stream, stored) | {"partition": stored.get("line") or WHOLE, "resume_key": resume_key}
+    attributes = _attributes(Stream, stored)
+    if snapshot := attributes.get("incremental"):
+        snapshot["last_key"] = _key_from(snapshot.get("last_key"))
+    return attributes | {
+        "partition": stored.get("line") or WHOLE,
+        "resume_key": _key_from(stored.get("after")),
+    }
+
+
+def _key_from(stored: str | None) -> bytes | None:
+    return None if stored is None else bytes.fromhex(stored)
+
+
+def _stored_key(key: bytes | None) -> str | None:
+    return None if key is None else key.hex()
 
 
 def _attributes(of: type, stored: Any) -> Any:
@@ -190,10 +207,9 @@ def _attributes(of: type, stored: Any) -> Any:
 def to_stored(value: object, **given: object) -> dict[str, Any]:
     """One level of a value under its stored names. `given` replaces fields."""
     if isinstance(value, Stream):
-        given = {
-            "line": line_of(value.partition),
-            "after": None if value.resume_key is None else value.resume_key.hex(),
-        }
+        given = {"line": line_of(value.partition), "after": _stored_key(value.resume_key)}
+    elif isinstance(value, Incremental):
+        given = {"last_key": _stored_key(value.last_key)}
     return {
         name: given[name] if name in given else getattr(value, at) for name, at in _NAMES[type(value)].items()
     }

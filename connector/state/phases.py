@@ -16,6 +16,7 @@ class Trigger(Enum):
     KEYS_OUTDATED = auto()  # The topic may hold keys that the table does not.
     DIFF_IMPOSSIBLE = auto()  # A version is gone, or a commit changed the key.
     RESNAPSHOT_ASKED = auto()
+    SOME_ROWS_ASKED = auto()  # By `resnapshot --where`. They go out while the stream stays live.
     REPAIR_ASKED = auto()
     HEAD_REACHED = auto()
     HEAD_REACHED_TO_DIFF = auto()  # The same after a gap, under `on_gap: diff`.
@@ -33,6 +34,7 @@ TRANSITIONS: dict[Trigger, tuple[Phase | None, ...]] = {
     Trigger.KEYS_OUTDATED:    (RECONCILE, RECONCILE, RECONCILE, RECONCILE, None),
     Trigger.DIFF_IMPOSSIBLE:  (STALE,     STALE,     STALE,     STALE,     STALE),
     Trigger.RESNAPSHOT_ASKED: (RECONCILE, None,      None,      None,      None),
+    Trigger.SOME_ROWS_ASKED:  (None,      None,      None,      None,      None),
     Trigger.REPAIR_ASKED:     (REPAIR,    None,      None,      None,      None),
     Trigger.HEAD_REACHED:     (None,      None,      None,      None,      RECONCILE),
     Trigger.HEAD_REACHED_TO_DIFF: (None,  None,      None,      None,      REPAIR),
@@ -49,6 +51,10 @@ def transition(stream: Stream, trigger: Trigger, reason: ResyncReason | None = N
     phase = dict(zip(Phase, TRANSITIONS[trigger], strict=True))[stream.phase]
     if phase is None:
         return stream
+    if stream.incremental and trigger is Trigger.CANCELLED:
+        stream = replace(stream, incremental=None)
+    if stream.incremental and phase in (SNAPSHOT, RECONCILE):  # Reconciling does all that it had left to do.
+        stream, phase = replace(stream, incremental=None), RECONCILE
     if phase is LIVE:
         return replace(stream, phase=LIVE, reason=None, stale_since=None, resume_key=None, progress=None)
     progress = stream.progress if phase in PENDING else None
@@ -68,4 +74,5 @@ def retired(stream: Stream) -> Stream:
         filters=(),
         former_filters=(),
         partitioning=None,
+        incremental=None,
     )

@@ -19,6 +19,7 @@ class Request:
     id: str
     trigger: Trigger
     streams: tuple[str, ...]
+    where: str | None = None  # With `SOME_ROWS_ASKED`, the condition that chooses them.
 
 
 class Stage(Enum):

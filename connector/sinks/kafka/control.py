@@ -111,8 +111,17 @@ class _StoredLeftovers(BaseModel):
 class _StoredRequest(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
-    action: Literal["resnapshot", "repair"]
+    action: Literal["resnapshot", "repair", "resnapshot_where"]
     streams: tuple[str, ...]
+    where: str | None = None
+
+
+# A release that does not know an action ignores the request, so none takes some rows for all.
+_TRIGGERS = {
+    "resnapshot": Trigger.RESNAPSHOT_ASKED,
+    "repair": Trigger.REPAIR_ASKED,
+    "resnapshot_where": Trigger.SOME_ROWS_ASKED,
+}
 
 
 def new_instance() -> str:
@@ -201,12 +210,11 @@ class Control:
         )
         self._write(_OWNER, owner.model_dump_json().encode(), timeout)
 
-    def ask(self, trigger: Trigger, streams: list[str]) -> str:
+    def ask(self, trigger: Trigger, streams: list[str], where: str | None = None) -> str:
         id = new_instance()
-        asked = _StoredRequest(
-            action="repair" if trigger is Trigger.REPAIR_ASKED else "resnapshot", streams=tuple(streams)
-        )
-        self._write(_REQUEST + id.encode(), asked.model_dump_json().encode(), TIMEOUT)
+        action = next(action for action, each in _TRIGGERS.items() if each is trigger)
+        asked = _StoredRequest.model_validate({"action": action, "streams": tuple(streams), "where": where})
+        self._write(_REQUEST + id.encode(), asked.model_dump_json(exclude_none=True).encode(), TIMEOUT)
         return id
 
     def withdraw(self, id: str) -> None:
@@ -294,5 +302,4 @@ class Control:
         self._requests.pop(id, None)
         if value:
             asked = _StoredRequest.model_validate_json(value)
-            trigger = Trigger.REPAIR_ASKED if asked.action == "repair" else Trigger.RESNAPSHOT_ASKED
-            self._requests[id] = Request(id, trigger, asked.streams)
+            self._requests[id] = Request(id, _TRIGGERS[asked.action], asked.streams, asked.where)

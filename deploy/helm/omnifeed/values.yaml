@@ -19,11 +19,13 @@ connectors: {}
 #  crm:
 #    settings:
 #      source: {uri: s3://lake/crm.omni}
-#      snapshot: {order: storage}  # Streams the rows without sorting them.
+#      snapshot:
+#        order: storage  # Streams the rows without sorting them.
+#        incremental: true  # Later snapshots do not hold up live commits.
 #  docs:
 #    settings:
 #      source: {uri: s3://lake/lancedb, key: [id]}
-#      snapshot: {order: storage}
+#      snapshot: {order: storage, incremental: true}
 #      on_gap: diff  # Recommended for LanceDB, whose optimize() removes old versions.
 
 defaults:

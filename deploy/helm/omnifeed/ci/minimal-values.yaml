@@ -5,6 +5,6 @@ connectors:
   crm:
     settings:
       source: {uri: s3://lake/crm.omni}
-      snapshot: {order: storage}
+      snapshot: {order: storage, incremental: true}
       kafka: {brokers: kafka:9092}
     envFromSecrets: [lake-reader]

@@ -26,7 +26,7 @@ connectors:
       AWS_REGION: eu-west-1
     settings:
       source: {uri: s3://lake/crm.omni}
-      snapshot: {order: storage}
+      snapshot: {order: storage, incremental: true}
       on_gap: diff  # Recommended for LanceDB too, whose optimize() removes old versions.
       views:
         employment: {path: [WorksAt]}

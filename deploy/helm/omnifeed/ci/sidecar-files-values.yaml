@@ -10,6 +10,6 @@ connectors:
   crm:
     settings:
       kafka: {brokers: kafka:9092}
-      snapshot: {order: storage}
+      snapshot: {order: storage, incremental: true}
 podMonitor: {enabled: true}
 prometheusRule: {enabled: true}
