@@ -27,8 +27,9 @@ from .connect_schemas import (
     row,
     struct,
 )
-from .format import Record, SourceInfo, WithSchema
+from .format import FindImage, Record, SourceInfo, WithSchema
 from .json_encoder import JsonEncoder, encode_base64, twos_complement
+from .json_images import WrappedEnvelopes
 from .json_serializer import Json
 
 
@@ -93,6 +94,9 @@ class ConnectJson(Json):
 
     def ending(self, ops: NDArray[np.int8], info: SourceInfo, source: Record) -> list[Part]:
         return [*super().ending(ops, info, source), "}"]
+
+    def image_finder(self, topic: str) -> FindImage:
+        return WrappedEnvelopes().find_image
 
     def parse(self, value: bytes, topic: str) -> Record:
         wrapper = orjson.loads(value)

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ...feed.emit import Emit, Op
 from ..version import VERSION
-from .format import Format, Record, SourceInfo
+from .format import FindImage, Format, Record, SourceInfo
 
 OPS = ("c", "u", "d", "r")
 
@@ -24,6 +24,12 @@ class Debezium(Format):
 
     def complete(self, bodies: pa.Array, emit: Emit, info: SourceInfo) -> pa.Array:
         return self._with_ending([bodies], emit, info)
+
+    def after_images(self, emit: Emit, info: SourceInfo) -> pa.Array:
+        return self.serializer.after_images(emit, info.topic)
+
+    def image_finder(self, topic: str) -> FindImage:
+        return self.serializer.image_finder(topic)
 
     def properties(self, record: Record) -> Record | None:
         return record["after"]
@@ -60,12 +66,13 @@ class Debezium(Format):
 
 def _source(info: SourceInfo, *, snapshot: bool) -> Record:
     commit = info.commit
+    in_snapshot = "incremental" if info.incremental else "true"
     source: Record = {
         "version": VERSION,
         "connector": "omnifeed",
         "name": info.connector,
         "ts_ms": commit.created_at // 1000,
-        "snapshot": "true" if snapshot else "false",
+        "snapshot": in_snapshot if snapshot else "false",
         "db": info.database,
         "schema": info.type.kind,
         "table": info.type.name,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -19,6 +19,10 @@ from ...store.model import Commit, Type
 from .partitioner import Partitioner
 
 Record = dict[str, Any]
+
+#: Cuts the after image out of a stored value without parsing that image, and gives the value's `seq` if it has one.
+#: It must be sure that all around the image is as omnifeed writes it. In doubt, and for a delete, it returns None.
+FindImage = Callable[[bytes], tuple[bytes, int | None] | None]
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,9 @@ class SourceInfo:
     partitioner: Partitioner | None = (
         None  # None leaves the partition to the producer, which hashes the whole key.
     )
+    #: Constant columns, as names and values, that come first in every key.
+    key_prefix: tuple[tuple[str, str], ...] = ()
+    incremental: bool = False  # Whether its rows are a chunk of an incremental snapshot.
 
     def unnumbered(self) -> SourceInfo:
         """Without what only the sequencer knows."""
@@ -89,6 +96,14 @@ class Serializer(ABC):
     @abstractmethod
     def join(self, parts: Sequence[Any], rows: int) -> pa.Array:
         """Joins parts row by row. A part is a constant, or a column such as this returns."""
+
+    @abstractmethod
+    def after_images(self, emit: Emit, topic: str) -> pa.Array:
+        """What `image_finder` finds in the envelopes of a snapshot's rows."""
+
+    @abstractmethod
+    def image_finder(self, topic: str) -> FindImage:
+        """For one reading of a topic of envelopes."""
 
     @abstractmethod
     def parse(self, value: bytes, topic: str) -> Record:
@@ -157,6 +172,14 @@ class Format(ABC):
     def complete(self, bodies: pa.Array, emit: Emit, info: SourceInfo) -> pa.Array:
         """The `values`, given their `bodies`."""
         return bodies
+
+    def after_images(self, emit: Emit, info: SourceInfo) -> pa.Array:
+        """What `image_finder` finds in the values of a snapshot's rows. Equal bytes must mean equal rows."""
+        return self.values(emit, info)
+
+    def image_finder(self, topic: str) -> FindImage:
+        """For one reading of a topic. Unless the format has an envelope, the whole value is the image."""
+        return lambda value: (value, None)
 
     @abstractmethod
     def properties(self, record: Record) -> Record | None:

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from ...feed.emit import Emit
 from ...feed.text import Part, concat
 from .debezium import OPS
-from .format import Record, Serializer, SourceInfo, by_op, counting, where
+from .format import FindImage, Record, Serializer, SourceInfo, by_op, counting, where
 from .json_encoder import JsonEncoder, literal
+from .json_images import Envelopes
 
 _IN_SNAPSHOT, _LAST = b',"snapshot":"true"', b',"snapshot":"last"'
 
@@ -52,6 +53,13 @@ class Json(Serializer):
         if rows is None:
             return ["null"]
         return where(present, self._encoder.fields(rows.column_names, rows.columns), "null")
+
+    def after_images(self, emit: Emit, topic: str) -> pa.Array:
+        assert emit.after is not None
+        return self.rows(emit.after, topic)
+
+    def image_finder(self, topic: str) -> FindImage:
+        return Envelopes().find_image
 
     def parse(self, value: bytes, topic: str) -> Record:
         return orjson.loads(value)

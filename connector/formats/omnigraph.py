@@ -10,8 +10,9 @@ import pyarrow as pa
 from ...feed.emit import Emit, Op
 from ...feed.text import Part, concat
 from ...store.model import Kind
-from .format import Format, Record, SourceInfo, by_op, where
+from .format import FindImage, Format, Record, SourceInfo, by_op, where
 from .json_encoder import EngineJsonEncoder
+from .json_images import image_in_change
 
 _OPS = [op.word for op in Op]
 _NOT_PROPERTIES = {Kind.NODE: ("id",), Kind.EDGE: ("id", "src", "dst"), Kind.VIEW: ("id",), Kind.TABLE: ()}
@@ -33,6 +34,13 @@ class Omnigraph(Format):
             if rows is not None:
                 parts += where(present, [f',"{name}":', *self._image(rows, info)], "")
         return concat([*parts, "}"], len(emit))
+
+    def after_images(self, emit: Emit, info: SourceInfo) -> pa.Array:
+        assert emit.after is not None
+        return concat(self._image(emit.after, info), len(emit))
+
+    def image_finder(self, topic: str) -> FindImage:
+        return image_in_change
 
     def properties(self, record: Record) -> Record | None:
         return record["after"]["properties"] if "after" in record else None

@@ -19,8 +19,8 @@ from ..formats.format import Serializer
 from ..formats.refusals import Limit
 from ..formats.registry_access import RegistryAccess
 from ..pipeline.identity import check_comparable, check_comparable_key
-from ..resync.comparer import Difference, TopicComparer
 from ..resync.comparison import Comparisons
+from ..resync.difference import Difference
 from ..scan.scanner import Scanner
 from ..settings.model import Settings
 from ..sinks.encoding import Encoder
@@ -89,7 +89,7 @@ class Verifier:
         self._found: dict[str, Topic] = {}
         #: Why tables of a folder could not be compared. The other tables still are.
         self.halts: list[Halt] = []
-        self._current: tuple[str, TopicComparer, int] | None = None
+        self._running = metrics.comparisons
 
     def findings(self) -> Iterator[Finding]:
         checkpoint = self.checkpoint
@@ -121,8 +121,7 @@ class Verifier:
             yield finding
 
     def work(self) -> list[tuple[str, int, int]]:
-        current = self._current
-        return [(current[0], current[1].rows, current[2])] if current else []
+        return self._running.bars()
 
     def _compare(self, id: str, stream: Stream, read_back: ReadBack, later: range, finding: Finding) -> None:
         checkpoint, partition = self.checkpoint, self._scanner.partitions.get(stream.partition)
@@ -137,11 +136,10 @@ class Verifier:
         if pin and partition.is_keyed_by_settings():
             check_comparable_key(stream, pin.open())
         comparisons = Comparisons(
-            self._settings.connector, read_back, self._encoder, self._scanner, self._options
+            self._settings.connector, read_back, self._encoder, self._scanner, self._options, self._running
         )
         comparison = comparisons.of(id, stream, checkpoint.streams, commit, later=later)
         comparer = comparison.comparer
-        self._current = finding.topic, comparer, (pin and pin.rows) or 0
         for difference in comparison.differences():
             _count(finding, difference, stream, self._encoder.format.serializer)
         finding.rows, finding.dead_lettered = comparer.rows, comparer.dead_lettered

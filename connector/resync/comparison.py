@@ -1,7 +1,7 @@
 """The one way to compare a stream's topic with its table."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ...feed.emit import ScanOptions
 from ...store.model import Commit
@@ -11,8 +11,9 @@ from ..scan.scanner import Scanner
 from ..sinks.encoding import Encoder
 from ..sinks.topic_store import ReadBack
 from ..state.checkpoint import Stream
-from .comparer import Difference, TopicComparer
-from .multiset_comparer import comparer_class
+from ..telemetry.comparison_progress import RunningComparisons, Stage
+from .comparer import TopicComparer
+from .difference import Difference
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Comparisons:
     encoder: Encoder
     scanner: Scanner
     options: ScanOptions  # With `keep_bad_keys`, a row that has a dead letter need not be in the topic.
+    running: RunningComparisons = field(default_factory=RunningComparisons)
 
     def rows_of(self, id: str, stream: Stream, commit: Commit, *, keys_only: bool = False) -> Read:
         return read_rows(id, stream, commit, self.options, keys_only=keys_only)
@@ -41,13 +43,14 @@ class Comparisons:
         """If it is `exact`, an omitted value differs from any. Events whose `seq` is in `later` are ignored."""
         encoder = self.encoder
         pin_node_key(stream, streams, encoder.format.serializer)
-        comparer = comparer_class(stream)(
+        comparer = TopicComparer(
             self.read_back,
             self.connector,
             encoder.format,
             id,
             stream,
-            later,
+            commit,
+            later=later,
             exact=exact,
             refusals=encoder.refusals if self.options.keep_bad_keys else None,
             workers=encoder.workers,
@@ -68,9 +71,22 @@ class Comparison:
     def differences(self) -> Iterator[Difference]:
         """Every key that is missing, extra or different."""
         rows = self.shared.rows_of(self.id, self.stream, self.commit)
-        return self.comparer.differences(self.shared.scanner.scan(rows), self.commit)
+        return self._tracked(self.comparer.differences(self.shared.scanner.scan(rows)))
 
     def extra_keys(self) -> Iterator[Difference]:
         """The keys that the topic holds and the table does not."""
         keys = self.shared.rows_of(self.id, self.stream, self.commit, keys_only=True)
-        return self.comparer.extra_keys(self.shared.scanner.scan(keys), self.commit)
+        return self._tracked(self.comparer.extra_keys(self.shared.scanner.scan(keys)))
+
+    def _tracked(self, differences: Iterator[Difference]) -> Iterator[Difference]:
+        self.comparer.progress.begin(Stage.TABLE, self._expected_rows())
+        with self.shared.running.tracking(self.comparer.progress):
+            yield from differences
+
+    def _expected_rows(self) -> int:
+        """0 where the source does not count them, as for a view."""
+        partition = self.shared.scanner.partitions.get(self.stream.partition)
+        if partition is None or self.stream.dropped:
+            return 0
+        pin = partition.snapshot(self.commit).pins.get(self.id)
+        return (pin.rows or 0) if pin else 0

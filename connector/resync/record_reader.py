@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import NamedTuple
 
 import orjson
 
@@ -18,6 +19,15 @@ _SHAPE_ERRORS = (ValueError, KeyError, TypeError, AttributeError, IndexError)
 
 #: A column's redaction, or where its fields have their own, the column as a schema record describes it.
 _Treatment = Redaction | Record | None
+
+
+class StoredRow(NamedTuple):
+    """A record with its key as it is compared. `seq` and `omitted` are from its headers."""
+
+    key: bytes
+    value: bytes | None
+    seq: int | None
+    omitted: bytes | None
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,7 @@ class RecordReader:
     def parse(self, value: bytes) -> Record:
         return self._serializer.parse(value, self._topic)
 
-    def held(self, row: tuple[Any, ...], *, deletes: bool = False) -> LastRecord | None:
+    def held(self, row: StoredRow, *, deletes: bool = False) -> LastRecord | None:
         """None where the record deletes its key."""
         _, value, seq, omitted = row
         if value is None:
@@ -62,6 +72,31 @@ class RecordReader:
             )
         except _SHAPE_ERRORS:
             return LastRecord(None, None, frozenset())
+
+    def is_delete(self, held: LastRecord) -> bool:
+        return held.record is not None and self._format.properties(held.record) is None
+
+    def without_later_events(
+        self, batches: Iterable[list[StoredRow]], later: range
+    ) -> Iterator[list[StoredRow]]:
+        """Leaves out the events whose `seq` is in `later`."""
+        deleted: set[bytes] = set()
+        for rows in batches:
+            yield [row for row in rows if not self._is_later(row, later, deleted)] if later else rows
+
+    def _is_later(self, row: StoredRow, later: range, deleted: set[bytes]) -> bool:
+        """`deleted` has the keys whose delete was left out, since a bare tombstone goes with the delete before it."""
+        if row.value is None and row.seq is None:
+            follows_delete = row.key in deleted
+            deleted.discard(row.key)
+            return follows_delete
+        held = self.held(row, deletes=True)
+        seq = held.seq if held else row.seq
+        if seq is None or seq not in later:
+            return False
+        if held and self.is_delete(held):
+            deleted.add(row.key)
+        return True
 
     def agrees(self, held: LastRecord, wanted: Record) -> bool:
         if held.record is None:
@@ -94,6 +129,26 @@ class RecordReader:
             elif not is_treated(then.get(name), treatment):
                 properties[name] = None
         return held.record
+
+    def is_newly_hidden(self, held: LastRecord) -> bool:
+        """Whether today's rules may hide something that the record shows."""
+        properties = (held.record and self._format.properties(held.record)) or {}
+        then, names, now = self.treatments_at(held.seq), self.names_since(held.seq), self.treatments
+        if not all(is_treated(then.get(name), now.get(names.get(name) or name)) for name in properties):
+            return True
+        # A column that is excluded now is announced as dropped, so its earlier names cannot be traced.
+        is_traced = all(names.get(name, name) in now for name in properties)
+        return Redaction.EXCLUDE in now.values() and not is_traced
+
+    @property
+    def names_hold_from(self) -> int:
+        """From the event with this `seq` on, every name in a record still means the same column."""
+        highest = first = 0
+        for schema in self._schemas:
+            highest = max(highest, schema["seq"])
+            if schema.get("dropped") or schema.get("renamed"):
+                first = highest
+        return first
 
     def names_since(self, seq: int | None) -> dict[str, str | None]:
         """What the schema records after this event did to its columns' names. None is dropped."""

@@ -24,9 +24,10 @@ from ....store.errors import Halt, Reason
 from ..connect_schemas import SOURCE, TypeMapping
 from ..debezium import OPS
 from ..events import BYTES
-from ..format import Record, Serializer, SourceInfo, WithSchema
+from ..format import FindImage, Record, Serializer, SourceInfo, WithSchema
 from . import schemas
 from .encoder import NULL, PRESENT, AvroEncoder, Part, counting, join, long, string, where
+from .images import Envelopes
 from .registry import Registry
 
 _HEADER_BYTES = 5
@@ -155,6 +156,13 @@ class Avro(Serializer):
         if names == envelope.columns or not isinstance(envelope.schema["fields"][1]["type"][1], str):
             return self._encoder.fields(rows.columns)
         return self._encoder.fields(rows[n] if n in names else pa.nulls(len(rows)) for n in envelope.columns)
+
+    def after_images(self, emit: Emit, topic: str) -> pa.Array:
+        """With the schema's id, without which the bytes have no meaning."""
+        return join(self.images(emit, topic), len(emit))
+
+    def image_finder(self, topic: str) -> FindImage:
+        return Envelopes(lambda header: self._codec_of(header, topic, "Envelope").schema).find_image
 
     def parse(self, value: bytes, topic: str) -> Record:
         codec = self._codec_of(value, topic, "Envelope", "Value")
