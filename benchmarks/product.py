@@ -3,14 +3,17 @@
 import json
 import subprocess
 import sys
+import weakref
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from omnifeed.connector.pipeline.pipeline import Pipeline
+from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.runtime.service import Service
 from omnifeed.connector.runtime.session import validate
 from omnifeed.connector.settings.load import load_settings
 from omnifeed.connector.telemetry.metrics import Metrics
+from omnifeed.connector.turns.watcher import Watcher
 from tests.support.cli import OMNIFEED, flags
 from tests.support.memory import Collecting
 
@@ -43,19 +46,24 @@ class Following:
             validate(settings, source, checkpoint)
         self.sink = Collecting(settings, lambda events: self._receive(events))
         self.sink.workers = workers
-        self._pipeline = Pipeline(settings, source, checkpoint, self.sink, Metrics(settings.connector))
+        watcher = None if source.is_one_history() else Watcher()
+        if watcher:
+            weakref.finalize(self, watcher.close)
+        self._pipeline = Pipeline(
+            settings, source, checkpoint, self.sink, Metrics(settings.connector), watcher=watcher
+        )
 
     def events(self):
         batches = []
         self._receive = batches.append
-        self._pipeline.run()
+        catch_up(self._pipeline)
         return batches
 
     def poll(self):
         """How many events it encoded."""
         counts = []
         self._receive = lambda events: counts.append(len(events))
-        self._pipeline.run()
+        catch_up(self._pipeline)
         return sum(counts)
 
 
@@ -71,7 +79,7 @@ def serving(path, chosen):
     """The service that `omnifeed run` schedules. Yields it, and a poll that counts what Kafka committed."""
     settings = settings_of(path, chosen)
     metrics = Metrics(settings.connector)
-    service = Service(settings, metrics)
+    service = Service(settings, metrics, watcher=Watcher())
 
     def poll():
         before = metrics.events

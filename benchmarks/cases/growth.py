@@ -13,6 +13,7 @@ from benchmarks.product import Following, command, serving, settings_of
 from benchmarks.results import Row
 from benchmarks.timing import expect
 from omnifeed.connector.pipeline.pipeline import Pipeline
+from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.sinks.kafka.clients import Clients
 from omnifeed.connector.sinks.kafka.sink import KafkaSink
 from omnifeed.connector.sinks.kafka.topics import Topics
@@ -156,5 +157,5 @@ def _snapshot_reads(path, chosen, stop_at):
                 first = lance.bytes_read_counter()
             return pipeline.state.checkpoint.seq >= stop_at
 
-        pipeline.run(stopped)
+        catch_up(pipeline, stopped)
     return (first - started) / 1e6, (lance.bytes_read_counter() - started) / 1e6

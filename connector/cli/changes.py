@@ -2,30 +2,28 @@
 
 import logging
 import sys
-import threading
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 
 import click
 
-from ...store.errors import Unreachable
-from ...store.login import LoginRenewed
 from ..catalog.evolution import Consumer
 from ..pipeline.identity import check_position, template_of, without_reset
 from ..pipeline.options import Options
-from ..pipeline.pipeline import Pipeline
 from ..pipeline.starting import OLDEST
+from ..runtime.runner import CATCH_UP, FOLLOW, Runner
 from ..runtime.signals import stopping_on_signals
+from ..runtime.target import SinkTarget
 from ..settings.model import Settings
 from ..sinks.state_file import StateFile
 from ..sinks.stdout import StdoutSink
+from ..state.checkpoint import Checkpoint
 from ..telemetry.logs import progress
+from ..turns.watcher import Watcher
 from ..workers.pool import Workers
 from .options import measured, optional_source, stats_option, with_settings
 from .views import only_view, view_option
 
 log = logging.getLogger("omnifeed")
-
-_RETRY_SECONDS = 5.0
 
 
 @click.command("changes")
@@ -46,42 +44,42 @@ def command(
     """
     if "start" not in settings.model_fields_set:
         settings = settings.model_copy(update={"start": OLDEST})
-    settings, source, stop = only_view(settings, view), settings.open_source(), threading.Event()
-    pipeline: Pipeline | None = None
-    with (
-        measured(settings, stats) as metrics,
-        progress(metrics.work, enabled=not sys.stdout.isatty()),
-        stopping_on_signals(stop) if follow else nullcontext(),
-        nullcontext() if state is None else closing(StateFile(state)) as file,
-        nullcontext() if state is None else without_reset(),
-        closing(Workers(settings, metrics)) as workers,
-        closing(StdoutSink(settings, metrics, keys=keys, state=file, workers=workers)) as sink,
-    ):
-        options = Options(Consumer.PRINTOUT, take_turns=follow, views_only=bool(view))
+    settings, source = only_view(settings, view), settings.open_source()
+    with ExitStack() as stack:
+        metrics = stack.enter_context(measured(settings, stats))
+        stack.enter_context(progress(metrics.work, enabled=not sys.stdout.isatty()))
+        file = None
+        if state is not None:
+            file = stack.enter_context(closing(StateFile(state)))
+            stack.enter_context(without_reset())
+        workers = stack.enter_context(closing(Workers(settings, metrics)))
+        sink = stack.enter_context(
+            closing(StdoutSink(settings, metrics, keys=keys, state=file, workers=workers))
+        )
         if file and sink.committed:
             check_position(sink.committed, settings, source, file.origin)
-            if keys and (was := template_of(sink.committed, settings.connector)) != settings.topic_template:
-                log.warning(
-                    "The topics in %s keep their names, %s. To rename them, start again without it.",
-                    state,
-                    was,
-                )
+            if keys:
+                _warn_of_kept_names(sink.committed, settings, state)
         metrics.following(source)
-        while not stop.is_set():
-            try:
-                pipeline = pipeline or Pipeline(settings, source, sink.committed, sink, metrics, options)
-                pipeline.run(stop.is_set)
-            except LoginRenewed:
-                pipeline = None
-                continue
-            except Unreachable as error:
-                if not follow:
-                    raise
-                log.warning("%s (omnifeed keeps trying.)", error)
-                pipeline = None
-                stop.wait(_RETRY_SECONDS)
-            if follow:
+        holds = follow and settings.on_halt == "hold"
+        options = Options(Consumer.PRINTOUT, take_turns=follow, hold_partitions=holds, views_only=bool(view))
+        target = SinkTarget(source, sink)
+        if follow:
+            _follow(Runner(settings, metrics, target, options, FOLLOW, watcher=Watcher()), sink)
+        else:
+            Runner(settings, metrics, target, options, CATCH_UP).run()
+
+
+def _follow(runner: Runner, sink: StdoutSink) -> None:
+    with closing(runner), stopping_on_signals(runner.ask_to_stop), closing(runner.running()) as steps:
+        for _ in steps:
+            if runner.is_at_head:
                 sink.report_left_out()
-                stop.wait(settings.poll_seconds)
-            elif not (sink.committed and sink.committed.unfinished):
-                break
+
+
+def _warn_of_kept_names(checkpoint: Checkpoint, settings: Settings, state: str | None) -> None:
+    was = template_of(checkpoint, settings.connector)
+    if was != settings.topic_template:
+        log.warning(
+            "The topics in %s keep their names, %s. To rename them, start again without it.", state, was
+        )

@@ -8,6 +8,7 @@ from ..runtime.session import Scope
 from ..settings.model import Settings
 from ..telemetry.http import serving
 from ..telemetry.logs import progress
+from ..turns.watcher import Watcher
 from .options import measured, optional_source, stats_option, with_settings
 
 
@@ -24,7 +25,7 @@ def command(settings: Settings, once: bool, stats: str | None) -> None:
     """
     poll_seconds = settings.poll_seconds
     with measured(settings, stats, served=True) as metrics:
-        service = Service(settings, metrics, Scope(once=once))
+        service = Service(settings, metrics, Scope(once=once), watcher=None if once else Watcher())
         with serving(settings.metrics, metrics, lambda: service.health.unready), progress(metrics.work):
             serve(service, poll_seconds, once=once)
     if once:

@@ -12,6 +12,8 @@ from ..catalog.rules import TYPES, Rule, Rules
 from ..pipeline.history import History
 from ..pipeline.options import Options
 from ..pipeline.pipeline import Pipeline
+from ..runtime.runner import ONE_POLL, Runner, take_steps
+from ..runtime.target import SinkTarget
 from ..settings.model import Settings
 from ..sinks.sink import DiscardingSink, Sink
 from ..state.checkpoint import Checkpoint, Phase
@@ -32,9 +34,13 @@ def explaining_gaps() -> Iterator[None]:
 
 def dry_run(settings: Settings, source: Source, checkpoint: Checkpoint | None) -> Checkpoint:
     """Runs the pipeline up to its first event or commit without publishing, and returns the resulting checkpoint."""
-    pipeline = Pipeline(settings, source, checkpoint, sink := DiscardingSink(), Metrics(settings.connector))
-    pipeline.run(lambda: sink.committed is not None)
-    return pipeline.state.checkpoint
+    sink = DiscardingSink()
+    target = SinkTarget(source, sink, start=checkpoint)
+    runner = Runner(settings, Metrics(settings.connector), target, Options(), ONE_POLL)
+    for _ in runner.running():
+        if sink.committed:
+            runner.ask_to_stop()
+    return runner.open().state.checkpoint
 
 
 class Browser:
@@ -63,8 +69,8 @@ class Browser:
     def publish_diff(self, old: Commit, new: Commit) -> None:
         """Gives the sink the net changes, as one commit."""
         self.history.plan_diff(old, new)
-        while self.history.is_diffing:
-            self._pipeline.step()
+        for _ in take_steps(self._pipeline, stopped=lambda: not self.history.is_diffing):
+            pass
         streams = self._pipeline.state.checkpoint.streams.values()
         if unmatched := [stream.name for stream in streams if stream.phase is Phase.STALE]:
             raise UsageError(

@@ -8,7 +8,8 @@ from ..formats.events import Message
 from ..formats.refusals import Limit
 from ..formats.registry_access import RegistryAccess
 from ..pipeline.options import Options
-from ..pipeline.pipeline import Pipeline
+from ..runtime.runner import ONE_POLL, Runner
+from ..runtime.target import SinkTarget
 from ..settings.model import Settings
 from ..sinks.encoding import Encoder, EncodingSink
 from ..sinks.kafka.topics import Topics
@@ -71,25 +72,22 @@ class Rehearsal:
         settings = settings.model_copy(update={"on_halt": "exit"})
         self.metrics = Metrics(settings.connector)
         self._sink = _DryRunSink(settings, topics, self.metrics)
-        self._pipeline = Pipeline(
-            settings, source, checkpoint, self._sink, self.metrics, Options(one_commit_each=True)
-        )
-        self._has_work = False
+        target = SinkTarget(source, self._sink, start=checkpoint)
+        self._runner = Runner(settings, self.metrics, target, Options(one_commit_each=True), ONE_POLL)
+        self._runner.open()
+        self._steps = self._runner.running()
 
     def begin(self) -> Checkpoint:
         """Runs up to the first step, whose checkpoint names the topics."""
-        self._has_work = self._pipeline.poll()
-        while self._has_work and self._sink.committed is None:
-            self._step()
-        return self._pipeline.state.checkpoint
+        for _ in self._steps:
+            if self._sink.committed and not self._runner.failure:
+                break
+        return self._runner.open().state.checkpoint
 
     def finish(self) -> Checkpoint:
-        while self._has_work:
-            self._step()
-        return self._pipeline.state.checkpoint
+        for _ in self._steps:
+            pass
+        return self._runner.open().state.checkpoint
 
     def close(self) -> None:
-        self._pipeline.end_scans()
-
-    def _step(self) -> None:
-        self._has_work = self._pipeline.step()
+        self._steps.close()

@@ -1,4 +1,4 @@
-"""The loop: poll, plan, scan, publish, checkpoint.
+"""The steps: poll, plan, scan, publish, checkpoint.
 
 One commit takes the tasks below, which `commits.py` carries out. After a task that made records or ended a commit, the
 sink gets a step: those records, and the checkpoint that holds once they are delivered. The Kafka sink commits both or
@@ -16,7 +16,7 @@ A small commit's steps all share one Kafka transaction, so a crash inside it onl
 """
 
 import logging
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ...store import clock
 from ...store.errors import Unreachable
@@ -30,6 +30,7 @@ from ..state.state import Request, State
 from ..telemetry.metrics import Metrics
 from ..turns.fair_turns import FairTurns
 from ..turns.holds import Holds
+from ..turns.watcher import Watcher
 from . import partitions
 from .context import Context, batch_rows
 from .history import History
@@ -58,7 +59,7 @@ def check_start(
 
 
 class Pipeline:
-    """Publishes a source's changes to a sink.
+    """Publishes a source's changes to a sink, one `step` at a time. `runtime/runner.py` drives it.
 
     After an error or a stop, its state can be ahead of what the sink has delivered, so create a new pipeline from the
     sink's checkpoint.
@@ -72,13 +73,14 @@ class Pipeline:
         sink: Sink,
         metrics: Metrics,
         options: Options | None = None,
+        watcher: Watcher | None = None,
     ) -> None:
         """Raises `UsageError` for rules and views that do not fit the source. Publishes and creates nothing."""
         options = options or Options()
         takes_turns = options.take_turns and not source.is_one_history()
         cursors = BackgroundCursors(batch_rows(settings)) if takes_turns else None
         self._context = context = Context(settings, source, checkpoint, sink, metrics, options, cursors)
-        self._poller = Poller(context)
+        self._poller = Poller(context, watcher)
         self._holds = Holds(
             context.sequencer,
             source,
@@ -87,7 +89,6 @@ class Pipeline:
             enabled=options.hold_partitions,
         )
         self._turns = FairTurns(context.sequencer, cursors) if cursors else None
-        self._requests: Callable[[], Sequence[Request]] = tuple
         self._has_started, self._is_first_run = False, checkpoint is None
 
     @property
@@ -103,37 +104,6 @@ class Pipeline:
         """For the commands that look at any commit. Such a pipeline is never polled."""
         return History(self._context, partition)
 
-    def run(
-        self,
-        stopped: Callable[[], bool] = bool,
-        requests: Callable[[], Sequence[Request]] = tuple,
-        *,
-        follow: bool = True,
-    ) -> bool:
-        """Publishes up to the source's head, or until `stopped` returns True. False if there was nothing to do."""
-        return sum(self.steps(stopped, requests, follow=follow)) > 0
-
-    def steps(
-        self,
-        stopped: Callable[[], bool] = bool,
-        requests: Callable[[], Sequence[Request]] = tuple,
-        *,
-        follow: bool = True,
-    ) -> Generator[bool, None, None]:
-        """`run`, for a caller that sets the pace. It yields True after a poll that found work, and after each task."""
-        self._requests = requests
-        try:
-            more = self.poll(requests(), follow=follow)
-            while more:
-                yield True
-                more = not stopped() and self.step()
-            self._context.shards.stop()
-        finally:
-            try:
-                self._context.sequencer.sink.flush()
-            finally:
-                self.end_scans()
-
     def poll(self, requests: Sequence[Request] = (), *, follow: bool = True) -> bool:
         """Asks the source what is new, and says whether there is work. Without `follow`, new commits are ignored."""
         context = self._context
@@ -147,10 +117,13 @@ class Pipeline:
             self._turns.polled(clock.monotonic() - started)
         return self._plan() is not None
 
-    def step(self) -> bool:
-        """Plans one task, does it, and gives the sink its records and the new checkpoint. False if there was none."""
+    def step(self, requests: Callable[[], Sequence[Request]] = tuple) -> bool:
+        """Plans one task, does it, and gives the sink its records and the new checkpoint. False if there was none.
+
+        Partitions that take turns are polled between their turns, and `requests` are taken then.
+        """
         sequencer = self._context.sequencer
-        task = self._next_in_turn(self._turns) if self._turns else self._plan()
+        task = self._next_in_turn(self._turns, requests) if self._turns else self._plan()
         if isinstance(task, Waiting):
             return True
         partition = task.partition if isinstance(task, PartitionTask) else None
@@ -165,6 +138,12 @@ class Pipeline:
     def interrupt(self) -> None:
         """Makes the scans that are under way raise `Unreachable` after their next read. Any thread may call it."""
         self._context.scanner.cursors.closing.set()
+
+    def stop_shards(self) -> None:
+        self._context.shards.stop()
+
+    def flush(self) -> None:
+        self._context.sequencer.sink.flush()
 
     def end_scans(self) -> None:
         """Frees the threads and scratch files of the scans that are under way. A later step begins them again."""
@@ -194,22 +173,24 @@ class Pipeline:
         context = self._context
         return plan(context.state, context.scan_options, one_commit_each=context.options.one_commit_each)
 
-    def _next_in_turn(self, turns: FairTurns) -> Task | Waiting | None:
+    def _next_in_turn(
+        self, turns: FairTurns, requests: Callable[[], Sequence[Request]]
+    ) -> Task | Waiting | None:
         if not self.state.rules_stored:
             return StoreRules()
         if not turns.is_kept():
             if turns.is_poll_due:
-                self._poll_between_turns(turns)
+                self._poll_between_turns(turns, requests())
             if request := ready_request(self.state):
                 return request
             if not turns.pass_on():
                 return None
         return Waiting() if turns.wait_for_scan() else self._plan()
 
-    def _poll_between_turns(self, turns: FairTurns) -> None:
+    def _poll_between_turns(self, turns: FairTurns, requests: Sequence[Request]) -> None:
         under_way = self.state.turns.keys()
         try:
-            self.poll(self._requests(), follow=self.state.follow)
+            self.poll(requests, follow=self.state.follow)
         except Unreachable as error:
             # The scans under way are worth keeping. If the trouble lasts, they report it.
             log.debug("A poll between two turns failed. %s", error)

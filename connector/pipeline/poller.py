@@ -1,26 +1,31 @@
 """Asks the source what is new. In a large folder on a disk, it looks only at the tables that may have changed."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ...store import clock
 from ...store.concurrently import for_each
 from ...store.errors import Halt, OmnifeedError, Replaced, UsageError
+from ...store.model import Partition
 from ..state.state import Request, Stage, Turn
 from ..state.updates.turns import Polled
 from ..turns.quiet_tables import QuietTables
+from ..turns.watcher import Watcher
 from .context import Context
 from .planner import turns_with_work
 
 
 class Poller:
-    def __init__(self, context: Context) -> None:
-        self._context, self._quiet = context, QuietTables()
+    def __init__(self, context: Context, watcher: Watcher | None) -> None:
+        self._context, self._quiet = context, QuietTables(watcher)
+        self._listing: Mapping[str, Partition] | None = None
+        self._unlisted: set[str] = set()
 
     def poll(self, requests: Sequence[Request], follow: bool) -> dict[str, OmnifeedError]:
         """Gives a turn to each partition that has work and none yet. Returns the halts that single partitions met."""
         context, started = self._context, time.perf_counter()
         context.list_partitions()
+        self._note_listing()
         names = self._worth_a_look()
         found = for_each(names, lambda name: self._look_at(name, follow), remote=context.source.remote)
         halts = {name: halt for name, halt in found.items() if not isinstance(halt, Turn)}
@@ -35,15 +40,26 @@ class Poller:
         return halts
 
     def _worth_a_look(self) -> set[str]:
+        """While the source's listing stays the same, the quiet partitions cost nothing here."""
         context, state, now = self._context, self._context.state, clock.monotonic()
-        names = context.partitions.keys() | state.checkpoint.offsets.keys()
+        dropped = [name for name in self._unlisted if name in state.checkpoint.offsets]
+        names = {*self._quiet.due(), *dropped}
+        for name, hold in state.held.items():
+            if hold.retry_at > now:
+                names.discard(name)
+            elif name in context.partitions:  # Its files or its topic may have been fixed, without a commit.
+                names.add(name)
         if context.options.only_partitions is not None:
             names &= context.options.only_partitions
-        names -= state.turns.keys()
-        names -= {name for name, hold in state.held.items() if hold.retry_at > now}
-        # A held partition is tried again even without a new commit, since its files or its topic may have been fixed.
-        held = names & state.held.keys()
-        return names.difference(self._quiet.unchanged(context.source, context.partitions)) | held
+        return names - state.turns.keys()
+
+    def _note_listing(self) -> None:
+        listing = self._context.partitions
+        known, self._listing = self._listing, listing
+        if known is listing or known == listing:
+            return
+        self._unlisted = self._context.checkpoint.offsets.keys() - listing.keys()
+        self._quiet.follow(listing)
 
     def _is_to_be_taken(self, request: Request) -> bool:
         checkpoint, only = self._context.checkpoint, self._context.options.only_partitions

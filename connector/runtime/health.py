@@ -7,7 +7,7 @@ from itertools import islice
 from ...store import clock
 from ...store.errors import Halt, NoSource, OmnifeedError, Reason
 from ..secrets import scrub
-from ..sinks.kafka.control import Halted
+from ..state.halted import Halted
 from ..state.state import Hold
 from ..telemetry.metrics import Metrics
 
@@ -62,11 +62,10 @@ class Health:
 
 
 def _halted(error: OmnifeedError) -> Halted:
-    reason = (
-        error.reason
-        if isinstance(error, Halt)
-        else Reason.NO_SOURCE
-        if isinstance(error, NoSource)
-        else Reason.SETTINGS
-    )
-    return Halted(reason, scrub(str(error)), {})
+    return Halted(_reason_of(error), scrub(str(error)), {})
+
+
+def _reason_of(error: OmnifeedError) -> Reason:
+    if isinstance(error, Halt):
+        return error.reason
+    return Reason.NO_SOURCE if isinstance(error, NoSource) else Reason.SETTINGS

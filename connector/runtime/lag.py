@@ -11,9 +11,12 @@ from ...store.concurrently import for_each
 from ...store.errors import Halt, Replaced, Unreachable
 from ...store.model import Commit, Partition, Source
 from ..catalog.rules import selected_by
+from ..pipeline.pipeline import Pipeline
 from ..state.checkpoint import Checkpoint
+from ..telemetry.metrics import Metrics
 
 _LOOKING_SHARE = 0.05  # The largest share of the time that a running connector spends on looking at MemWALs.
+_MEASURING_SHARE = 0.05  # And on measuring the lag during a long poll.
 _NAMES_SHOWN = 5
 
 
@@ -62,6 +65,36 @@ def measure_lag(source: Source, checkpoint: Checkpoint, among: Collection[str] |
         sum(count for count, _ in lags),
         min((made / 1e6 for _, made in lags if made is not None), default=None),
     )
+
+
+class LagMeter:
+    """Keeps the metrics of a running connector's lag up to date."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics, self.unmerged = metrics, Unmerged()
+        self._measure_at = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return clock.monotonic() >= self._measure_at
+
+    def measure(self, source: Source | None, checkpoint: Checkpoint | None, pipeline: Pipeline | None) -> Lag:
+        if source is None or checkpoint is None:
+            return Lag(0, None)
+        started, among = clock.monotonic(), None
+        if pipeline and not source.is_one_history():
+            # While the pipeline keeps polling, a table without a turn is known to have nothing new.
+            state = pipeline.state
+            among = {*state.turns, *state.held}
+        lag = measure_lag(source, checkpoint, among)
+        self._measure_at = started + (clock.monotonic() - started) / _MEASURING_SHARE
+        self.report(lag, pipeline.partitions if pipeline else source.partitions(), checkpoint)
+        return lag
+
+    def report(self, lag: Lag, partitions: Mapping[str, Partition], checkpoint: Checkpoint | None) -> None:
+        self.unmerged.look(partitions, checkpoint)
+        whole = self.unmerged.added_to(lag)
+        self._metrics.lagging(whole.commits, whole.oldest)
 
 
 class Unmerged:

@@ -1,4 +1,4 @@
-"""Runs a service's polls on a schedule until it is done or told to stop."""
+"""Runs a runner's polls on a schedule until it is done or told to stop."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.interval import IntervalTrigger
 
-from .file_watcher import call_on_commits
-from .service import Service
+from ...store import clock
+from ..turns.watcher import Watcher
+from .runner import Runner
 from .signals import stopping_on_signals
 
 log = logging.getLogger("omnifeed")
@@ -21,6 +22,7 @@ log = logging.getLogger("omnifeed")
 _WATCH_SECONDS = 0.5
 _GRACE_SECONDS = 1.0
 _CLOCK_SECONDS = 0.5
+_LISTEN_SECONDS = 1.0
 _EARLY_POLLS = 4  # In one interval at most, so that a long one still gathers commits into few transactions.
 
 
@@ -50,42 +52,60 @@ def scheduled(*jobs: tuple[Callable[[], None], float]) -> Iterator[None]:
         scheduler.add_job(job, trigger, next_run_time=datetime.now(UTC))
     scheduler.start()
     ended = threading.Event()
-    clock = threading.Thread(target=_follow_the_clock, args=(scheduler, ended), name="clock", daemon=True)
-    clock.start()
+    follower = threading.Thread(target=_follow_the_clock, args=(scheduler, ended), name="clock", daemon=True)
+    follower.start()
     try:
         yield
     finally:
         ended.set()
-        clock.join()
+        follower.join()
         scheduler.shutdown(wait=False)
 
 
-def serve(service: Service, poll_seconds: float, *, once: bool = False) -> None:
+def call_on_commits(
+    call: Callable[[], None], watcher: Watcher, spacing: float, stop: threading.Event
+) -> None:
+    """Calls whenever the watcher wakes, at least `spacing` apart, from a thread that ends soon after `stop`."""
+
+    def listen() -> None:
+        while not stop.is_set():
+            if watcher.wait(_LISTEN_SECONDS):
+                started = clock.monotonic()
+                call()
+                stop.wait(started + spacing - clock.monotonic())
+
+    threading.Thread(target=listen, name="notices", daemon=True).start()
+
+
+def serve(runner: Runner, poll_seconds: float, *, once: bool = False) -> None:
     turn = threading.Lock()
 
     def poll() -> None:
         with turn:
-            service.poll()
+            runner.poll()
 
-    with stopping_on_signals(service.stop):
+    interval = min(poll_seconds, 0.05) if once else poll_seconds
+    with stopping_on_signals(runner.ask_to_stop):
         try:
-            with scheduled(
-                (poll, min(poll_seconds, 0.05) if once else poll_seconds), (service.watch, _WATCH_SECONDS)
-            ):
-                if not once:
-                    call_on_commits(poll, service.commit_folders, poll_seconds / _EARLY_POLLS, service.stop)
-                service.stop.wait()
+            with scheduled((poll, interval), (runner.watch, _WATCH_SECONDS)):
+                if runner.watcher:
+                    call_on_commits(poll, runner.watcher, poll_seconds / _EARLY_POLLS, runner.stop)
+                runner.stop.wait()
         finally:
-            service.stop.set()
-            # A read of the source cannot be interrupted, and must not hold up the exit. Its sink is closed under it.
-            while not (is_idle := turn.acquire(timeout=_GRACE_SECONDS)) and not service.is_in_pipeline:
-                pass
-            if is_idle:
-                turn.release()
-            service.close()
-    if service.failure:
-        raise service.failure
+            runner.ask_to_stop()
+            _wait_for_poll(runner, turn)
+            runner.close()
+    if runner.failure:
+        raise runner.failure
     if not once:
         log.info("Stopped.")
-    elif not service.unmerged.message:
+    elif not (runner.lag and runner.lag.unmerged.message):
         log.info("Caught up.")
+
+
+def _wait_for_poll(runner: Runner, turn: threading.Lock) -> None:
+    """A read of the source cannot be interrupted, and must not hold up the exit. Its sink is closed under it."""
+    while not turn.acquire(timeout=_GRACE_SECONDS):
+        if runner.is_in_pipeline:
+            return
+    turn.release()

@@ -3,14 +3,14 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("omnifeed")
 
 
 @contextmanager
-def stopping_on_signals(stop: threading.Event) -> Iterator[None]:
+def stopping_on_signals(stop: Callable[[], None]) -> Iterator[None]:
     """The first signal asks for a clean stop. A second SIGTERM or SIGINT ends the process, which is safe too."""
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -18,7 +18,7 @@ def stopping_on_signals(stop: threading.Event) -> Iterator[None]:
 
     def ask_to_stop(name: str) -> None:
         log.info("Received %s. Stopping.", name)
-        stop.set()
+        stop()
 
     def handle(number: int, _: object) -> None:
         if number != signal.SIGHUP:  # When a terminal closes, both the shell and the kernel send SIGHUP.

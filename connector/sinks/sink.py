@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from ...feed.emit import Emit
+from ...store.errors import Unreachable
 from ...store.model import Commit
 from ..formats.corrections import Corrections
 from ..formats.dead_letters import BadRow
@@ -65,6 +66,10 @@ class Step:
     checkpoint: Checkpoint
     whole: bool  # False inside a source commit, which a sink should not split if it can help it.
     commits: int = 0  # How many source commits this step finishes.
+
+
+class SinkUnreachable(Unreachable):
+    """A sink raises this for a failure that may pass. The runner backs off, and goes on from the sink's checkpoint."""
 
 
 class Sink(ABC):

@@ -1,6 +1,5 @@
 """Runs the pipeline on the consumer's own thread, only as far as the next batch needs."""
 
-import logging
 import os
 import threading
 import weakref
@@ -8,27 +7,23 @@ from collections.abc import Generator, Mapping
 from contextlib import ExitStack, closing
 from typing import Any, Self
 
-from ...store.errors import OmnifeedError, Unreachable, UsageError
-from ...store.login import LoginRenewed
+from ...store.errors import UsageError
 from ..catalog.evolution import Consumer
 from ..pipeline.identity import check_position, without_reset
 from ..pipeline.options import Options
-from ..pipeline.pipeline import Pipeline
-from ..runtime.file_watcher import CommitWaiter
+from ..runtime.runner import CATCH_UP, FOLLOW, Runner
+from ..runtime.target import SinkTarget
 from ..settings.model import Settings
 from ..sinks.position import decode_position, encode_position
 from ..sinks.sink import Step
 from ..sinks.state_file import StateFile
 from ..sinks.subscriber import SubscriberSink
 from ..telemetry.metrics import Metrics
+from ..turns.watcher import Watcher
 from .acks import Acks
 from .arguments import check_arguments, settings_for
 from .batch import Batch
 
-log = logging.getLogger("omnifeed")
-
-_FIRST_RETRY_SECONDS = 0.25
-_LONGEST_RETRY_SECONDS = 10.0
 _CLOSE_SECONDS = 1.0
 
 
@@ -104,14 +99,14 @@ class _Reader:
             if start:
                 check_position(start.checkpoint, settings, self._source, origin)
             self._sink = SubscriberSink(settings, self._metrics, start)
-            self._pipeline: Pipeline | None = self._new_pipeline()
+            self._runner = opened.enter_context(closing(self._new_runner()))
+            pipeline = self._runner.open()
             if start is None:  # The first poll fixes where `start` is.
-                self._pipeline.poll()
-                self._sink.write(Step((), self._pipeline.state.checkpoint, whole=True))
-                self._pipeline = None  # The source may have moved on by the time a batch is asked for.
+                pipeline.poll()
+                self._sink.write(Step((), pipeline.state.checkpoint, whole=True))
+                self._runner.drop_pipeline()  # The source may have moved on by the time a batch is asked for.
             assert self._sink.reached
             self._acks = self._file and Acks(self._file, self._sink.reached, truncates=self._sink.truncates)
-            self._waiter = CommitWaiter(self._source.commit_folders)
             opened.pop_all()
         self._batches = self._follow_source()
 
@@ -122,15 +117,12 @@ class _Reader:
 
     def close(self) -> None:
         self._closed.set()
-        self._waiter.interrupt()
-        if pipeline := self._pipeline:
-            pipeline.interrupt()
+        self._runner.interrupt()
         # If another thread is inside a read that takes longer than this, that thread tidies up when it returns.
         if self._reading.acquire(timeout=_CLOSE_SECONDS):
             try:
                 self._batches.close()
-                self._waiter.close()
-                self._pipeline = None
+                self._runner.close()
             finally:
                 self._reading.release()
         if self._file:
@@ -151,51 +143,25 @@ class _Reader:
         return f"{self._source.name!r}, follow={self._follow}, closed={self._closed.is_set()}"
 
     def _follow_source(self) -> Generator[Batch, None, None]:
-        retry = _FIRST_RETRY_SECONDS
-        while not self._closed.is_set():
-            try:
-                with without_reset():
-                    yield from self._up_to_head()
-            except Unreachable as error:
-                if self._closed.is_set():  # That is how an interrupted read ends.
-                    return
-                if not self._follow and not isinstance(error, LoginRenewed):
-                    raise
-                log.warning("%s (omnifeed keeps trying.)", error)
-                self._pipeline = None  # Its state may be ahead of what the sink has delivered.
-                self._closed.wait(retry)
-                retry = min(2 * retry, _LONGEST_RETRY_SECONDS)
-                continue
-            retry, reached = _FIRST_RETRY_SECONDS, self._sink.reached
-            assert reached
-            if self._acks and not self._closed.is_set():
-                self._acks.idle(reached)
-            if self._follow:
-                self._waiter.wait(self._settings.poll_seconds)
-            elif not reached.checkpoint.unfinished:
-                return
-
-    def _up_to_head(self) -> Generator[Batch, None, None]:
-        self._pipeline = self._pipeline or self._new_pipeline()
-        with closing(self._pipeline.steps(self._closed.is_set)) as steps:
-            more = True
-            while more:
-                try:
-                    more = next(steps, False)
-                except OmnifeedError:
-                    yield from self._ready()  # What was read before the failure is still true.
-                    raise
+        with without_reset(), closing(self._runner.running()) as steps:
+            for _ in steps:
                 yield from self._ready()
+                if self._acks and self._runner.is_at_head and not self._closed.is_set():
+                    assert self._sink.reached
+                    self._acks.idle(self._sink.reached)
 
     def _ready(self) -> Generator[Batch, None, None]:
         while not self._closed.is_set() and (delivery := self._sink.take()):
             yield Batch(delivery, self._acks.hand_out(delivery) if self._acks else _refuse_ack)
 
-    def _new_pipeline(self) -> Pipeline:
-        sink, follow = self._sink, self._follow
-        holds = follow and self._settings.on_halt == "hold"
-        options = Options(Consumer.TABLES if sink.truncates else Consumer.LOG, follow, holds)
-        return Pipeline(self._settings, self._source, sink.committed, sink, self._metrics, options)
+    def _new_runner(self) -> Runner:
+        settings, follow = self._settings, self._follow
+        consumer = Consumer.TABLES if self._sink.truncates else Consumer.LOG
+        options = Options(consumer, take_turns=follow, hold_partitions=follow and settings.on_halt == "hold")
+        target = SinkTarget(self._source, self._sink)
+        if follow:
+            return Runner(settings, self._metrics, target, options, FOLLOW, watcher=Watcher())
+        return Runner(settings, self._metrics, target, options, CATCH_UP)
 
 
 def _refuse_ack() -> None:

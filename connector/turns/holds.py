@@ -12,11 +12,11 @@ from ..publishing.sequencer import Sequencer
 from ..resync.policy import GapPolicy
 from ..state.state import Hold, State
 from ..state.updates.turns import Held, Released
+from .backoff import next_delay
 
 log = logging.getLogger("omnifeed")
 
 _FIRST_RETRY_SECONDS = 1.0
-_LONGEST_RETRY_SECONDS = 10.0
 # An attempt can read much before it fails again, and must leave time for the other tables.
 _RETRYING_SHARE = 0.2
 
@@ -67,7 +67,7 @@ class Holds:
         now, last = clock.monotonic(), self._sequencer.state.held.get(partition)
         delay = _FIRST_RETRY_SECONDS
         if last:
-            delay = max(min(2 * last.delay, _LONGEST_RETRY_SECONDS), (now - last.retry_at) / _RETRYING_SHARE)
+            delay = max(next_delay(last.delay), (now - last.retry_at) / _RETRYING_SHARE)
         if last is None or str(last.error) != str(error):
             log.error(
                 "The table %s has halted, and the other tables go on. %s (omnifeed keeps trying.)",

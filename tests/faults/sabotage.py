@@ -5,10 +5,11 @@ import tempfile
 from confluent_kafka import Producer
 
 from omnifeed.connector.resync import comparer
-from omnifeed.connector.runtime import retry, service
+from omnifeed.connector.runtime import service
 from omnifeed.connector.sinks.kafka import clients, producer, topics
 from omnifeed.connector.sinks.kafka.producer import Transactions
 from omnifeed.connector.sinks.kafka.publisher import Publisher
+from omnifeed.connector.turns import backoff
 from omnifeed.connector.turns import fair_turns as turns
 from omnifeed.feed.emit import ScanOptions
 
@@ -71,5 +72,5 @@ def producer_never_renewed():
 
 def impatient():
     """The minute of `--once` is three seconds, and the waits for a broker are short."""
-    service._ONCE_PATIENCE_SECONDS, retry._LONGEST_SECONDS = 3.0, 1.0
+    service._ONCE_PATIENCE_SECONDS, backoff._LONGEST_SECONDS = 3.0, 1.0
     clients.TIMEOUT, producer.TIMEOUT, topics.TIMEOUT = 1.0, 1.0, 2.0

@@ -1,17 +1,16 @@
 """The running service as an operator sees it: signals, probes, standby, and brokers that are down."""
 
 import signal
-import time
 from itertools import pairwise
-from types import SimpleNamespace
 
 from confluent_kafka import Producer
 
-from omnifeed.connector.runtime import retry, service
+from omnifeed.connector.runtime import service
 from omnifeed.connector.runtime.session import Scope
 from omnifeed.connector.settings.load import load_settings
 from omnifeed.connector.sinks.kafka.clients import KafkaUnreachable
 from omnifeed.connector.telemetry.metrics import Metrics
+from omnifeed.store.clock import Clock
 from tests.faults.kafka_proxy import END_TRANSACTION, INIT_PRODUCER, PRODUCE
 from tests.faults.process_faults import IN_COMMIT, IN_SNAPSHOT, LARGE, kill_inside
 from tests.faults.sources import PlayedGraph
@@ -181,8 +180,7 @@ def test_it_is_ready_again_as_soon_as_a_long_backlog_moves(make_rig, kafka, s3):
 
 def test_retries_back_off_up_to_ten_seconds_and_once_gives_up_after_a_minute(tmp_path, monkeypatch):
     clock, attempts = [1000.0], []
-    for module in (service, retry):
-        monkeypatch.setattr(module, "clock", SimpleNamespace(monotonic=lambda: clock[0], seconds=time.time))
+    monkeypatch.setattr(Clock, "monotonic", lambda _: clock[0])
 
     def refuse(_):
         attempts.append(clock[0] - 1000)

@@ -37,7 +37,7 @@ class InMemory(EncodingSink, TopicStore):
         twin._checkpoint, twin.max_bytes = self._checkpoint, self.max_bytes
         return twin
 
-    def steps(self, settings=None, requests=(), **options):
+    def steps(self, settings=None, requests=(), watcher=None, **options):
         """A new process's steps up to the head. Each is committed before it is yielded."""
         chosen = load_settings(None, flags(self.settings | (settings or {}))[1::2], variables=False)
         source, checkpoint = chosen.open_source(), self._checkpoint and decode_checkpoint(self._checkpoint)
@@ -46,7 +46,7 @@ class InMemory(EncodingSink, TopicStore):
         self.encoder, self._new_steps = Encoder(chosen, Metrics("crm"), lambda _: limit), []
         self.committed = checkpoint
         self.pipeline = pipeline = Pipeline(
-            chosen, source, checkpoint, self._sink(), Metrics("crm"), Options(**options)
+            chosen, source, checkpoint, self._sink(), Metrics("crm"), Options(**options), watcher
         )
         while pipeline.poll(requests):
             more = True

@@ -17,6 +17,7 @@ from lance.file import LanceFileWriter
 from lance.fragment import DataFile
 
 from omnifeed.connector.pipeline.pipeline import Pipeline
+from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.settings.model import Settings
 from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.feed import Op
@@ -127,18 +128,23 @@ def summary(events, key="id"):
 class Polled:
     """A pipeline without Kafka, whose polls the test times."""
 
-    def __init__(self, path, **settings):
+    def __init__(self, path, watcher=None, **settings):
         settings = Settings.model_validate({"source": {"uri": str(path), "key": ["id"]}, **settings})
         self._batches = []
         self._pipeline = Pipeline(
-            settings, settings.open_source(), None, Collecting(settings, self._batches.append), Metrics("t")
+            settings,
+            settings.open_source(),
+            None,
+            Collecting(settings, self._batches.append),
+            Metrics("t"),
+            watcher=watcher,
         )
         self.poll = self._pipeline.poll
 
     def events(self, *, poll=True):
         """Those of a new poll, or of the last one."""
         if poll:
-            self._pipeline.run()
+            catch_up(self._pipeline)
         while self._pipeline.step():
             pass
         batches, self._batches[:] = list(self._batches), []

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.connector.pipeline.pipeline import Pipeline
+from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.settings.load import load_settings
 from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.store import Unreachable
@@ -146,7 +147,7 @@ def test_requests_per_idle_poll_and_per_commit(people, s3, name, monkeypatch):
                 s3.upload(people.path, f"{name}/g.omni")
             proxy.requests.clear()
             batches.clear()
-            pipeline.run()
+            catch_up(pipeline)
             events = sum(map(len, batches))
             assert {request.method for request in proxy.requests} <= {"GET", "HEAD"}
             return events, len(proxy.requests)
@@ -177,7 +178,7 @@ def test_an_idle_folder_costs_one_request_a_table_and_its_tables_are_polled_at_o
         pipeline = Pipeline(
             settings, settings.open_source(), None, Collecting(settings, print), Metrics(name)
         )
-        pipeline.run()
+        catch_up(pipeline)
         together, commits = threading.Barrier(tables, timeout=10), PlainTable.commits
 
         def once_all_have_begun(table, after):
@@ -186,5 +187,5 @@ def test_an_idle_folder_costs_one_request_a_table_and_its_tables_are_polled_at_o
 
         monkeypatch.setattr(PlainTable, "commits", once_all_have_begun)
         proxy.requests.clear()
-        assert not pipeline.run()
+        assert not catch_up(pipeline)
         assert len(proxy.requests) == tables + 1  # The one more lists the folder.

@@ -2,14 +2,17 @@
 
 import os
 import shutil
+from contextlib import closing
 
 import pytest
 
 from omnifeed.connector.runtime.lag import measure_lag
+from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.state.codec import decode_checkpoint
 from omnifeed.connector.state.phases import Trigger
 from omnifeed.connector.state.state import Request
 from omnifeed.connector.turns import holds, quiet_tables
+from omnifeed.connector.turns.watcher import Watcher
 from omnifeed.store import Halt, open_source
 from omnifeed.store.lance.dataset import Dataset
 from omnifeed.store.plain.table import PlainTable
@@ -28,6 +31,12 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def watcher():
+    with closing(Watcher()) as watcher:
+        yield watcher
+
+
+@pytest.fixture
 def looked_at(monkeypatch):
     names, commits = [], PlainTable.commits
     monkeypatch.setattr(
@@ -36,8 +45,8 @@ def looked_at(monkeypatch):
     return names
 
 
-def test_only_the_tables_that_changed_are_looked_at(folder, looked_at):
-    follower = Polled(folder, start="now", on_gap="resnapshot")
+def test_only_the_tables_that_changed_are_looked_at(folder, looked_at, watcher):
+    follower = Polled(folder, watcher, start="now", on_gap="resnapshot")
     assert follower.events() == follower.events() == []
     looked_at.clear()
     assert not follower.poll()
@@ -50,12 +59,12 @@ def test_only_the_tables_that_changed_are_looked_at(folder, looked_at):
 
 
 def test_a_commit_that_inotify_does_not_report_is_found_and_then_every_table_is_polled(
-    folder, looked_at, monkeypatch
+    folder, looked_at, watcher, monkeypatch
 ):
-    follower = Polled(folder, start="now")
+    follower = Polled(folder, watcher, start="now")
     assert follower.events() == follower.events() == []
     with monkeypatch.context() as patch:
-        patch.setattr(quiet_tables.QuietTables, "_take_events", lambda _: None)  # As on a network volume.
+        patch.setattr(Watcher, "_read", lambda _: None)  # As on a network volume.
         write(folder / "t7.lance", {"id": [7]})
         assert follower.events() == []
         patch.setattr(quiet_tables, "_SWEEP_SECONDS", 1e-9)
@@ -65,19 +74,19 @@ def test_a_commit_that_inotify_does_not_report_is_found_and_then_every_table_is_
     assert len(set(looked_at)) == 20
 
 
-def test_a_held_table_is_tried_again_although_it_is_quiet(folder, monkeypatch):
+def test_a_held_table_is_tried_again_although_it_is_quiet(folder, watcher, monkeypatch):
     monkeypatch.setattr(holds, "_FIRST_RETRY_SECONDS", 0)
     connector = InMemory(folder, {"source.key": ["id"], "start": "now"})
-    list(connector.steps(hold_partitions=True))
+    list(connector.steps(watcher=watcher, hold_partitions=True))
     pipeline = connector.pipeline
     assert not pipeline.poll()
     (data,) = (folder / "t7.lance/data").iterdir()
     content = data.read_bytes()
     data.write_bytes(b"")
-    pipeline.run(requests=lambda: [Request("r", Trigger.RESNAPSHOT_ASKED, ("t7",))])
+    catch_up(pipeline, requests=lambda: [Request("r", Trigger.RESNAPSHOT_ASKED, ("t7",))])
     assert pipeline.state.held.keys() == {"t7"}
     data.write_bytes(content)
-    pipeline.run()
+    catch_up(pipeline)
     assert not pipeline.state.held
     assert connector.published.replay("table.t7") == {0: {"id": 0}}
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.connector.pipeline.pipeline import Pipeline
+from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.settings.load import load_settings
 from omnifeed.connector.sharding import coordinator as shards
 from omnifeed.connector.sinks.kafka import shard_producers as kafka_shards
@@ -350,7 +351,7 @@ def test_a_clean_stop_closes_the_generation_and_keeps_its_progress(path, connect
     stored(path)
     process = halfway(connector)
     with closing(process.sink):
-        process.pipeline.run(lambda: True)
+        catch_up(process.pipeline, lambda: True)
     (offset,) = process.sink.committed.offsets.values()
     assert offset.transaction.generation is None
     assert offset.transaction.counts == {"table.t": len(Published(connector).events())} != {"table.t": 10}

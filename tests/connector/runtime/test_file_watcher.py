@@ -9,7 +9,8 @@ import lance
 import pyarrow as pa
 import pytest
 
-from omnifeed.connector.runtime.file_watcher import call_on_commits
+from omnifeed.connector.runtime.scheduler import call_on_commits
+from omnifeed.connector.turns.watcher import Watcher
 from tests.support.cli import Connector
 from tests.support.writer import GraphWriter
 
@@ -52,9 +53,11 @@ def test_a_commit_is_published_before_the_next_poll(make, tmp_path, kafka, name)
 def listening(tmp_path):
     """Gives a function that makes manifests in a watched folder, and says whether a call came of one."""
     folder, calls, stop = tmp_path / "_versions", queue.SimpleQueue(), threading.Event()
+    watcher = Watcher()
 
     def listen(spacing):
-        call_on_commits(lambda: calls.put(True), lambda: [str(folder)], spacing, stop)
+        watcher.follow({"t": [str(folder)]})
+        call_on_commits(lambda: calls.put(True), watcher, spacing, stop)
 
         def heard(suffix=".manifest", tries=30):
             for _ in range(tries):
@@ -69,6 +72,7 @@ def listening(tmp_path):
 
     yield listen
     stop.set()
+    watcher.close()
 
 
 @pytest.mark.slow

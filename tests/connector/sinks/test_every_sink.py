@@ -8,6 +8,7 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.connector.pipeline.pipeline import Pipeline
+from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.settings.load import load_settings
 from omnifeed.connector.sinks.kafka.clients import Clients
 from omnifeed.connector.sinks.kafka.sink import KafkaSink
@@ -77,7 +78,7 @@ def rig(request, tmp_path, name, capsysbinary):
 
 def test_after_a_flush_every_event_is_delivered_and_counted(rig):
     with rig.open() as sink:
-        rig.pipeline(sink).run()
+        catch_up(rig.pipeline(sink))
         assert rig.delivered() == EXPECTED
         assert (sink.committed.seq, sink.committed.unfinished) == (7, False)
     samples = Samples(rig.metrics.text().decode())
@@ -88,9 +89,9 @@ def test_wherever_the_pipeline_stops_the_checkpoint_matches_what_was_delivered(r
     with rig.open() as sink:
         for tasks in range(1, 9):
             left = iter(range(tasks))
-            rig.pipeline(sink).run(lambda: next(left, None) is None)  # noqa: B023
+            catch_up(rig.pipeline(sink), lambda: next(left, None) is None)  # noqa: B023
             assert rig.delivered() == EXPECTED[: sink.committed.seq]
-        rig.pipeline(sink).run()
+        catch_up(rig.pipeline(sink))
         assert rig.delivered() == EXPECTED
 
 
@@ -98,5 +99,5 @@ def test_no_thread_outlives_it(rig):
     before = set(threading.enumerate())
     with rig.open() as sink:
         left = iter(range(3))
-        rig.pipeline(sink).run(lambda: next(left, None) is None)
+        catch_up(rig.pipeline(sink), lambda: next(left, None) is None)
     assert set(threading.enumerate()) <= before

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.connector import subscribe
+from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.store import UsageError
 from tests.support.cli import Connector
 from tests.support.memory import InMemory
@@ -100,7 +101,7 @@ def test_a_table_that_returns_after_a_drop_gets_a_key_of_its_own(db):
     shutil.rmtree(db / "t.lance")
     memory.run()
     write(db / "t.lance", {"id": [5]})
-    memory.pipeline.run()
+    catch_up(memory.pipeline)
     assert key_of(memory.published, "t") == ["id"]
 
 
@@ -113,7 +114,7 @@ def test_a_key_that_is_declared_later_replaces_the_choice(db, restart):
     memory.run()
     table.set_unenforced_primary_key("name")
     table.update("name = 'a'", {"v": 2})
-    (memory if restart else memory.pipeline).run()
+    memory.run() if restart else catch_up(memory.pipeline)
     assert memory.published.replay("table.t") == {"a": {"name": "a", "v": 2}}
 
 

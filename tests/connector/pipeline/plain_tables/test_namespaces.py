@@ -10,6 +10,7 @@ import pytest
 
 from omnifeed.connector.catalog.namespaces import left_out_notice
 from omnifeed.connector.pipeline import context
+from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.state.checkpoint import Checkpoint
 from omnifeed.connector.state.codec import encode_checkpoint
 from omnifeed.store import open_source
@@ -49,9 +50,9 @@ def test_tables_at_any_depth_come_and_go_under_their_own_names(db):
     db.create_table("orders", [{"id": 2}], namespace_path=["shop", "eu"])
     db.create_table("orders", [{"id": 3}])
     orders.add([{"id": 4, "v": "b"}])
-    memory.pipeline.run()
+    catch_up(memory.pipeline)
     db.drop_table("orders", namespace_path=["shop", "eu"])
-    memory.pipeline.run()
+    catch_up(memory.pipeline)
     events = memory.published.check().events()
     assert seen(events) == [
         "shop$orders r1",
@@ -70,7 +71,7 @@ def test_a_table_that_is_made_again_between_two_polls_is_found_in_its_new_place(
     memory.run()
     db.drop_table("orders", namespace_path=["shop"])
     create(db, "shop$orders", 2)
-    memory.pipeline.run()
+    catch_up(memory.pipeline)
     (topic,) = memory.published.data
     assert list(memory.published.replay(topic)) == [2]
 
@@ -81,7 +82,7 @@ def test_a_namespace_is_followed_in_object_storage(db, s3, name):
     memory.run()
     create(db, "shop$users", 2)
     s3.sync(Path(db.uri), name)
-    memory.pipeline.run()
+    catch_up(memory.pipeline)
     assert seen(memory.published.events()) == ["shop$orders r1", "shop$users c2"]
 
 

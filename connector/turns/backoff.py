@@ -1,4 +1,4 @@
-"""When the next poll may come after a failure."""
+"""When to try again after a failure, be it of a whole poll or of one partition."""
 
 from ...store import clock
 
@@ -6,15 +6,24 @@ _FIRST_SECONDS = 0.25
 _LONGEST_SECONDS = 10.0
 
 
+def next_delay(delay: float) -> float:
+    """Each failure in a row doubles the wait, up to a cap."""
+    return min(2 * delay, _LONGEST_SECONDS)
+
+
 class Backoff:
     def __init__(self) -> None:
         self._not_before, self._delay = 0.0, _FIRST_SECONDS
-        #: When the source or Kafka became unreachable, or the last progress was made since. None while both answer.
+        #: When the source or the sink became unreachable, or the last progress was made since. None while both answer.
         self.outage_since: float | None = None
 
     @property
     def is_due(self) -> bool:
         return clock.monotonic() >= self._not_before
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self._not_before - clock.monotonic(), 0)
 
     @property
     def outage_seconds(self) -> float:
@@ -24,9 +33,8 @@ class Backoff:
         self._not_before = clock.monotonic() + seconds
 
     def failed(self) -> None:
-        """Each failure in a row doubles the wait, up to a cap."""
         self.wait(self._delay)
-        self._delay = min(self._delay * 2, _LONGEST_SECONDS)
+        self._delay = next_delay(self._delay)
 
     def succeeded(self) -> None:
         self._delay, self.outage_since = _FIRST_SECONDS, None
