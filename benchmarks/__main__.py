@@ -3,6 +3,7 @@
 import sys
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -24,7 +25,15 @@ _LIST = "\n".join(f"{name:<26}{case.__doc__.splitlines()[0]}" for name, case in 
 @click.argument("names", nargs=-1, type=click.Choice(list(CASES)), metavar="[CASE]...")
 @click.option("--quick", is_flag=True, help="Small sizes, which only show that a case runs.")
 @click.option("--write-docs", is_flag=True, help="Put the stored results and their plots into docs/.")
-def main(names, quick, write_docs):
+@click.option(
+    "--size",
+    "sizes",
+    type=(click.Choice([name for name, size in vars(FULL).items() if isinstance(size, int)]), int),
+    multiple=True,
+    metavar="NAME NUMBER",
+    help="Replace one of the numbers in sizes.py.",
+)
+def main(names, quick, write_docs, sizes):
     """Runs the named cases, or all, and stores their results. With --write-docs, runs only those named.
 
     BENCH_DIR is the folder for graphs and results. OMNIGRAPH_BIN and OMNIGRAPH_SERVER_BIN name the
@@ -34,7 +43,8 @@ def main(names, quick, write_docs):
         raise click.UsageError("The figures of --quick are not for the docs. Leave out one of the two.")
     results = Results(cache_folder() / ("results-quick.json" if quick else "results.json"))
     if names or not write_docs:
-        run([name for name in CASES if name in (names or CASES)], QUICK if quick else FULL, results)
+        chosen = replace(QUICK if quick else FULL, **dict(sizes))
+        run([name for name in CASES if name in (names or CASES)], chosen, results)
     if write_docs:
         publish(results, DOCS)
 

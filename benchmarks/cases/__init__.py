@@ -2,6 +2,7 @@
 
 from benchmarks.cases.avro import avro_narrow, avro_vectors
 from benchmarks.cases.bulk import catch_up, s3, stdout, vectors
+from benchmarks.cases.comparing import gap_growth, gap_narrow, gap_vectors, verify
 from benchmarks.cases.filters import filtered
 from benchmarks.cases.folders import many_tables, many_tables_s3, many_wide_tables, turns
 from benchmarks.cases.growth import (
@@ -45,6 +46,7 @@ SECTIONS = {
         *(plain_delete, filtered, many_columns, turns, many_tables, many_tables_s3, many_wide_tables),
         *(storage_order, appends, long_values_memory, dropped_column_memory, allow_list),
     ),
+    "comparing": _named(gap_narrow, gap_vectors, verify, gap_growth),
     "workers": _named(workers, shards, ray),
 }
 CASES = {name: case for cases in SECTIONS.values() for name, case in cases.items()}
