@@ -9,32 +9,54 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..diff.tables import diff_tables
 from ..emit import CHANGE_OPS, ScanOptions
 from ..sort.merge import coalesce_batches
+from .groups import BATCH_ROWS, Groups
 from .inputs import ViewInputs
 from .plan import HalfJoin, UpdatePath, position_name
 
 # A partial row has the ids of the edges joined so far, and the node ids at its two open ends.
 _LEFT, _RIGHT = "left", "right"
-_BATCH_ROWS = 65_536
 
 
 def affected_rows(
     path: UpdatePath, before: ViewInputs, after: ViewInputs, options: ScanOptions
 ) -> Iterator[pa.Table]:
     """Yields batches with a column of ids for each edge of the view. A row may occur more than once."""
-    partial = coalesce_batches(_input_changes(path.input, before, after, options), _BATCH_ROWS)
+    partial = coalesce_batches(_input_changes(path.input, before, after, options), BATCH_ROWS)
     for join in path.joins:
         partial = coalesce_batches(
-            _half_join(partial, join, before if join.strict else after, join.input > path.input), _BATCH_ROWS
+            _half_join(partial, join, before if join.strict else after, join.input > path.input), BATCH_ROWS
         )
     edges = [position_name(position) for position in range(1, len(after.view.inputs), 2)]
     return (rows.select(edges) for rows in partial)
+
+
+def affected_starts(
+    position: int, before: ViewInputs, after: ViewInputs, options: ScanOptions
+) -> Iterator[pa.Array]:
+    """Yields the ids of the first nodes of the walks that one input's changes may be on, and perhaps some others.
+
+    This is the input's update path without its later inputs. A walk that changed has a first input at which it did.
+    Up to there it is the same in both snapshots, so it is enough to walk back from that input in the later one.
+    """
+    changes = coalesce_batches(_input_changes(position, before, after, options), BATCH_ROWS)
+    starts = (pc.unique(rows[_LEFT]) for rows in changes)
+    for edge in reversed(range(1, position, 2)):
+        starts = _walked_back(starts, edge, after)
+    return starts
+
+
+def _walked_back(batches: Iterator[pa.Array], position: int, side: ViewInputs) -> Iterator[pa.Array]:
+    input = side.view.inputs[position]
+    for ids in batches:
+        found = (rows for _, rows in side.matching(position, input.far, ids))
+        for edges in coalesce_batches(found, BATCH_ROWS):
+            yield pc.unique(edges[input.near])
 
 
 def _input_changes(
@@ -84,18 +106,11 @@ def _half_join(
     end, by, onward = (_RIGHT, input.near, input.far) if rightwards else (_LEFT, input.far, input.near)
     for partial in batches:
         ends = partial[end].combine_chunks().dictionary_encode()
-        codes = ends.indices.to_numpy()
-        grouped = np.argsort(codes, kind="stable")
-        counts = np.bincount(codes, minlength=len(ends.dictionary))
-        starts = np.cumsum(counts) - counts
+        groups = Groups(ends.indices.to_numpy(), len(ends.dictionary))
         for _, found in side.matching(join.input, by, ends.dictionary):
-            code = pc.index_in(found[by], value_set=ends.dictionary).to_numpy()
-            stops = np.cumsum(counts[code])
-            # Many partial rows can meet many edges at one node, so their product is built in batches.
-            for first in range(0, int(stops[-1]), _BATCH_ROWS):
-                pair = np.arange(first, min(first + _BATCH_ROWS, stops[-1]))
-                match = np.searchsorted(stops, pair, "right")
-                rows = partial.take(grouped[starts[code[match]] + stops[match] - 1 - pair])
+            codes = pc.index_in(found[by], value_set=ends.dictionary).to_numpy()
+            for at, match in groups.pairs(codes):
+                rows = partial.take(at)
                 if join.input % 2:
                     edges = found.take(match)
                     rows = rows.set_column(rows.column_names.index(end), end, edges[onward])
