@@ -9,6 +9,7 @@ from itertools import islice
 import click
 
 from ...store.errors import Halt, OmnifeedError, Reason, UsageError
+from ...store.model import Source
 from ...store.open import has_random_access
 from ..catalog.namespaces import left_out_notice
 from ..formats.by_name import open_format
@@ -85,16 +86,17 @@ def _checks(settings: Settings) -> Results:
         yield "registry", registry
     checkpoint = read_checkpoint(topics, settled=False)
     validate(settings, source, checkpoint, topics)
-    if checkpoint is None:
+    if checkpoint:
+        yield "checkpoint", f"seq {checkpoint.seq}, of this source"
+    else:
         require_no_history(topics)
-    yield (
-        "checkpoint",
-        f"seq {checkpoint.seq}, of this source"
-        if checkpoint
-        else f"none yet; will start at {settings.start}",
-    )
+        yield "checkpoint", f"none yet; will start at {settings.start}"
     if settings.ray.address:
         yield "ray", _try_ray(settings)
+    yield from _rehearsed(settings, source, checkpoint, topics)
+
+
+def _rehearsed(settings: Settings, source: Source, checkpoint: Checkpoint | None, topics: Topics) -> Results:
     with closing(Rehearsal(settings, source, checkpoint, topics)) as rehearsal:
         begun = rehearsal.begin()
         names = [topic.name for topic in begun.data_topics]

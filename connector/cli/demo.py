@@ -100,17 +100,18 @@ def _show(number: int, step: str, events: list[dict[str, Any]]) -> None:
     print_text(f"\nCommit {number}: {step} ({len(events) or 'no'} change{'s' * (len(events) != 1)})")
     for event in events[:_SHOWN_PER_COMMIT]:
         before, after = event["before"], event["after"]
-        image = after or before
-        if before and after:
-            detail = ", ".join(
-                f"{k}: {_json(before[k])} -> {_json(v)}" for k, v in after.items() if before[k] != v
-            )
-        else:
-            detail = _json({key: value for key, value in image.items() if key != "id"})
-        print_text(f"  {_WORDS[event['op']]}  {event['source']['table']:<8} {image['id']:<8} {detail}")
+        id, detail = (after or before)["id"], _detail(before, after)
+        print_text(f"  {_WORDS[event['op']]}  {event['source']['table']:<8} {id:<8} {detail}")
     if len(events) > _SHOWN_PER_COMMIT:
         print_text(f"  and {len(events) - _SHOWN_PER_COMMIT} more")
     sys.stdout.flush()
+
+
+def _detail(before: dict[str, Any] | None, after: dict[str, Any] | None) -> str:
+    if before and after:
+        return ", ".join(f"{k}: {_json(before[k])} -> {_json(v)}" for k, v in after.items() if before[k] != v)
+    image = after or before or {}
+    return _json({key: value for key, value in image.items() if key != "id"})
 
 
 def _json(value: object) -> str:

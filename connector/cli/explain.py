@@ -37,14 +37,7 @@ def command(settings: Settings, names: tuple[str, ...], as_json: bool) -> None:
     dropped = drop_as_of(plan).dropped
     columns = [column.name for column in view.columns or ()]
     if as_json:
-        paths = [
-            {
-                "input": inputs[path.input],
-                "joins": [{"input": inputs[join.input], "strict": join.strict} for join in path.joins],
-                "dropped_at_install": path in dropped,
-            }
-            for path in plan.paths
-        ]
+        paths = [_described(path, inputs, path in dropped) for path in plan.paths]
         print_json({"view": view.name, "inputs": inputs, "columns": columns, "paths": paths})
         return
     print_text(f"View {view.name}: {' '.join(view.path.written)}")
@@ -55,6 +48,14 @@ def command(settings: Settings, names: tuple[str, ...], as_json: bool) -> None:
     print_text(
         f"\nAt install every input was empty before, so {len(dropped)} of {len(plan.paths)} paths read nothing."
     )
+
+
+def _described(path: UpdatePath, inputs: list[str], is_dropped: bool) -> dict[str, object]:
+    return {
+        "input": inputs[path.input],
+        "joins": [{"input": inputs[join.input], "strict": join.strict} for join in path.joins],
+        "dropped_at_install": is_dropped,
+    }
 
 
 def _joins(path: UpdatePath, inputs: list[str]) -> str:

@@ -123,15 +123,18 @@ def _partition_of(source: Source, type: str) -> str:
     return found[0]
 
 
+def _key_parts(table: Table, id: str) -> Any:
+    """A key of several columns is written as a JSON list or object."""
+    try:
+        parts = orjson.loads(id)
+    except orjson.JSONDecodeError:
+        return None
+    return [parts.get(column.name) for column in table.key] if isinstance(parts, dict) else parts
+
+
 def _key(table: Table, id: str) -> list[Any]:
     require_key(table)
-    values: Any = [id]
-    if len(table.key) > 1:
-        try:
-            values = orjson.loads(id)
-        except orjson.JSONDecodeError:
-            values = None
-        values = [values.get(column.name) for column in table.key] if isinstance(values, dict) else values
+    values = _key_parts(table, id) if len(table.key) > 1 else [id]
     if not isinstance(values, list) or len(values) != len(table.key):
         raise UsageError(
             f"The key of {table.type.name} is {', '.join(c.name for c in table.key)}. Write a JSON list of those."

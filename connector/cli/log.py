@@ -70,36 +70,40 @@ def _steps(partition: Partition) -> Iterator[tuple[Commit | None, Commit]]:
 
 def _counts(partition: Partition, parent: Commit | None, commit: Commit, history: History) -> Counts | None:
     """None where a cleanup has made the commit unreadable."""
-    counts: Counts = {}
     if parent is None:
-        return counts
+        return {}
     if commit.parent_id not in (None, parent.id) and commit != partition.key_added_at():
         return None
+    counts: Counts = {}
     try:
         before, after = partition.snapshot(parent), partition.snapshot(commit)
         for type in changed_types(before, after):
-            was, now = (_options(history, snapshot, type.id) for snapshot in (before, after))
-            if was is None or now is None:
-                continue
-            old, new = open_rows(before.pins.get(type.id)), (pin := after.pins.get(type.id)) and pin.open()
-            options = replace(
-                history.scan_options,
-                hidden_before=was.hidden_after,
-                hidden_after=now.hidden_after,
-                ignored_before=was.ignored_after,
-                ignored_after=now.ignored_after,
-                where_before=was.where_after,
-                where_after=now.where_after,
-            )
-            with history.withholding_values(commit):
-                for emit in _emits(old, new, options, partition.can_compare_any_commits()):
-                    found = zip(Op, np.bincount(emit.ops).tolist(), strict=False)
-                    counts[type.name] = counts.get(type.name, Counter()) + Counter(
-                        {o.word: n for o, n in found}
-                    )
+            for found in _counts_by_batch(history, before, after, type.id):
+                counts[type.name] = counts.get(type.name, Counter()) + found
     except Gap:
         return None
     return counts
+
+
+def _counts_by_batch(history: History, before: Snapshot, after: Snapshot, id: str) -> Iterator[Counter[str]]:
+    was, now = _options(history, before, id), _options(history, after, id)
+    if was is None or now is None:
+        return
+    pin = after.pins.get(id)
+    old, new = open_rows(before.pins.get(id)), pin.open() if pin else None
+    options = replace(
+        history.scan_options,
+        hidden_before=was.hidden_after,
+        hidden_after=now.hidden_after,
+        ignored_before=was.ignored_after,
+        ignored_after=now.ignored_after,
+        where_before=was.where_after,
+        where_after=now.where_after,
+    )
+    with history.withholding_values(after.commit):
+        for emit in _emits(history.partition, old, new, options):
+            found = zip(Op, np.bincount(emit.ops).tolist(), strict=False)
+            yield Counter({op.word: count for op, count in found})
 
 
 def _options(history: History, snapshot: Snapshot, id: str) -> ScanOptions | None:
@@ -111,18 +115,27 @@ def _options(history: History, snapshot: Snapshot, id: str) -> ScanOptions | Non
     return stream and scan_options(stream, ScanOptions())
 
 
-def _emits(old: Table | None, new: Table | None, options: ScanOptions, files: bool) -> Iterator[Emit]:
-    if not files or (old and new and new.rows != 0 and keys_agree(old, new)):
+def _emits(
+    partition: Partition, old: Table | None, new: Table | None, options: ScanOptions
+) -> Iterator[Emit]:
+    if not partition.can_compare_any_commits() or _can_match_rows(old, new):
         yield from diff_tables(old, new, options, Cost()).emits
         return
     # No row can match one on the other side, so each is a change, and keys are enough to count them.
-    for sides in ((old, None), (None, new)):
-        hidden = options.hidden_before if sides[0] else options.hidden_after
-        hidden |= {c.name for t in sides if t and t.key for c in t.columns if c not in t.key}
-        if any(table and table.rows != 0 for table in sides):
-            yield from diff_tables(
-                *sides, replace(options, hidden_before=hidden, hidden_after=hidden), Cost()
-            ).emits
+    if old and old.rows != 0:
+        yield from diff_tables(old, None, _keys_only(old, options, options.hidden_before), Cost()).emits
+    if new and new.rows != 0:
+        yield from diff_tables(None, new, _keys_only(new, options, options.hidden_after), Cost()).emits
+
+
+def _can_match_rows(old: Table | None, new: Table | None) -> bool:
+    return old is not None and new is not None and new.rows != 0 and keys_agree(old, new)
+
+
+def _keys_only(table: Table, options: ScanOptions, hidden: frozenset[str]) -> ScanOptions:
+    if table.key:
+        hidden |= {column.name for column in table.columns if column not in table.key}
+    return replace(options, hidden_before=hidden, hidden_after=hidden)
 
 
 def _summary(counts: Counts | None) -> str:

@@ -15,6 +15,7 @@ from ..settings.load import load_settings
 from ..settings.model import Settings
 from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.topics import Topics
+from ..state.checkpoint import Checkpoint
 from .options import called, optional_source, with_settings
 from .output import commit_label, print_text
 
@@ -52,32 +53,13 @@ def command(settings: Settings, to: str, bridge: bool, tables: tuple[str, ...], 
 
     --to snapshot also adopts a rebuilt or restored graph, matching types to topics by name.
     """
-    try:
-        to = load_settings(flags={"start": to}, variables=False).start
-    except UsageError:
-        raise UsageError(
-            f"--to {to} is not a valid position. Write snapshot, beginning, now or after:<commit>."
-        ) from None
+    to = _start(to)
     source, topics = settings.open_source(), Topics(Clients(settings))
     move = Move(to, bridge, frozenset(_table(source, name) for name in tables) or None)
     old = validate_reset(settings, source, topics, move)
-    offsets = {n: o for n, o in old.offsets.items() if n in (move.tables or old.offsets)} if old else {}
-    at = ", ".join(
-        commit_label(source, name, offset.commit.id) for name, offset in islice(offsets.items(), 10)
-    )
-    effect = (
-        "publish the net changes up to there"
-        if bridge
-        else _EFFECTS.get(to, "skip or repeat the changes in between")
-    )
-    question = f"Move the checkpoint of {settings.connector} from {at or 'nowhere'} to {to}, and so {effect}?"
-    try:
-        agreed = yes or click.confirm(question, err=True)
-    except click.Abort:
-        click.echo(err=True)
-        agreed = False
-    if not agreed:
-        raise UsageError("The reset was not confirmed, and nothing was changed. Answer y, or pass --yes.")
+    if not yes:
+        at = _place(source, old, move)
+        _confirm(f"Move the checkpoint of {settings.connector} from {at} to {to}, and so {_effect(move)}?")
     stand_in(
         settings,
         topics,
@@ -85,6 +67,37 @@ def command(settings: Settings, to: str, bridge: bool, tables: tuple[str, ...], 
         partial(reset, settings, move),
     )
     print_text(f"The checkpoint of {settings.connector} was moved to {to}.")
+
+
+def _start(written: str) -> str:
+    try:
+        return load_settings(flags={"start": written}, variables=False).start
+    except UsageError:
+        raise UsageError(
+            f"--to {written} is not a valid position. Write snapshot, beginning, now or after:<commit>."
+        ) from None
+
+
+def _place(source: Source, checkpoint: Checkpoint | None, move: Move) -> str:
+    offsets = checkpoint.offsets if checkpoint else {}
+    moved = (name for name in offsets if move.tables is None or name in move.tables)
+    labels = [commit_label(source, name, offsets[name].commit.id) for name in islice(moved, 10)]
+    return ", ".join(labels) or "nowhere"
+
+
+def _effect(move: Move) -> str:
+    if move.bridge:
+        return "publish the net changes up to there"
+    return _EFFECTS.get(move.to, "skip or repeat the changes in between")
+
+
+def _confirm(question: str) -> None:
+    try:
+        if click.confirm(question, err=True):
+            return
+    except click.Abort:
+        click.echo(err=True)
+    raise UsageError("The reset was not confirmed, and nothing was changed. Answer y, or pass --yes.")
 
 
 def _table(source: Source, name: str) -> str:

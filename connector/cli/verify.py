@@ -9,12 +9,14 @@ import orjson
 
 from ...feed.sort.keys import shorten
 from ...store.errors import Unreachable
+from ...store.remedies import Advice, Command
 from ..ops.requests import end_abandoned_transactions, have_done
 from ..ops.verify import Finding, Verifier
 from ..runtime.lag import Unmerged
 from ..settings.model import Settings
 from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.topics import Topics
+from ..state.checkpoint import Checkpoint
 from ..state.phases import Trigger
 from ..telemetry.logs import progress
 from ..telemetry.metrics import Metrics
@@ -45,48 +47,67 @@ def command(settings: Settings, repair: bool, as_json: bool) -> int:
         with progress(verifier.work):
             findings = list(verifier.findings())
     unmerged = Unmerged.in_source(source, verifier.checkpoint)
-    wrong = [finding for finding in findings if not finding.agrees]
-    skipped = [finding for finding in findings if finding.skipped]
-    repairable = [finding.stream for finding in wrong if repair and not (finding.partial or finding.replaced)]
-    repaired = (
-        repairable if repairable and have_done(settings, topics, Trigger.REPAIR_ASKED, repairable) else []
-    )
-    commits = {name: offset.commit.id for name, offset in verifier.checkpoint.offsets.items()}
+    repaired = _repair(settings, topics, findings) if repair else []
+    uncorrected = [finding for finding in findings if not finding.agrees and finding.stream not in repaired]
     if as_json:
-        described = [
-            {k: v for k, v in asdict(f).items() if k != "stream"} | {"repaired": f.stream in repaired}
-            for f in findings
-        ]
-        print_json(
-            {
-                "ok": not (wrong or skipped or unmerged.message),
-                "commit_id": verifier.checkpoint.source.by_partition(commits),
-                "seq": verifier.checkpoint.seq,
-                "topics": described,
-            }
-        )
+        _print_json(verifier.checkpoint, findings, repaired, is_merged=not unmerged.message)
     else:
-        rows = [
-            (f.topic, f.rows, f.missing, f.extra, f.differing, _result(f, f.stream in repaired))
-            for f in findings
-        ]
-        print_table(("TOPIC", "ROWS", "MISSING", "EXTRA", "DIFFERING", "RESULT"), rows)
-        for finding in wrong:
-            for example in finding.examples:
-                key = shorten(orjson.dumps(example["key"]).decode())
-                print_text(f"{finding.topic}: {key} is {example['is']}")
-        for advice in dict.fromkeys(_advice(f) for f in wrong if f.stream not in repaired):
+        _print_findings(findings, repaired)
+        for advice in dict.fromkeys(map(_advice, uncorrected)):
             print_text(advice)
     if verifier.halts:
         raise verifier.halts[0]
-    if skipped and len(wrong) == len(repaired):
-        raise Unreachable(
-            f"{skipped[0].topic} was not compared: {skipped[0].skipped}. Try again when `omnifeed status` "
-            "shows that the connector has caught up."
-        )
-    if len(wrong) == len(repaired):
-        unmerged.require_none()
-    return int(len(wrong) > len(repaired))
+    if uncorrected:
+        return 1
+    _require_all_compared(findings)
+    unmerged.require_none()
+    return 0
+
+
+def _repair(settings: Settings, topics: Topics, findings: list[Finding]) -> list[str]:
+    """Returns the streams that were repaired."""
+    streams = [f.stream for f in findings if not (f.agrees or f.partial or f.replaced)]
+    if streams and have_done(settings, topics, Trigger.REPAIR_ASKED, streams):
+        return streams
+    return []
+
+
+def _require_all_compared(findings: list[Finding]) -> None:
+    for finding in findings:
+        if finding.skipped:
+            raise Unreachable(
+                f"{finding.topic} was not compared: {finding.skipped}.",
+                Advice("Try again when ", Command("status"), " shows that the connector has caught up."),
+            )
+
+
+def _print_json(
+    checkpoint: Checkpoint, findings: list[Finding], repaired: list[str], *, is_merged: bool
+) -> None:
+    commits = {name: offset.commit.id for name, offset in checkpoint.offsets.items()}
+    described = [
+        {k: v for k, v in asdict(f).items() if k != "stream"} | {"repaired": f.stream in repaired}
+        for f in findings
+    ]
+    print_json(
+        {
+            "ok": is_merged and all(finding.agrees and not finding.skipped for finding in findings),
+            "commit_id": checkpoint.source.by_partition(commits),
+            "seq": checkpoint.seq,
+            "topics": described,
+        }
+    )
+
+
+def _print_findings(findings: list[Finding], repaired: list[str]) -> None:
+    rows = [
+        (f.topic, f.rows, f.missing, f.extra, f.differing, _result(f, f.stream in repaired)) for f in findings
+    ]
+    print_table(("TOPIC", "ROWS", "MISSING", "EXTRA", "DIFFERING", "RESULT"), rows)
+    for finding in findings:
+        for example in finding.examples:
+            key = shorten(orjson.dumps(example["key"]).decode())
+            print_text(f"{finding.topic}: {key} is {example['is']}")
 
 
 def _advice(finding: Finding) -> str:

@@ -105,7 +105,11 @@ def _shared_history(
         found.differences.append(f"The files have commit {read[len(served)].id}, which the server lacks.")
     if len(read) < len(served):
         found.differences.append(f"The server has commit {served[len(read)].id}, which the files lack.")
-    pairs = list(zip(read, served, strict=False))[-commits - 1 :]
+    return _while_same(list(zip(read, served, strict=False))[-commits - 1 :], found)
+
+
+def _while_same(pairs: list[tuple[Commit, Commit]], found: Comparison) -> list[tuple[Commit, Commit]]:
+    """The pairs up to the first whose commits have different ids."""
     for at, (mine, other) in enumerate(pairs):
         if mine.id != other.id:
             found.differences.append(f"The files have commit {mine.id} where the server has {other.id}.")
@@ -122,26 +126,34 @@ def _compare_commit(files: _Pair, server: _Pair) -> tuple[int, list[str]]:
     with _skipping(_GONE):
         if _changes_columns(*files):
             raise _Skipped("it changes the schema, and the server gives no changes for that")
-    in_files = {type.id: type for type in changed_types(*files) if type.id in files[1].pins}
-    names = {(type.kind, type.name): id for id, type in in_files.items()}
-    on_server = {
-        type.public_id if type.public_id in in_files else names.get((type.kind, type.name), type.id): type
-        for type in changed_types(*server)
-        if type.id in server[1].pins
-    }
     same, differences = 0, list[str]()
-    for id in in_files | on_server:
-        mine, other = in_files.get(id or ""), on_server.get(id)
-        count, difference = _compare_type(
-            _changes(files, mine, _GONE),
-            _changes(server, other, _REFUSED),
-        )
+    for mine, other in _paired_types(files, server):
+        count, difference = _compare_type(_changes(files, mine, _GONE), _changes(server, other, _REFUSED))
         same += count
-        if count and mine and other and (mine.id, mine.name) != (other.public_id, other.name):
-            difference = difference or "has another id or name on the server"
+        if count and not difference and not _is_named_alike(mine, other):
+            difference = "has another id or name on the server"
         if difference and (type := mine or other):
             differences.append(f"{type.name} {difference}")
     return same, differences
+
+
+def _paired_types(files: _Pair, server: _Pair) -> list[tuple[Type | None, Type | None]]:
+    """The types that the commit changes, as each side has them. They are matched by id, or else by name."""
+    in_files = {type.id: type for type in changed_types(*files) if type.id in files[1].pins}
+    names = {(type.kind, type.name): id for id, type in in_files.items()}
+    on_server: dict[str, Type] = {}
+    for type in changed_types(*server):
+        if type.id not in server[1].pins:
+            continue
+        if type.public_id is not None and type.public_id in in_files:
+            on_server[type.public_id] = type
+        else:
+            on_server[names.get((type.kind, type.name), type.id)] = type
+    return [(in_files.get(id), on_server.get(id)) for id in in_files | on_server]
+
+
+def _is_named_alike(mine: Type | None, other: Type | None) -> bool:
+    return mine is None or other is None or (mine.id, mine.name) == (other.public_id, other.name)
 
 
 def _changes_columns(before: Snapshot, after: Snapshot) -> bool:
@@ -194,18 +206,32 @@ def _with_integer_times(type: pa.DataType) -> pa.DataType:
 def _compare_type(in_files: Iterator[_Change], on_server: Iterator[_Change]) -> tuple[int, str | None]:
     same = 0
     for mine, other in zip_longest(in_files, on_server):
-        if mine and (other is None or mine[0] < other[0]):
-            return same, f"has the {mine[1].word} of {mine[0]!r} in the files only"
-        if other and (mine is None or other[0] < mine[0]):
-            return same, f"has the {other[1].word} of {other[0]!r} on the server only"
-        assert mine and other
-        if mine[1] != other[1]:
-            return same, f"{mine[0]!r} has the op {mine[1].word} in the files, {other[1].word} on the server"
-        for side, a, b in (("before", mine[2], other[2]), ("after", mine[3], other[3])):
-            if names := sorted(n for n in a.keys() | b.keys() if a.get(n) != b.get(n)):
-                return same, f"{mine[0]!r} differs in {', '.join(names)} {side} its {mine[1].word}"
+        difference = _one_sided(mine, other)
+        if difference is None:
+            assert mine and other
+            difference = _unequal(mine, other)
+        if difference:
+            return same, difference
         same += 1
     return same, None
+
+
+def _one_sided(mine: _Change | None, other: _Change | None) -> str | None:
+    if mine and (other is None or mine[0] < other[0]):
+        return f"has the {mine[1].word} of {mine[0]!r} in the files only"
+    if other and (mine is None or other[0] < mine[0]):
+        return f"has the {other[1].word} of {other[0]!r} on the server only"
+    return None
+
+
+def _unequal(mine: _Change, other: _Change) -> str | None:
+    id, op = mine[:2]
+    if op != other[1]:
+        return f"{id!r} has the op {op.word} in the files, {other[1].word} on the server"
+    for side, a, b in (("before", mine[2], other[2]), ("after", mine[3], other[3])):
+        if names := sorted(name for name in a.keys() | b.keys() if a.get(name) != b.get(name)):
+            return f"{id!r} differs in {', '.join(names)} {side} its {op.word}"
+    return None
 
 
 def _count(number: int, noun: str) -> str:

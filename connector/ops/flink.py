@@ -122,9 +122,13 @@ class _AvroColumn(_JsonColumn):
         if word in ("struct", "map"):
             return "STRING"
         if clock := re.match(r"(timestamp|time)\((\w+)", type):
-            return f"{clock[1].upper()}(3)" if clock[2] in ("s", "ms") else "BIGINT"
+            return self._clock_type(kind=clock[1], unit=clock[2])
         declared = super().type(type)
         return "BYTES" if declared == "STRING" and type.startswith("decimal") else declared
+
+    @staticmethod
+    def _clock_type(kind: str, unit: str) -> str:
+        return f"{kind.upper()}(3)" if unit in ("s", "ms") else "BIGINT"
 
 
 def _table(name: str, stream: Stream, options: Mapping[str, str], column: _JsonColumn) -> str:
