@@ -1,13 +1,12 @@
 """`omnifeed changes`."""
 
-import logging
 import sys
 from contextlib import ExitStack, closing
 
 import click
 
 from ..catalog.evolution import Consumer
-from ..pipeline.identity import check_position, template_of, without_reset
+from ..pipeline.identity import check_position, warn_of_kept_topic_names, without_reset
 from ..pipeline.options import Options
 from ..pipeline.starting import OLDEST
 from ..runtime.runner import CATCH_UP, FOLLOW, Runner
@@ -16,14 +15,11 @@ from ..runtime.target import SinkTarget
 from ..settings.model import Settings
 from ..sinks.state_file import StateFile
 from ..sinks.stdout import StdoutSink
-from ..state.checkpoint import Checkpoint
 from ..telemetry.logs import progress
 from ..turns.watcher import Watcher
 from ..workers.pool import Workers
 from .options import measured, optional_source, stats_option, with_settings
 from .views import only_view, view_option
-
-log = logging.getLogger("omnifeed")
 
 
 @click.command("changes")
@@ -59,7 +55,7 @@ def command(
         if file and sink.committed:
             check_position(sink.committed, settings, source, file.origin)
             if keys:
-                _warn_of_kept_names(sink.committed, settings, state)
+                warn_of_kept_topic_names(sink.committed, settings, state)
         metrics.following(source)
         holds = follow and settings.on_halt == "hold"
         options = Options(Consumer.PRINTOUT, take_turns=follow, hold_partitions=holds, views_only=bool(view))
@@ -75,11 +71,3 @@ def _follow(runner: Runner, sink: StdoutSink) -> None:
         for _ in steps:
             if runner.is_at_head:
                 sink.report_left_out()
-
-
-def _warn_of_kept_names(checkpoint: Checkpoint, settings: Settings, state: str | None) -> None:
-    was = template_of(checkpoint, settings.connector)
-    if was != settings.topic_template:
-        log.warning(
-            "The topics in %s keep their names, %s. To rename them, start again without it.", state, was
-        )

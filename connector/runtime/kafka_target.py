@@ -138,7 +138,7 @@ class KafkaTarget(Target):
 
     def on_watch(self, activity: Activity) -> None:
         """Hears requests, answers probes and renews the claim."""
-        self._watchdog.note(activity.work)
+        self._watchdog.note((activity.work, self._metrics.comparisons.described()))
         with self._closing_lock:
             if self._is_closed or self._kafka is None or self._ownership.claimed_at is None:
                 return
