@@ -6,6 +6,7 @@ gives its tables only at its head.
 
 from __future__ import annotations
 
+import io
 import pickle
 import tempfile
 from collections.abc import Iterator
@@ -35,7 +36,7 @@ class Spool(Generic[_Batch]):
 
     def add(self, batch: _Batch, buckets: Buckets) -> None:
         """There is one bucket for each row."""
-        data = pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
+        data = _pickled(batch)
         size, is_compressed = len(data), len(data) < _SMALL_ROW_BYTES * len(buckets)
         stored = pa.compress(data, _CODEC) if is_compressed else data
         try:
@@ -65,3 +66,10 @@ class Spool(Generic[_Batch]):
     def close(self) -> None:
         with suppress(OSError):  # Closing flushes, which fails again on a full disk.
             self._file.close()
+
+
+def _pickled(batch: object) -> memoryview:
+    pickler = pickle.Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.fast = True  # A batch has no cycles, and remembering each of its values takes most of the time.
+    pickler.dump(batch)
+    return buffer.getbuffer()

@@ -65,10 +65,11 @@ class TopicSide:
         self._spool.close()
 
     def _by_column(self, records: list[StoredRecord]) -> _Batch:
-        keys, values, headers, partitions = zip(*records, strict=True)
+        keys = [record.key or b"" for record in records]
         if self._with_partitions:
-            keys = [key + at.to_bytes(PARTITION_BYTES) for key, at in zip(keys, partitions, strict=True)]
-        return _Batch(keys, values, headers)
+            partitions = (record.partition.to_bytes(PARTITION_BYTES) for record in records)
+            keys = list(map(bytes.__add__, keys, partitions))
+        return _Batch(keys, [record.value for record in records], [record.headers for record in records])
 
     def _digest_batch(self, batch: _Batch) -> pa.Table:
         buckets = buckets_of(batch.keys)
