@@ -45,6 +45,7 @@ def command(settings: Settings) -> None:
         _source(settings),
         _keys(source, tables),
         _selection(settings),
+        _snapshots(source),
         _kafka(settings, tables),
         _bad_rows(tables),
         _gaps(source),
@@ -153,6 +154,15 @@ def _bad_rows(tables: Sequence[TableSurvey]) -> Lines:
             "Report a row that has no key or is too large in the dead-letter topic, and go on."
         )
         yield "on_bad_row: dead_letter"
+
+
+def _snapshots(source: Source) -> Lines:
+    if source.can_compare_any_commits():
+        yield "snapshot:"
+        yield from _comment(
+            "Publish a resnapshot, or a newly selected table, without holding up live commits.", 1
+        )
+        yield "  incremental: true"
 
 
 def _gaps(source: Source) -> Lines:

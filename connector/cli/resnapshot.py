@@ -1,13 +1,17 @@
 """`omnifeed resnapshot`."""
 
+from collections.abc import Mapping, Sequence
+
 import click
 
 from ...store.errors import UsageError
 from ..ops.requests import have_done
+from ..ops.resnapshot import refill_deleted_topics, require_usable_condition
 from ..settings.model import Settings
 from ..sinks.kafka.checkpoints import require_checkpoint
 from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.topics import Topics
+from ..state.checkpoint import Stream
 from ..state.phases import Trigger
 from .options import called, leading_source, with_settings
 from .output import print_text
@@ -15,25 +19,51 @@ from .output import print_text
 
 @click.command("resnapshot")
 @leading_source("[SOURCE] [TYPE]...")
+@click.option(
+    "--where", metavar="SQL", help="Only the rows of TYPE that match. Live commits go on meanwhile."
+)
 @with_settings()
-def command(settings: Settings, names: tuple[str, ...]) -> None:
+def command(settings: Settings, names: tuple[str, ...], where: str | None) -> None:
     """Publish the current rows again, and delete the keys that the source no longer has.
 
-    Name types or views to limit it to those. If a connector is running, it does the work.
+    Name types, views or their topics to limit it to those. If a connector is running, it does the work.
+    A topic that was deleted is made and filled again.
     """
+    if where is not None and not names:
+        raise UsageError(
+            "--where needs a type. Name it, as in `omnifeed resnapshot Person --where 'age > 30'`."
+        )
     topics = Topics(Clients(settings))
-    streams = {
-        id: stream.name for id, stream in require_checkpoint(topics).streams.items() if stream.selected
-    }
-    chosen = [] if names else list(streams)
-    for name in names:
-        alike = called(name, streams.values())
-        if not alike:
-            raise UsageError(
-                f"The connector publishes no {name!r}. Choose from: {', '.join(sorted(streams.values()))}."
-            )
-        chosen += [id for id in streams if streams[id] in alike]
-    done = have_done(settings, topics, Trigger.RESNAPSHOT_ASKED, chosen)
-    print_text(
-        f"{'Published again' if done else 'Requested'}: {', '.join(sorted({streams[id] for id in chosen}))}."
-    )
+    checkpoint = require_checkpoint(topics)
+    streams = {id: stream for id, stream in checkpoint.streams.items() if stream.selected}
+    chosen = _chosen(names, streams)
+    if where is not None:
+        where = where.removeprefix("\ufeff").strip()
+        require_usable_condition(settings, checkpoint, chosen, where)
+    if refilled := refill_deleted_topics(settings, topics, checkpoint):
+        print_text(f"Published again: {_names(refilled, streams)}.")
+    if rest := [id for id in chosen if id not in refilled]:
+        trigger = Trigger.RESNAPSHOT_ASKED if where is None else Trigger.SOME_ROWS_ASKED
+        done = have_done(settings, topics, trigger, rest, where)
+        some = "" if where is None else "the matching rows of "
+        print_text(f"{'Published again' if done else 'Requested'}: {some}{_names(rest, streams)}.")
+
+
+def _chosen(names: Sequence[str], streams: Mapping[str, Stream]) -> list[str]:
+    chosen = [id for name in names for id in _called(name, streams)]
+    return list(dict.fromkeys(chosen or streams))
+
+
+def _called(name: str, streams: Mapping[str, Stream]) -> list[str]:
+    alike = called(name, [stream.name for stream in streams.values()])
+    by_name = [id for id, stream in streams.items() if stream.name in alike]
+    by_topic = [id for id, stream in streams.items() if stream.topic and stream.topic.name == name]
+    if not (by_name or by_topic):
+        raise UsageError(
+            f"The connector publishes no {name!r}. Choose from: {_names(list(streams), streams)}."
+        )
+    return by_name or by_topic
+
+
+def _names(ids: Sequence[str], streams: Mapping[str, Stream]) -> str:
+    return ", ".join(sorted({streams[id].name for id in ids}))

@@ -24,7 +24,7 @@ from ..sinks.kafka.checkpoints import read_checkpoint
 from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.control import Control, Owner
 from ..sinks.kafka.topics import Topics
-from ..state.checkpoint import Phase, Progress
+from ..state.checkpoint import Progress, Stream
 from ..telemetry.snapshot_progress import seconds_left
 from .options import json_option, optional_source, with_settings
 from .output import moment, print_json, print_table
@@ -73,19 +73,25 @@ def _describe(snapshot: dict[str, Any]) -> str:
     left, seconds = snapshot["rows_left"], snapshot["seconds_left"]
     parts = [
         f"{snapshot['rows_published']:,} rows published in {snapshot['order']} order",
+        *(["beside live commits"] if snapshot["incremental"] else []),
         *([] if left is None else [f"{left:,} left"]),
         *([] if seconds is None else [f"about {timedelta(seconds=seconds)} to go"]),
     ]
     return ", ".join(parts)
 
 
-def _snapshot(name: str, progress: Progress) -> dict[str, Any]:
+def _progress(stream: Stream) -> Progress | None:
+    return stream.incremental.progress if stream.incremental and stream.is_in_chunks else stream.progress
+
+
+def _snapshot(stream: Stream, progress: Progress) -> dict[str, Any]:
     left = None if progress.rows is None else max(progress.rows - progress.published, 0)
     done, taken = progress.published - progress.resumed_at, time.time() - progress.resumed_ms / 1000
     seconds = None if left is None else seconds_left(left, done, taken)
     return {
-        "type": name,
+        "type": stream.name,
         "order": progress.order,
+        "incremental": stream.is_in_chunks,
         "rows_published": progress.published,
         "rows_left": left,
         "seconds_left": None if seconds is None else round(seconds),
@@ -96,11 +102,10 @@ def _status(settings: Settings, topics: Topics, owner: Owner | None, found: Vita
     checkpoint = read_checkpoint(topics, settled=False)
     offsets = checkpoint.offsets if checkpoint else {}
     commits = {name: offset.commit.id for name, offset in offsets.items()}
-    pending = (
-        [f"{s.name} ({s.phase})" for s in checkpoint.streams.values() if s.phase is not Phase.LIVE]
-        if checkpoint
-        else []
+    unsettled = (
+        [stream for stream in checkpoint.streams.values() if not stream.is_settled] if checkpoint else []
     )
+    pending = [f"{s.name} ({'incremental snapshot' if s.is_in_chunks else s.phase})" for s in unsettled]
     status: dict[str, Any] = {
         "name": settings.connector,
         "state": found.state.value,
@@ -118,11 +123,7 @@ def _status(settings: Settings, topics: Topics, owner: Owner | None, found: Vita
             *(offset.transaction.id for offset in offsets.values() if offset.transaction),
             *pending,
         ],
-        "snapshots": [
-            _snapshot(stream.name, stream.progress)
-            for stream in (checkpoint.streams.values() if checkpoint else ())
-            if stream.progress and stream.phase is not Phase.LIVE
-        ],
+        "snapshots": [_snapshot(s, progress) for s in unsettled if (progress := _progress(s))],
         "owner": owner and {"host": owner.host, "pid": owner.pid, "time": moment(owner.ts_ms * 1000)},
         "left_out": None,
         "source_error": None,

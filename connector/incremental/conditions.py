@@ -9,7 +9,6 @@ from ...feed.absent import leave_out
 from ...feed.emit import Emit
 from ...store.filters import (
     BadFilter,
-    all_of,
     check_filter,
     check_syntax,
     columns_in,
@@ -27,7 +26,9 @@ MAX_CONDITION_BYTES = 100_000  # It is stored again with each checkpoint.
 
 def check_condition(sql: str, id: str, stream: Stream, snapshot: Snapshot) -> None:
     """Raises `BadFilter` unless the condition fits the stream. Which rows are sent must tell nothing of hidden values."""
-    if len(sql.encode(errors="replace")) > MAX_CONDITION_BYTES:
+    if "\0" in sql or sql.encode(errors="replace").decode() != sql:
+        raise BadFilter("it has bytes that are no text")
+    if len(sql.encode()) > MAX_CONDITION_BYTES:
         raise BadFilter(f"it has over {MAX_CONDITION_BYTES:,} bytes. Divide it among several commands")
     check_syntax(sql)
     known = {column.name: column for column in stream.columns or ()}
@@ -42,12 +43,12 @@ def narrowed(read: Read, sql: str) -> Read:
     """Spares reading the other columns of rows that do not match, where the scan can be trusted with the condition.
 
     Under `keep_one` it cannot: of a repeated key, it would choose the newest row that matches, and not the newest.
+    Nor is the text ever joined with that of `select.where`, which it must have no way to undo.
     """
     options = read.options
-    if read.after.view or options.on_duplicate_key == "keep_one":
+    if read.after.view or options.where_after or options.on_duplicate_key == "keep_one":
         return read
-    both = all_of(filter(None, (options.where_after, sql)))
-    return replace(read, options=replace(options, where_after=both))
+    return replace(read, options=replace(options, where_after=sql))
 
 
 def only_matching(rows: Emit, sql: str) -> Emit | None:

@@ -1,6 +1,6 @@
 """Decides which snapshots are incremental."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ...store.model import Source
 from ..catalog.evolution import is_starting
@@ -11,7 +11,7 @@ from ..state.updates.incremental import IncrementalBegan
 
 def is_possible(source: Source, stream: Stream) -> bool:
     """A server gives rows only at its head. Without a key, a row that is sent again would count twice."""
-    return source.random_access and bool(stream.key) and not stream.dropped
+    return source.can_compare_any_commits() and bool(stream.key) and not stream.dropped
 
 
 def is_chosen(sequencer: Sequencer, source: Source, stream: Stream) -> bool:
@@ -28,9 +28,15 @@ def for_newly_selected(
     sequencer: Sequencer, source: Source, partition: str, before: Mapping[str, Stream]
 ) -> list[IncrementalBegan]:
     """In place of the snapshots of the streams that were not selected `before` the settings were applied."""
-    pending = sequencer.checkpoint.streams_in(partition, Phase.SNAPSHOT, Phase.RECONCILE)
+    streams = sequencer.checkpoint.streams_in(partition)
+    return for_pending(sequencer, source, [id for id in streams if is_starting(before.get(id), streams[id])])
+
+
+def for_pending(sequencer: Sequencer, source: Source, ids: Iterable[str]) -> list[IncrementalBegan]:
+    """In place of the snapshots that these streams have pending."""
+    streams = {id: sequencer.streams[id] for id in ids}
     return [
         IncrementalBegan(id, Incremental(stream.reason, deletes=stream.phase is Phase.RECONCILE))
-        for id, stream in pending.items()
-        if is_starting(before.get(id), stream) and is_chosen(sequencer, source, stream)
+        for id, stream in streams.items()
+        if stream.phase in (Phase.SNAPSHOT, Phase.RECONCILE) and is_chosen(sequencer, source, stream)
     ]

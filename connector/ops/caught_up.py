@@ -11,7 +11,7 @@ from ..catalog.rules import Rules, selected_by
 from ..catalog.validate import check_rules
 from ..runtime.lag import describe_unmerged, measure_lag, unmerged_writes
 from ..settings.model import Settings
-from ..state.checkpoint import Checkpoint, Offset, Phase
+from ..state.checkpoint import Checkpoint, Offset
 
 log = logging.getLogger("omnifeed")
 
@@ -29,7 +29,7 @@ class Target:
 
     def is_reached_by(self, checkpoint: Checkpoint) -> bool:
         offsets = checkpoint.offsets
-        if any(stream.phase is not Phase.LIVE for stream in checkpoint.streams.values()):
+        if not all(stream.is_settled for stream in checkpoint.streams.values()):
             return False
         if any(offset.bridge or offset.recheck for offset in offsets.values()):
             return False

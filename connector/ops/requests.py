@@ -17,6 +17,7 @@ from ..sinks.kafka.checkpoints import require_checkpoint
 from ..sinks.kafka.control import Control, Owner
 from ..sinks.kafka.hanging_transactions import sharded_topics
 from ..sinks.kafka.topics import Topics, places_of
+from ..state.checkpoint import Phase
 from ..state.phases import Trigger
 from ..telemetry.logs import progress
 from ..telemetry.metrics import Metrics
@@ -28,13 +29,15 @@ _GAP_SECONDS = 120.0
 _OPEN_SECONDS = 3.0
 
 
-def have_done(settings: Settings, topics: Topics, trigger: Trigger, streams: list[str]) -> bool:
+def have_done(
+    settings: Settings, topics: Topics, trigger: Trigger, streams: list[str], where: str | None = None
+) -> bool:
     """Sends the request, and waits until it is done.
 
     False if it stays on the control topic for the connector's next start.
     """
     with closing(Control(topics)) as control:
-        request = _Request(topics, control, trigger, streams)
+        request = _Request(topics, control, trigger, streams, where)
         if request.wait(settings.takeover_after):
             return True
     if not (settings.source.uri and has_same_settings(request.checkpoint, settings)):
@@ -51,9 +54,12 @@ def have_done(settings: Settings, topics: Topics, trigger: Trigger, streams: lis
 class _Request:
     """A request on the control topic, and what has become of it."""
 
-    def __init__(self, topics: Topics, control: Control, trigger: Trigger, streams: list[str]) -> None:
+    def __init__(
+        self, topics: Topics, control: Control, trigger: Trigger, streams: list[str], where: str | None
+    ) -> None:
         self._topics, self._control, self._trigger = topics, control, trigger
-        self._id = control.ask(trigger, streams)
+        self._id = control.ask(trigger, streams, where)
+        self._streams = streams
         self._heard_at = self._moved_at = clock.monotonic()
         self.checkpoint = require_checkpoint(topics)
         self.partitions = frozenset(self.checkpoint.streams[id].partition for id in streams)
@@ -87,8 +93,20 @@ class _Request:
             self._moved_at = clock.monotonic()
 
     def _is_done(self) -> bool:
+        """It does not wait for the incremental snapshots of other streams, which can take far longer."""
         checkpoint = self.checkpoint
-        return self._id in checkpoint.requests and not any(map(checkpoint.is_unfinished, self.partitions))
+        own = [checkpoint.streams[id] for id in self._streams if id in checkpoint.streams]
+        is_settled = all(stream.is_settled for stream in own)
+        return (
+            self._id in checkpoint.requests and is_settled and not any(map(self._is_held_up, self.partitions))
+        )
+
+    def _is_held_up(self, partition: str) -> bool:
+        offset, streams = (
+            self.checkpoint.offsets.get(partition),
+            self.checkpoint.streams_in(partition).values(),
+        )
+        return bool(offset and offset.unfinished) or any(stream.phase is not Phase.LIVE for stream in streams)
 
     def _require_hope(self, owner: Owner) -> None:
         if owner.state != "halted" or not owner.reasons_of(self.partitions):

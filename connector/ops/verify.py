@@ -152,6 +152,8 @@ class Verifier:
         offset = self.checkpoint.offsets[stream.partition]
         if stream.phase is not Phase.LIVE:
             return f"a {'snapshot' if stream.phase is Phase.SNAPSHOT else 'reconciling'} is unfinished"
+        if stream.incremental:
+            return "an incremental snapshot is unfinished"
         if commit := offset.open_commit:
             read = {id, *(stream.path.types if stream.path else ())}
             if any(

@@ -127,7 +127,14 @@ class Context:
         if not (sequencer.topics and sequencer.encoder):
             return None
         read_back = sequencer.topics.read_back
-        return Comparisons(sequencer.connector, read_back, sequencer.encoder, self.scanner, self.scan_options)
+        return Comparisons(
+            sequencer.connector,
+            read_back,
+            sequencer.encoder,
+            self.scanner,
+            self.scan_options,
+            self.metrics.comparisons,
+        )
 
     def _recovery(self, comparisons: Comparisons | None) -> tuple[Recovery, Corrector]:
         sequencer, finder = self.sequencer, None

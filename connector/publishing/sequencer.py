@@ -186,6 +186,7 @@ class Sequencer:
             + open.reserved.get(stream.collection, 0)
             + 1,
             reason=_reason(stream, checkpoint.offsets[stream.partition]),
+            incremental=stream.is_in_chunks and not open.commit,
             declared={column.name: column.declared for column in columns if column.declared},
             hide_key=masks_key(stream),
             partitioner=partitioner_of(stream),

@@ -96,6 +96,14 @@ class ChangeFeed:
         """A baseline's cursor works even where the feed cannot start after its commit by id."""
         self._cursors = {commit: cursor}
 
+    def can_start_after(self, commit: str) -> bool:
+        """Whether it is known to need no cursor for that. It may need one after a commit whose changes are refused."""
+        try:
+            self._client.get(f"commits/{quote(commit, safe='')}/changes", {"limit": 1})
+        except (Failed, RequestRejected):
+            return False
+        return True
+
     def block(self, commit: Commit, alone: bool = False) -> CommitChanges | Refusal:
         """Returns a commit's changes, or the server's refusal. `alone` turns off reading ahead."""
         index = self._history.index_of(commit.id)

@@ -39,6 +39,10 @@ class _Anchor:
 
     served: ServedSchema
     baseline: Baseline
+    only: frozenset[str] | None = None  # The ids of the types that were asked for. None means all.
+
+    def rows_of(self, type_id: str) -> Baseline | None:
+        return self.baseline if self.only is None or type_id in self.only else None
 
 
 class Server(Partition):
@@ -69,6 +73,7 @@ class Server(Partition):
         self._schemas_by_commit = LRUCache[str, SchemaAtCommit](_CACHED_SCHEMAS)
         self._block: tuple[Commit, CommitChanges | Refusal] | None = None
         self._anchor: _Anchor | None = None
+        self._is_needed: Callable[[Type], bool] = _every_type
         self._type_ids = TypeIds(self._history)
         self._saved: dict[str, Any] = {}
 
@@ -89,7 +94,7 @@ class Server(Partition):
         return None
 
     def readable_from(self, commit: Commit) -> Iterator[Commit]:
-        yield self.anchor()
+        yield self._anchor_for(_every_type)
 
     def snapshot_orders(self) -> tuple[str, ...]:
         return ("key",)
@@ -121,12 +126,18 @@ class Server(Partition):
     def knows_all_type_ids(self) -> bool:
         return False
 
+    def limit_whole_reads(self, is_needed: Callable[[Type], bool]) -> None:
+        self._is_needed = is_needed
+
     def anchor(self) -> Commit:
+        return self._anchor_for(self._is_needed)
+
+    def _anchor_for(self, is_needed: Callable[[Type], bool]) -> Commit:
         with self._lock:
             head, anchor = self.head(), self._anchor
-            if anchor is None or anchor.served.at != head.id:
+            if anchor is None or anchor.served.at != head.id or _lacks_a_type(anchor, is_needed):
                 anchor = self._anchor = None  # The old one's disk space is needed for the new.
-                anchor = self._anchor = self._download()
+                anchor = self._anchor = self._download(is_needed)
             anchor.baseline.used_at = time.monotonic()
             return self._history.commit(anchor.served.at)
 
@@ -137,13 +148,16 @@ class Server(Partition):
         commit = self.resolve(commit)
         with self._lock:
             at_commit, anchor = self._schema_at(commit), self._anchor
-            baseline = None
+            rows_of: Callable[[str], Baseline | None] = _nothing
             if anchor and self._history.index_of(commit.id) <= self._history.index_of(anchor.served.at):
                 anchor.baseline.used_at = time.monotonic()  # The reader will need the baseline soon.
             if anchor and anchor.served.at == commit.id:
-                baseline = anchor.baseline
+                rows_of = anchor.rows_of
                 self._adopt(at_commit, commit, anchor.served)
-            pins = [self._pin(commit, at_commit, schema, baseline) for schema in at_commit.schemas.values()]
+            pins = [
+                self._pin(commit, at_commit, schema, rows_of(schema.id))
+                for schema in at_commit.schemas.values()
+            ]
             pins.sort(key=lambda pin: (pin.type.kind is Kind.EDGE, pin.type.public_id or pin.type.id))
             return Snapshot(self._with_bookmark(commit, at_commit, pins), {pin.type.id: pin for pin in pins})
 
@@ -208,15 +222,17 @@ class Server(Partition):
             self._block = commit, self._feed.block(commit, alone=backwards)
         return self._block[1]
 
-    def _download_baseline(self) -> Download:
-        body = {} if self.identity.branch == MAIN else {"branch": self.identity.branch}
+    def _download_baseline(self, only: Sequence[TypeSchema]) -> Download:
+        body: dict[str, Any] = {} if self.identity.branch == MAIN else {"branch": self.identity.branch}
+        if only:
+            body["type"] = sorted({schema.name for schema in only})
         try:
             return self._client.download("changes/baseline", body, Download)
         except RequestRejected as error:
             raise self._history.explain(error) from None
 
-    def _download(self) -> _Anchor:
-        anchor = retry_while_none(self._try_download, _BASELINE_RETRY_WAITS)
+    def _download(self, is_needed: Callable[[Type], bool]) -> _Anchor:
+        anchor = retry_while_none(partial(self._try_download, is_needed), _BASELINE_RETRY_WAITS)
         if anchor is None:
             raise Unreachable(
                 f"The schema of {self.name} changed during every baseline download. "
@@ -224,19 +240,28 @@ class Server(Partition):
             )
         return anchor
 
-    def _try_download(self) -> _Anchor | None:
+    def _try_download(self, is_needed: Callable[[Type], bool]) -> _Anchor | None:
         """Downloads a baseline. Returns None if the schema changed meanwhile, so that its columns are in doubt."""
         schemas = self._schema_history.observe().schemas
+        only = [schema for schema in schemas.values() if is_needed(schema.type)]
+        # The cursor of a baseline is bound to its filter, so only a whole one can lead past a commit that is refused.
+        if len(only) == len(schemas) or not (only and self._feed.can_start_after(self.head().id)):
+            only = []
         try:
-            baseline = Baseline(schemas.values(), self._download_baseline())
+            baseline = Baseline(schemas.values(), self._download_baseline(only))
         except SchemaMismatch:
             if self._schema_history.observe().schemas == schemas:
                 raise
             return None
         if self._schema_history.observe().schemas != schemas:
             return None
-        self._feed.resume_from(baseline.end.commit, baseline.end.cursor)
-        return _Anchor(ServedSchema(baseline.end.commit, schemas), baseline)
+        served = ServedSchema(baseline.end.commit, schemas)
+        if not only:
+            self._feed.resume_from(baseline.end.commit, baseline.end.cursor)
+            return _Anchor(served, baseline)
+        if not self._feed.can_start_after(served.at):  # The head has moved on meanwhile.
+            return self._try_download(_every_type)
+        return _Anchor(served, baseline, frozenset(schema.id for schema in only))
 
     def _pin(
         self, commit: Commit, at_commit: SchemaAtCommit, schema: TypeSchema, baseline: Baseline | None
@@ -275,6 +300,19 @@ class Server(Partition):
             if schema.evidence is SchemaEvidence.SCHEMA:
                 raise
             raise schema_unknown(commit, schema.name) from None
+
+
+def _every_type(type: Type) -> bool:
+    return True
+
+
+def _nothing(type_id: str) -> None:
+    return None
+
+
+def _lacks_a_type(anchor: _Anchor, is_needed: Callable[[Type], bool]) -> bool:
+    schemas = anchor.served.schemas.values()
+    return any(is_needed(schema.type) and not anchor.rows_of(schema.id) for schema in schemas)
 
 
 def _images(block: CommitChanges, label: TypeRef, schema: TypeSchema) -> Iterator[tuple[pa.Table, pa.Table]]:

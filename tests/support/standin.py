@@ -104,7 +104,7 @@ class StandIn:
     def answer(self, target, headers, body):
         url = urlsplit(target)
         route, params = url.path.removeprefix("/graphs/crm/"), dict(parse_qsl(url.query)) | (body or {})
-        if "type" in params:
+        if "type" in params and body is None:
             params["type"] = parse_qs(url.query)["type"]
         self.requests.append((route, params, headers))
         try:
@@ -142,7 +142,7 @@ class StandIn:
             case ["changes"], False:
                 return Reply(200, self._feed(branch, steps, params))
             case ["changes", "baseline"], True:
-                return self._baseline(branch, steps)
+                return self._baseline(branch, steps, params)
         raise Reply(404)
 
     def _admit(self, headers, permission):
@@ -261,11 +261,12 @@ class StandIn:
         refusal = {"reason": "schema_boundary", "graph_commit_id": step.id, "type_name": step.refused}
         return _error(409, "conflict", f"{message} at type '{step.refused}'", change_diff_refusal=refusal)
 
-    def _baseline(self, branch, steps):
-        rows = export_of(steps)
+    def _baseline(self, branch, steps, params):
+        names = params.get("type")
+        rows = [row for row in export_of(steps) if not names or (row.get("edge") or row["type"]) in names]
         if self.later:
             rows = [self._later_line(steps[-1], row) for row in rows]
-        cursor = self._encode(self._scope(branch, steps, {}) | {"after_commit_id": steps[-1].id})
+        cursor = self._encode(self._scope(branch, steps, params) | {"after_commit_id": steps[-1].id})
         rows.append({"baseline": {"snapshot_commit_id": steps[-1].id, "resume_cursor": cursor}})
         body = b"".join(_json(row) + b"\n" for row in rows)
         return Reply(200, body, {"Content-Type": "application/x-ndjson; charset=utf-8"})
