@@ -257,13 +257,18 @@ def test_changes_logs_each_dead_letter_or_prints_it_with_keys(path):
     ]
     assert "s3cret" not in result.stderr
     printed = omnifeed("changes", path, "--keys", settings=settings).lines
-    assert [r["value"]["key"] for r in printed if r["topic"] == "t.dead-letter"] == [v["key"] for v in logged]
+    assert [r["value"]["key"] for r in printed if r["topic"] == "t.dead-letter"] == [
+        {"id": id} for id in (2, None, 1)
+    ]
     lance.dataset(path).delete("id IS NULL")
     said = omnifeed("export", path, settings=settings).stdout
     assert said.count("\n") == 3
     said = omnifeed(
         "changes", path, "--start", "snapshot", settings=settings | {"on_bad_row": "stop"}, status=3
     )
+    assert "The record for t **** cannot be encoded" in said.messages
+    unmasked = settings | {"on_bad_row": "stop", "select.mask": []}
+    said = omnifeed("changes", path, "--start", "snapshot", settings=unmasked, status=3)
     assert "The record for t 1 cannot be encoded: a timestamp is too far" in said.messages
 
 
