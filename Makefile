@@ -10,7 +10,7 @@ WORKERS ?= 4
 # The tests start omnifeed hundreds of times, and each start would otherwise compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-fast test-systems test-pylance14 test-flink test-ray lint bench soak fuzz wheel dist java
+.PHONY: demo test test-fast test-systems test-pylance14 test-flink test-ray simulate lint bench soak fuzz wheel dist java
 
 demo: $(VENV)/.product
 	$(BIN)/omnifeed demo
@@ -21,6 +21,10 @@ test: java $(VENV)/.tools
 
 test-fast: $(VENV)/.tools
 	$(BIN)/pytest -n 2 --dist worksteal -m "not (servers or slow or systems)" tests/store tests/feed tests/connector $(ARGS)
+
+# `make test` runs it too, with the fixed seeds. SEEDS=1-50 tries those seeds, and a failure prints how to replay it.
+simulate: $(VENV)/.tools
+	SIMULATION_SEEDS=$(SEEDS) $(BIN)/pytest -n 2 --dist worksteal --ignore tests/simulation/kafka tests/simulation $(ARGS)
 
 # By file, so that each system starts once.
 test-systems: java $(VENV)/.tools

@@ -6,8 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 
-from tests.simulation.history import LONG, SECRET, WRITES, History
+from omnifeed.connector.state.phases import Trigger
+from tests.faults import checker
+from tests.faults.sources import VIEW
+from tests.simulation.history import LONG, SECRET, WRITES, Ask, History, graph_history, table_history
 from tests.simulation.kafka.partitioners import murmur2
 from tests.simulation.oracle import Replay
 from tests.support.registry import StandInRegistry, reader
@@ -15,7 +19,8 @@ from tests.support.topics import Published
 
 PARTITIONS = 3
 # Transactions are so small that snapshots and most commits span several.
-BASE = {"source.key": ["id"], "kafka.partitions": PARTITIONS, "kafka.max_transaction_events": 3}
+BASE = {"kafka.partitions": PARTITIONS, "kafka.max_transaction_events": 3}
+KEYED = {"source.key": ["id"]}
 
 
 class Plain:
@@ -24,12 +29,18 @@ class Plain:
     operations = WRITES
     keyless = gaps = False
 
-    @contextmanager
-    def settings(self) -> Iterator[dict]:
-        """What to add to `BASE`. The check must run inside this context."""
-        yield self.chosen()
+    def history(self, root: Path, seed: int, *, short: bool = False) -> History:
+        """A short one is for the scenarios that try every write."""
+        if short:
+            return table_history(root, seed, self.operations, names="a", acts=2)
+        return table_history(root, seed, self.operations)
 
-    def chosen(self) -> dict:
+    @contextmanager
+    def settings(self, history: History) -> Iterator[dict]:
+        """What to add to `BASE`. The check must run inside this context."""
+        yield KEYED | self.chosen(history)
+
+    def chosen(self, history: History) -> dict:
         return {}
 
     def image(self, row: dict) -> dict | None:
@@ -39,21 +50,21 @@ class Plain:
     def check(self, published: Published, history: History) -> None:
         """For a connector that has caught up with each act in turn."""
         published.check(interleaved=True)
-        for name, table in history.tables.items():
-            versions = {at: list(filter(None, map(self.image, rows))) for at, rows in table.versions.items()}
+        for name, table in history.versions.items():
+            versions = {at: list(filter(None, map(self.image, rows))) for at, rows in table.items()}
             Replay(versions, keyless=self.keyless, gaps=self.gaps).judge(published.data[f"table.{name}"])
 
 
 class Filters(Plain):
-    def chosen(self):
-        return {"select.where": dict.fromkeys("ab", "tag != 'a'")}
+    def chosen(self, history):
+        return {"select.where": dict.fromkeys(history.versions, "tag != 'a'")}
 
     def image(self, row):
         return row if row["tag"] != "a" else None
 
 
 class Masks(Plain):
-    def chosen(self):
+    def chosen(self, history):
         return {"select.mask": ["*.secret"]}
 
     def image(self, row):
@@ -72,9 +83,9 @@ class Avro(Plain):
     operations = (*WRITES, "add_null_column")
 
     @contextmanager
-    def settings(self):
+    def settings(self, history):
         with StandInRegistry() as registry, reader(registry.url) as self._decode:
-            yield {"format": "debezium-avro", "schema_registry": {"url": registry.url}}
+            yield KEYED | {"format": "debezium-avro", "schema_registry": {"url": registry.url}}
 
     def check(self, published, history):
         for records in published.data.values():
@@ -90,14 +101,14 @@ class Keyless(Plain):
     operations = ("insert", "repeat_rows", "update", "delete", "compact")
     keyless = True
 
-    def chosen(self):
+    def chosen(self, history):
         return {"source.key": "none"}
 
 
 class DeadLetters(Plain):
     operations = ("insert", "upsert", "oversize", "insert_null_key", "delete", "compact")
 
-    def chosen(self):
+    def chosen(self, history):
         # A row that is only a little too large would also get a delete, in case it had once fitted.
         return {"on_bad_row": "dead_letter", "kafka.topic_config": {"max.message.bytes": len(LONG) // 2}}
 
@@ -107,9 +118,9 @@ class DeadLetters(Plain):
     def check(self, published, history):
         super().check(published, history)
         expected = Counter()
-        for name, table in history.tables.items():
-            for at, rows in table.versions.items():
-                new = [row for row in rows if row not in table.versions.get(at - 1, ())]
+        for name, table in history.versions.items():
+            for at, rows in table.items():
+                new = [row for row in rows if row not in table.get(at - 1, ())]
                 expected.update((name, str(at), row["id"]) for row in new if not self.image(row))
         letters = published.values("dead-letter")
         found = Counter((letter["table"], letter["commit_id"], letter["key"]["id"]) for letter in letters)
@@ -117,8 +128,8 @@ class DeadLetters(Plain):
 
 
 class Routing(Plain):
-    def chosen(self):
-        return {"kafka.partition_by": {name: ["tag"] for name in "ab"}}
+    def chosen(self, history):
+        return {"kafka.partition_by": {name: ["tag"] for name in history.versions}}
 
     def check(self, published, history):
         super().check(published, history)
@@ -138,7 +149,7 @@ class Gaps(Plain):
     def __init__(self, policy: str) -> None:
         self._policy = policy
 
-    def chosen(self):
+    def chosen(self, history):
         return {"on_gap": self._policy}
 
     def check(self, published, history):
@@ -158,14 +169,44 @@ class SchemaChanges(Plain):
 
     def check(self, published, history):
         super().check(published, history)
-        for name, table in history.tables.items():
+        for name, table in history.versions.items():
             # A consumer that ignores the schema records must also end up with the columns' present names.
             held = published.replay(f"table.{name}").values()
-            assert _by_id(held) == _by_id(table.versions[max(table.versions)]), "a row has old columns"
-            had = _without_repeats(list(rows[0]) for rows in table.versions.values())
+            assert _by_id(held) == _by_id(table[max(table)]), "a row has old columns"
+            had = _without_repeats(list(rows[0]) for rows in table.values())
             schemas = [schema for schema in published.values("schema") if schema["type"]["name"] == name]
             announced = [[column["name"] for column in schema["columns"]] for schema in schemas]
             assert announced == had, "each change of schema must be announced once"
+
+
+class Requests(Plain):
+    operations = (
+        "upsert",
+        "delete",
+        "update",
+        Ask(Trigger.RESNAPSHOT_ASKED, "a"),
+        Ask(Trigger.REPAIR_ASKED, "a"),
+    )
+
+    def check(self, published, history):
+        super().check(published, history)
+        events = [event for event in published.events() if event["source"].get("reason") == "resnapshot"]
+        snapshots = {event["transaction"]["id"] for event in events}
+        assert len(snapshots) == len(history) - 1, "each request must give one snapshot"
+
+
+class GraphWithView(Plain):
+    def history(self, root, seed, *, short=False):
+        return graph_history(root, seed, commits=2, acts=2 if short else 3)
+
+    @contextmanager
+    def settings(self, history):
+        yield {"views": {"friends": VIEW}}
+
+    def check(self, published, history):
+        head = list(history.versions)[-1]
+        assert published.data["view.friends"], "the view is empty"
+        checker.judge(published.data, published.values("transaction"), history.versions, head)
 
 
 def _by_id(rows):
@@ -182,9 +223,11 @@ FEATURES = {
     "masks": Masks(),
     "avro": Avro(),
     "keyless": Keyless(),
-    "dead letters": DeadLetters(),
+    "dead_letters": DeadLetters(),
     "routing": Routing(),
-    "gaps, compared": Gaps("diff"),
-    "gaps, snapshot": Gaps("resnapshot"),
-    "schema changes": SchemaChanges(),
+    "gaps_compared": Gaps("diff"),
+    "gaps_snapshot": Gaps("resnapshot"),
+    "schema_changes": SchemaChanges(),
+    "requests": Requests(),
+    "graph": GraphWithView(),
 }

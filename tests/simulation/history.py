@@ -1,4 +1,4 @@
-"""Seeded histories of a folder of real Lance tables, which can be played to a connector again and again.
+"""Seeded histories of a graph or a folder of real Lance tables, which can be played to a connector again and again.
 
 Writing a history costs more than publishing it, so it is written once. Each *act* is a copy of the folder after some
 commits. Lance names its files at random and stamps its own time, so a seed fixes the rows and not the bytes.
@@ -7,19 +7,24 @@ commits. Lance names its files at random and stamps its own time, so a seed fixe
 import random
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import lance
 import pyarrow as pa
 
+from omnifeed.connector.state.phases import Trigger
+from tests.faults.sources import LiveGraph
 from tests.support.tables import merge, write
 
 WRITES = ("insert", "upsert", "update", "delete", "compact")
 SECRET = "secret-"
 LONG = "x" * 6000
+_PEOPLE = 6
 _SCHEMA = pa.schema({"id": pa.int64(), "tag": pa.string(), "n": pa.int64(), "secret": pa.string()})
 
 
@@ -115,27 +120,70 @@ class Table:
         return f"id IN ({', '.join(map(str, self._some_ids()))})"
 
 
-class History:
-    """The first act has the tables to snapshot. Each later one deals every operation once, in a seeded order."""
+class Ask(NamedTuple):
+    """In place of an operation: a request to the connector, about a table or a type."""
 
-    def __init__(self, root: Path, seed: int, operations: Sequence[str], names="ab", acts: int = 3) -> None:
-        rng, written = random.Random(seed), root / "written"
-        self.folder = root / "db"
-        self.tables = {name: Table(written / f"{name}.lance", rng) for name in names}
-        self._acts = [shutil.copytree(written, root / "act-0")]
-        for act in range(1, acts):
-            for operation in rng.sample(operations, len(operations)):
-                self.tables[rng.choice(names)].play(operation)
-            self._acts.append(shutil.copytree(written, root / f"act-{act}"))
+    trigger: Trigger
+    name: str
+
+
+@dataclass
+class History:
+    """The first act has the rows to snapshot. Any kind of source fits, as long as it is a folder."""
+
+    root: Path
+    versions: dict  # What the source held at each commit, for the checks.
+    requests: list[list[Ask]] = field(default_factory=list)  # By act. They follow its commits.
+
+    @property
+    def folder(self) -> Path:
+        return self.root / "db"
 
     def __len__(self) -> int:
-        return len(self._acts)
+        return len(self.requests)
+
+    def end_act(self, written: Path, requests: Sequence[Ask] = ()) -> None:
+        shutil.copytree(written, self.root / f"act-{len(self)}")
+        self.requests.append(list(requests))
 
     @contextmanager
     def act(self, number: int) -> Iterator[None]:
-        """Meanwhile, `folder` holds the tables as they were at the end of that act."""
-        self._acts[number].rename(self.folder)
+        """Meanwhile, `folder` holds the source as it was at the end of that act."""
+        stored = self.root / f"act-{number}"
+        stored.rename(self.folder)
         try:
             yield
         finally:
-            self.folder.rename(self._acts[number])
+            self.folder.rename(stored)
+
+
+def table_history(root: Path, seed: int, operations: Sequence[str | Ask], names="ab", acts=3) -> History:
+    """Each act but the first deals every operation once, in a seeded order. `versions` is by table."""
+    rng, written = random.Random(seed), root / "written"
+    tables = {name: Table(written / f"{name}.lance", rng) for name in names}
+    history = History(root, {name: table.versions for name, table in tables.items()})
+    history.end_act(written)
+    writes = [each for each in operations if not isinstance(each, Ask)]
+    for _ in range(1, acts):
+        for operation in rng.sample(writes, len(writes)):
+            tables[rng.choice(names)].play(operation)
+        history.end_act(written, [each for each in operations if isinstance(each, Ask)])
+    return history
+
+
+class _SmallGraph(LiveGraph):
+    def _change(self, inserts, updates, deletes):
+        super()._change(min(inserts, _PEOPLE), updates, deletes)
+
+
+def graph_history(root: Path, seed: int, requests: Sequence[Ask] = (), commits=3, acts=3) -> History:
+    """`versions` has the `Moment` of each commit, with the head last."""
+    with closing(_SmallGraph(root / "written", seed)) as graph:
+        history = History(root, graph.history)
+        history.end_act(graph.path)
+        for _ in range(1, acts):
+            for _ in range(commits):
+                graph.write()
+            graph.finish()
+            history.end_act(graph.path, requests)
+    return history

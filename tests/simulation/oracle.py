@@ -41,15 +41,15 @@ class Replay:
         version = int(first["source"]["commit_id"])
         is_commit = not first["transaction"]["id"].startswith(("snapshot:", "repair:"))
         assert version - is_commit >= self._at, f"version {version} comes again after {self._at}"
-        follows_schema_change = first["source"].get("reason") == "schema_change"
-        if follows_schema_change:
+        is_republished = first["source"].get("reason") in ("schema_change", "resnapshot")
+        if is_republished:
             assert len(transaction) == len(self._versions[version]), "a new snapshot must have every row"
             self._arrive(version)
         elif not self._gaps:
             assert is_commit or version == 1, f"a snapshot of version {version} replaces changes"
             self._arrive(version - 1)
         for key, event in transaction:
-            self._apply(self._held.setdefault(key, []), event, may_repeat=self._gaps or follows_schema_change)
+            self._apply(self._held.setdefault(key, []), event, may_repeat=self._gaps or is_republished)
             if after := event["after"]:
                 assert canonical(after, after) in self._images(version), f"version {version} lacks {after}"
         self._at = version

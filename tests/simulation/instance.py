@@ -1,0 +1,49 @@
+"""One `omnifeed run`, driven by hand. This is the only file of the simulation that knows the runner."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from omnifeed.connector.runtime.service import Service
+from omnifeed.connector.settings.model import Settings
+from omnifeed.connector.telemetry.metrics import Metrics
+from omnifeed.store import threads
+from tests.simulation.kafka import Crash, Model, Process
+from tests.simulation.threads import SeededThreads
+
+
+class Instance:
+    def __init__(self, model: Model, settings: Settings, rng: random.Random) -> None:
+        self._model, self.process = model, Process()
+        self._threads = SeededThreads(rng, model.clock)
+        self._service = Service(settings, Metrics(settings.connector))
+        self.is_busy = False  # It is somewhere up the stack, waiting for a write.
+
+    def poll(self) -> None:
+        """Publishes up to the head, unless it is standing by or backing off."""
+        self._call(self._threads.go_on)
+        self._call(self._service.poll)
+
+    def watch(self) -> None:
+        """What the runner does on a second thread, so it may come in the middle of a poll."""
+        self._call(self._service.watch)
+
+    def close(self) -> None:
+        with self._running():
+            self._service.close()
+
+    def _call(self, action: Callable[[], None]) -> None:
+        if self.process.alive:
+            with self._running():
+                action()
+        if self.process.alive and self._service.failure:
+            raise AssertionError(f"The connector gave up: {self._service.failure}") from self._service.failure
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        was_busy, self.is_busy = self.is_busy, True
+        try:
+            with self._model.running(self.process), threads.using(self._threads), suppress(Crash):
+                yield
+        finally:
+            self.is_busy = was_busy

@@ -1,0 +1,97 @@
+"""Each bug passes a run without trouble, and is caught by the scenario that is meant for it."""
+
+import uuid
+
+import pytest
+
+from omnifeed.connector.scan.cursors import BackgroundCursors, NotReady
+from omnifeed.connector.sinks.kafka import hanging_transactions
+from omnifeed.connector.sinks.kafka.producer import Transactions
+from omnifeed.connector.sinks.kafka.publisher import Publisher
+from tests.simulation.driver import Scenario, Simulation
+from tests.simulation.features import KEYED, Plain
+from tests.simulation.scenarios import SCENARIOS
+
+pytestmark = pytest.mark.slow
+
+_SEEDS = range(1, 21)
+
+
+def checkpoint_in_a_later_transaction(patch):
+    commit = Publisher._commit
+
+    def commit_records_first(self):
+        self._transactions.commit()
+        self._transactions.begin()
+        commit(self)
+
+    patch.setattr(Publisher, "_commit", commit_records_first)
+
+
+def producer_kept_after_a_repeated_commit(patch):
+    patch.setattr(Transactions, "_must_renew", property(lambda _: False, lambda *_: None), raising=False)
+
+
+def hanging_transactions_ignored(patch):
+    patch.setattr(hanging_transactions, "_find_leftovers", lambda _: [])
+
+
+def markers_not_awaited(patch):
+    patch.setattr(Publisher, "_await_markers", lambda *_: None)
+
+
+def no_fencing(patch):
+    init = Transactions.__init__
+    patch.setattr(
+        Transactions, "__init__", lambda self, topics, id=None: init(self, topics, uuid.uuid4().hex)
+    )
+
+
+@pytest.fixture(scope="module")
+def history(tmp_path_factory):
+    return Plain().history(tmp_path_factory.mktemp("history"), 1)
+
+
+def objections(history, scenario):
+    """The check's, seed by seed. A connector that gives up or hangs shows less than wrong topics do."""
+    for seed in _SEEDS:
+        try:
+            published = Simulation(history, KEYED, scenario(), seed).play()
+        except AssertionError:
+            continue
+        try:
+            Plain().check(published, history)
+        except (AssertionError, KeyError) as objection:
+            yield objection
+
+
+@pytest.mark.parametrize(
+    ("plant", "trouble"),
+    [
+        (checkpoint_in_a_later_transaction, "crashes"),
+        (producer_kept_after_a_repeated_commit, "late_commits"),
+        (hanging_transactions_ignored, "lost_markers"),
+        (markers_not_awaited, "lost_markers"),
+        (no_fencing, "rivals"),
+    ],
+)
+def test_a_bug_that_only_trouble_shows_is_caught(history, monkeypatch, plant, trouble):
+    plant(monkeypatch)
+    Plain().check(Simulation(history, KEYED, Scenario(), 1).play(), history)
+    assert any(objections(history, SCENARIOS[trouble]))
+
+
+def test_a_batch_that_is_lost_when_its_table_gives_up_the_turn_is_caught(history, monkeypatch):
+    take = BackgroundCursors.take
+
+    def forgetful_take(self, scan):
+        try:
+            return take(self, scan)
+        except NotReady:
+            if cursor := self._open.get(scan.stream):
+                cursor.reading.result()
+                cursor.reading = None
+            raise
+
+    monkeypatch.setattr(BackgroundCursors, "take", forgetful_take)
+    assert any(objections(history, Scenario))
