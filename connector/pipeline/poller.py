@@ -27,7 +27,9 @@ class Poller:
         context.list_partitions()
         self._note_listing()
         names = self._worth_a_look()
-        found = for_each(names, lambda name: self._look_at(name, follow), remote=context.source.remote)
+        found = for_each(
+            sorted(names), lambda name: self._look_at(name, follow), remote=context.source.remote
+        )
         halts = {name: halt for name, halt in found.items() if not isinstance(halt, Turn)}
         turns = turns_with_work(
             context.state, {name: turn for name, turn in found.items() if isinstance(turn, Turn)}

@@ -4,8 +4,9 @@ from contextlib import suppress
 
 from ...store import clock
 from ...store.errors import OmnifeedError
-from ..sinks.kafka.control import Control, Halted, new_instance
+from ..sinks.kafka.control import Control, new_instance
 from ..state.checkpoint import Checkpoint
+from ..state.halted import Halted
 from ..telemetry.metrics import Metrics
 
 

@@ -28,7 +28,9 @@ from tests.support.topics import Published
 # The connector has caught up once it has written nothing for longer than it ever backs off or stands by.
 _TAKEOVER_SECONDS = 10
 _QUIET_ROUNDS, _QUIET_ROUND_SECONDS = 3, 11
-_MOST_ROUNDS = 2000
+_PATIENCE_SECONDS = 1500
+_MOST_STEPS = 30  # Of one instance, before the other goes on.
+_LONGEST_PAUSE = 0.5
 _LONGEST_WRITE = 0.01
 _WATCH_CHANCE = 0.3
 
@@ -73,8 +75,11 @@ class Simulation:
         self.instances.append(Instance(self.model, self._settings, self.rng))
         return self.instances[-1]
 
+    def let_run(self, instance: Instance) -> None:
+        instance.go_on(self.rng.randint(1, _MOST_STEPS))
+        instance.watch()
+
     def stop(self, instance: Instance) -> None:
-        """As SIGTERM does between two polls."""
         self.instances.remove(instance)
         instance.close()
 
@@ -92,20 +97,19 @@ class Simulation:
 
     def _catch_up(self) -> None:
         writes, quiet = self.model.writes.attempted, 0
-        for _ in range(_MOST_ROUNDS):
+        deadline = self.clock.monotonic() + _PATIENCE_SECONDS
+        while quiet < _QUIET_ROUNDS:
+            assert self.clock.monotonic() < deadline, "the connector never caught up"
             before = len(writes)
             self._round()
-            quiet = quiet + 1 if len(writes) == before else 0
-            if quiet == _QUIET_ROUNDS:
-                return
-            self.clock.advance(_QUIET_ROUND_SECONDS if quiet else self.rng.random())
-        raise AssertionError("The connector never caught up.")
+            is_quiet = len(writes) == before and not any(each.is_polling for each in self.instances)
+            quiet = quiet + 1 if is_quiet else 0
+            self.clock.advance(_QUIET_ROUND_SECONDS if is_quiet else self.rng.uniform(0, _LONGEST_PAUSE))
 
     def _round(self) -> None:
         for instance in self.rng.sample(self.instances, len(self.instances)):
             if instance in self.instances:
-                instance.poll()
-                instance.watch()
+                self.let_run(instance)
         for instance in [each for each in self.instances if not each.process.alive]:
             self.stop(instance)
             self.start()

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 
 from omnifeed.connector.runtime.service import Service
 from omnifeed.connector.settings.model import Settings
@@ -17,20 +18,36 @@ class Instance:
         self._model, self.process = model, Process()
         self._threads = SeededThreads(rng, model.clock)
         self._service = Service(settings, Metrics(settings.connector))
+        self._steps: Iterator[None] | None = None
         self.is_busy = False  # It is somewhere up the stack, waiting for a write.
 
-    def poll(self) -> None:
-        """Publishes up to the head, unless it is standing by or backing off."""
+    @property
+    def is_polling(self) -> bool:
+        return self._steps is not None
+
+    def go_on(self, steps: int) -> None:
+        """Takes up to that many steps of a poll. It begins one, unless it is in the middle of one."""
         self._call(self._threads.go_on)
-        self._call(self._service.poll)
+        self._call(lambda: self._take(steps))
 
     def watch(self) -> None:
         """What the runner does on a second thread, so it may come in the middle of a poll."""
         self._call(self._service.watch)
 
     def close(self) -> None:
+        """As at SIGTERM. A process that has crashed only frees what it holds."""
+        self._service.ask_to_stop()
+        with self._running():
+            for _ in self._steps or ():
+                pass
         with self._running():
             self._service.close()
+
+    def _take(self, count: int) -> None:
+        self._steps = self._steps or self._service.steps()
+        taken = sum(1 for _ in islice(self._steps, count))
+        if taken < count:
+            self._steps = None
 
     def _call(self, action: Callable[[], None]) -> None:
         if self.process.alive:

@@ -32,6 +32,8 @@ class Trouble(Scenario):
         self.struck = 0
 
     def strikes(self, run: Simulation, chance: float) -> bool:
+        if not self.struck:  # A run without any trouble would be wasted.
+            chance *= 3
         is_now = self.struck < self.most and run.rng.random() < chance
         self.struck += is_now
         return is_now
@@ -108,7 +110,7 @@ class Rivals(Trouble):
             rival = None
         rival = rival or run.start()
         for _ in range(run.rng.randint(1, 3)):
-            rival.poll()
+            run.let_run(rival)
             run.clock.advance(run.rng.choice([0.1, 11]))  # The longer pause lets a standby take over.
 
 

@@ -1,4 +1,4 @@
-"""Each bug passes a run without trouble, and is caught by the scenario that is meant for it."""
+"""Each bug is caught by the scenario that is meant for it, under a seed that passes without the bug."""
 
 import uuid
 
@@ -52,17 +52,18 @@ def history(tmp_path_factory):
     return Plain().history(tmp_path_factory.mktemp("history"), 1)
 
 
-def objections(history, scenario):
-    """The check's, seed by seed. A connector that gives up or hangs shows less than wrong topics do."""
+def simulate(history, scenario, seed):
+    Plain().check(Simulation(history, KEYED, scenario(), seed).play(), history)
+
+
+def seed_that_fails(history, scenario):
     for seed in _SEEDS:
         try:
-            published = Simulation(history, KEYED, scenario(), seed).play()
-        except AssertionError:
-            continue
-        try:
-            Plain().check(published, history)
-        except (AssertionError, KeyError) as objection:
-            yield objection
+            simulate(history, scenario, seed)
+        except AssertionError as objection:
+            print(f"Seed {seed}: {objection}")
+            return seed
+    pytest.fail("no seed caught the bug")
 
 
 @pytest.mark.parametrize(
@@ -77,8 +78,10 @@ def objections(history, scenario):
 )
 def test_a_bug_that_only_trouble_shows_is_caught(history, monkeypatch, plant, trouble):
     plant(monkeypatch)
-    Plain().check(Simulation(history, KEYED, Scenario(), 1).play(), history)
-    assert any(objections(history, SCENARIOS[trouble]))
+    simulate(history, Scenario, 1)
+    seed = seed_that_fails(history, SCENARIOS[trouble])
+    monkeypatch.undo()
+    simulate(history, SCENARIOS[trouble], seed)
 
 
 def test_a_batch_that_is_lost_when_its_table_gives_up_the_turn_is_caught(history, monkeypatch):
@@ -94,4 +97,6 @@ def test_a_batch_that_is_lost_when_its_table_gives_up_the_turn_is_caught(history
             raise
 
     monkeypatch.setattr(BackgroundCursors, "take", forgetful_take)
-    assert any(objections(history, Scenario))
+    seed = seed_that_fails(history, Scenario)
+    monkeypatch.undo()
+    simulate(history, Scenario, seed)

@@ -8,7 +8,7 @@ import threading
 import uuid
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from ....store import clock
 from ....store.errors import Halt, Reason
 from ...settings.model import Settings
+from ...state.halted import Halted
 from ...state.phases import Trigger
 from ...state.state import Request
 from .clients import TIMEOUT, KafkaUnreachable
@@ -29,14 +30,6 @@ _PROBE = b"probe"
 _PULSE = b"pulse"
 # The Kafka settings that affect records and topics, but are not stored in the checkpoint.
 _TOPIC_SETTINGS = {"tombstones", "partitions", "replication_factor", "topic_config"}
-
-
-class Halted(NamedTuple):
-    """Why an operator is needed. If there are `tables`, only those have halted."""
-
-    reason: Reason
-    message: str
-    tables: dict[str, Halted]
 
 
 class Owner(BaseModel):
