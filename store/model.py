@@ -443,6 +443,14 @@ class Partition(Source):
                 continue
         return None
 
+    def can_be_made_again(self) -> bool:
+        """Whether another history can take its place, with versions that seem to follow one that was cleaned up."""
+        return False
+
+    def fragments_written_by(self, commit: Commit) -> Sequence[int] | None:
+        """For one that `can_be_made_again`, the ids of the fragments that a commit wrote. None if it may be any."""
+        return None
+
     def readable_from(self, commit: Commit) -> Iterator[Commit]:
         """The commits from this one on at which whole tables may be readable, oldest first."""
         yield commit

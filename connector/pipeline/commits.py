@@ -5,12 +5,13 @@ from ...store.errors import Gap
 from ...store.model import Commit, Snapshot
 from ..catalog.evolution import Consumer, Occasion
 from ..publishing.batches import publish_batch
-from ..scan.reads import Read
-from ..state.checkpoint import Phase, Stream
+from ..scan.reads import Read, read_rows
+from ..state.checkpoint import Offset, Phase, Stream
 from ..state.updates.transactions import CommitFinished, StreamDone, TransactionBegan
 from ..state.updates.turns import ReadAbandoned, ReadMetGap, StreamsFoundDue
 from .context import Context
 from .planner import in_order
+from .survivors import reconcile_before_commit
 
 
 def begin(context: Context, name: str, commit: Commit) -> None:
@@ -24,18 +25,28 @@ def begin(context: Context, name: str, commit: Commit) -> None:
     changed = {
         type.id for type in changed_types(before, after) if context.options.only_type in (None, type.id)
     }
+    if open is None and reconcile_before_commit(context, name, before, changed):
+        return
     lost = context.recovery.unreadable_streams(partition, _affected(context, name, changed), before, after)
     if open is None:
         _track_schemas(context, name, before, after, changed)
         context.apply(_transaction_for(context, name, commit))
+        if _skips_versions(context.checkpoint.offsets[name], commit):
+            context.recovery.report_net_diff(_affected(context, name, changed), before.commit, commit)
     for id, gap in lost.items():
-        context.recovery.lose(id, gap, commit)
-    due = [id for id in _affected(context, name, changed) if id not in context.state.unchanged]
+        context.recovery.compare_or_lose(id, gap, commit)
+    due = [id for id in _affected(context, name, changed) if _has_more(context, id)]
     is_resumed = open is not None and bool(open.counts)
     context.apply(StreamsFoundDue(name, in_order(context.checkpoint, due), is_resumed))
 
 
 def publish_changes(context: Context, read: Read) -> None:
+    if context.streams[read.stream].is_diffing:
+        _publish_compared(context, read.stream, read.after.commit)
+        return
+    if read.stream in context.state.unchanged:
+        context.apply(StreamDone(read.stream))
+        return
     try:
         batch, more = context.scanner.next_batch(read)
     except Gap as gap:
@@ -43,6 +54,14 @@ def publish_changes(context: Context, read: Read) -> None:
         return
     done = () if more else (StreamDone(read.stream),)
     publish_batch(context.sequencer, read.stream, batch, read.after.commit, then=done)
+
+
+def _publish_compared(context: Context, id: str, commit: Commit) -> None:
+    """The stream's topic takes the place of the version before the commit."""
+    rows = read_rows(id, context.streams[id], commit, context.scan_options)
+    context.corrector.publish_next(rows, rows)
+    if not context.streams[id].is_diffing:
+        context.apply(StreamDone(id))
 
 
 def end(context: Context, name: str) -> None:
@@ -56,8 +75,10 @@ def abandon_read(context: Context, name: str, id: str, commit: Commit) -> None:
     gap = context.state.turns[name].gap
     assert gap
     if not context.recovery.is_unchanged(id, commit, gap):
-        context.recovery.lose(id, gap, commit)
-    context.apply(StreamDone(id), ReadAbandoned(name))
+        context.recovery.compare_or_lose(id, gap, commit)
+    if not context.streams[id].is_diffing:
+        context.apply(StreamDone(id))
+    context.apply(ReadAbandoned(name))
 
 
 def _sides(context: Context, name: str, commit: Commit) -> tuple[Snapshot, Snapshot]:
@@ -70,11 +91,16 @@ def _sides(context: Context, name: str, commit: Commit) -> tuple[Snapshot, Snaps
         partition, offset.commit, commit, turn, context.streams, context.scan_options
     )
     sides = context.scanner.snapshots(partition, offset.commit, commit)
-    if commit.parent_id not in (None, offset.commit.id) and not offset.bridge:
+    if _skips_versions(offset, commit) and not context.recovery.takes_net_diff(name, partition, *sides):
         raise Gap(
             f"A cleanup removed the versions of {partition.name} between {offset.commit.id} and {commit.id}."
         )
     return sides
+
+
+def _skips_versions(offset: Offset, commit: Commit) -> bool:
+    """Without a reset having asked for that."""
+    return commit.parent_id not in (None, offset.commit.id) and not offset.bridge
 
 
 def _affected(context: Context, name: str, changed: set[str]) -> list[str]:
@@ -85,6 +111,11 @@ def _affected(context: Context, name: str, changed: set[str]) -> list[str]:
         for id, stream in streams.items()
         if not changed.isdisjoint(stream.inputs(id)) and _follows(context, stream)
     ]
+
+
+def _has_more(context: Context, id: str) -> bool:
+    """A stream whose read was under way is due in any case, so that it ends without a resume key."""
+    return id not in context.state.unchanged or context.streams[id].resume_key is not None
 
 
 def _follows(context: Context, stream: Stream) -> bool:

@@ -1,6 +1,6 @@
 """What is done when a partition starts, appears, goes, takes new settings or loses its history."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -111,7 +111,9 @@ def apply_settings(context: Context, name: str, occasion: Occasion = Occasion.SE
         _apply_settings_across(context, name, gap)
         return
     # If a cleanup has removed the offset's version, the next commit finds out whether anything was lost.
-    reopen = offset.recheck or (partition.takes_key and not partition.gap_in(snapshot.pins.values()))
+    reopen = offset.recheck or (
+        partition.is_keyed_by_settings() and not partition.gap_in(snapshot.pins.values())
+    )
     _track_all(context, name, snapshot, occasion, reopen=reopen)
     context.apply(SettingsApplied(name))
 
@@ -154,13 +156,17 @@ def seek_head(context: Context, name: str) -> None:
 def reconcile_stale(context: Context, name: str, *, dropped: bool = False) -> None:
     commit = context.checkpoint.offsets[name].commit
     snapshot = Snapshot(commit, {}) if dropped else context.partitions[name].snapshot(commit)
-    stale = context.recovery.reach_head(name)
+    reconcile_at(context, name, snapshot, context.recovery.reach_head(name))
+    context.apply(HeadReached(name, dropped))
+
+
+def reconcile_at(context: Context, name: str, snapshot: Snapshot, stale: Iterable[str]) -> None:
+    """Gives every stream the columns of this snapshot. Of those that were `stale`, only the selected have work left."""
     _track_all(context, name, snapshot, Occasion.HEAD)
     for id in stale:
         stream = context.streams.get(id)
         if stream and not stream.selected and stream.phase is not Phase.STALE:
             context.apply(Triggered(id, Trigger.CANCELLED))
-    context.apply(HeadReached(name, dropped))
 
 
 def replace_table(context: Context, name: str) -> None:

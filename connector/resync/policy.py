@@ -1,12 +1,55 @@
-"""What `on_gap` makes of a gap. It reads nothing and changes nothing."""
+"""Which remedy a gap gets, and what `on_gap` makes of it. It reads nothing and changes nothing.
 
+| What survives                 | Remedy           | Lost                            |
+|-------------------------------|------------------|---------------------------------|
+| The very next version         | `NEXT_VERSION`   | Nothing, so `on_gap` has no say |
+| The checkpoint's own version  | `NET_DIFF`       | The steps between               |
+| Neither                       | `FIRST_SURVIVOR` | The steps between               |
+"""
+
+import re
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal
 
 from ...store.errors import Gap, NotServed, Replaced
 from ...store.model import Commit
-from ..state.checkpoint import Phase, ResyncReason, Stream
+from ...store.remedies import GoOnAfterGap
+from ..state.checkpoint import Phase, Property, Redaction, ResyncReason, Stream
 from ..state.phases import Trigger
+
+# A hash is cut to fit its column's type. In these types, two values too often have the same one.
+_NARROW = re.compile(r"bool|int8|int16|float16|date|time\(|decimal")
+
+
+class Surviving(Enum):
+    """Which side of the next step can still be read."""
+
+    NEXT_VERSION = auto()  # The commit that directly follows the checkpoint's, but not the checkpoint's own.
+    OWN_VERSION = auto()  # The checkpoint's and a later one, but not those between.
+    NEITHER = auto()
+
+
+class GapRemedy(Enum):
+    NEXT_VERSION = auto()  # Compare the topic with it, and publish the result as that commit.
+    NET_DIFF = auto()  # Diff the checkpoint's version with the next that survives.
+    FIRST_SURVIVOR = (
+        auto()
+    )  # Reconcile at the first version that can be read, and follow the commits after it.
+    HALT = auto()
+
+
+def topic_can_tell(stream: Stream) -> bool:
+    """Whether every change to the table would have made it differ from the topic."""
+    is_complete = stream.phase is Phase.LIVE and not stream.partial and stream.resume_key is None
+    return is_complete and stream.columns is not None and not any(map(_hides_changes, stream.columns))
+
+
+def _hides_changes(column: Property) -> bool:
+    redactions = column.redactions.values()
+    if Redaction.MASK in redactions:
+        return True
+    return Redaction.HASH in redactions and bool(_NARROW.search(column.type))
 
 
 @dataclass(frozen=True)
@@ -23,6 +66,19 @@ class GapPolicy:
     def diffs(self) -> bool:
         """Whether a stream that lost changes gets only the rows that differ from its topic."""
         return self.on_gap == "diff" and self.can_read_back
+
+    def remedy(self, stream: Stream, surviving: Surviving) -> GapRemedy:
+        """The cheapest that is exact. `NEXT_VERSION` still needs the proof in `next_version`."""
+        if surviving is Surviving.NEXT_VERSION and self.can_read_back and topic_can_tell(stream):
+            return GapRemedy.NEXT_VERSION
+        if not self.goes_on:
+            return GapRemedy.HALT
+        return GapRemedy.NET_DIFF if surviving is Surviving.OWN_VERSION else GapRemedy.FIRST_SURVIVOR
+
+    def goes_on_from_survivor(self, stream: Stream, *, is_outrun: bool) -> bool:
+        """For a stale stream. The first survivor is the next to be removed, so one that cleanups outrun goes to the head."""
+        is_allowed = self.remedy(stream, Surviving.NEITHER) is GapRemedy.FIRST_SURVIVOR
+        return is_allowed and stream.reason is ResyncReason.GAP and not is_outrun
 
     def must_halt(self, gap: Gap, *, resnapshot_asked: bool) -> bool:
         """A server that cannot give a commit's changes has lost nothing, since it can give whole tables."""
@@ -50,11 +106,5 @@ class GapPolicy:
         return Trigger.HEAD_REACHED
 
     def halt(self, what: str, gap: Gap, commit: Commit) -> Gap:
-        cause = str(gap) if isinstance(gap, Replaced) else f"Cannot read {what} at commit {commit.id}. {gap}"
-        advice = (
-            "Set `on_gap: resnapshot` to publish all current rows again, or `on_gap: diff` to publish "
-            "only those that differ from the topic. To do that just once, run `omnifeed resnapshot`."
-            if self.can_read_back
-            else "Set `on_gap: resnapshot` to go on from the current rows."
-        )
-        return Gap(f"{cause} {advice} The single changes in between cannot be recovered.")
+        where = "" if isinstance(gap, Replaced) else f"Cannot read {what} at commit {commit.id}. "
+        return Gap(f"{where}{gap.statement}", GoOnAfterGap(self.can_read_back))

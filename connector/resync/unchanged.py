@@ -1,11 +1,11 @@
 """Finds out whether a cleanup has lost a change, by comparing topics with the first version that survives."""
 
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import chain, takewhile
 
-from cachetools import TTLCache
+from cachetools import LRUCache, TTLCache
 
 from ...store.errors import Gap, NotServed, Replaced
 from ...store.model import MAX_TYPES, Commit, Partition, Snapshot
@@ -13,19 +13,24 @@ from ..catalog.describer import Describer, TypeAt
 from ..catalog.filters import fits
 from ..publishing.sequencer import Sequencer
 from ..scan.scanner import Scanner
-from ..state.checkpoint import Phase, Property, Redaction, Stream
+from ..state.checkpoint import Stream
 from .comparison import Comparisons
-from .policy import GapPolicy
-
-# A hash is cut to fit its column's type. In these types, two values too often have the same one.
-_NARROW = re.compile(r"bool|int8|int16|float16|date|time\(|decimal")
+from .next_version import CommitChanges, NextVersion
+from .policy import GapPolicy, topic_can_tell
 
 # Under `on_halt: hold`, a halted connector tries again every few seconds with a new pipeline. This keeps it from
 # reading a whole topic and table each time. A stale entry can only prolong a halt.
 _FOUND_DIFFERENT = TTLCache[object, bool](maxsize=MAX_TYPES, ttl=3600)
 
-#: The first commit that could be read, and whether all was equal there.
-_Outcome = tuple[Commit, bool]
+# For the changes that wait to be published, of all a graph's types together.
+_WAITING_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    survivor: Commit  # The first commit that could be read.
+    is_equal: bool
+    changes: CommitChanges | None = None  # If the topic differs from it by that one commit.
 
 
 class UnchangedFinder:
@@ -39,6 +44,10 @@ class UnchangedFinder:
     ) -> None:
         self._sequencer, self._scanner, self._describer = sequencer, scanner, describer
         self._comparisons, self._policy = comparisons, policy
+        self._proven: dict[str, Commit] = {}  # By stream, the commit by which alone its topic differs.
+        self._waiting = LRUCache[tuple[str, Commit], CommitChanges](
+            _WAITING_BYTES, lambda kept: kept.size + 1
+        )
 
     def first_equal(
         self,
@@ -48,9 +57,13 @@ class UnchangedFinder:
         gap: Gap,
         *,
         known_types: Collection[str] | None = None,
+        is_next: bool = False,
     ) -> Commit | None:
-        """The first readable commit from this one on, if the streams' topics equal it and it has only `known_types`."""
-        if isinstance(gap, Replaced | NotServed) or not all(map(_topic_can_tell, streams.values())):
+        """The first readable commit from this one on, if the streams' topics equal it and it has only `known_types`.
+
+        If it `is_next` for the one stream, the same comparison settles `differs_by`, so the topic is read only once.
+        """
+        if isinstance(gap, Replaced | NotServed) or not all(map(topic_can_tell, streams.values())):
             return None
         case = (
             self._sequencer.connector,
@@ -58,15 +71,70 @@ class UnchangedFinder:
             commit,
             repr(streams),
         )
-        if case in _FOUND_DIFFERENT:
+        if case in _FOUND_DIFFERENT or any(self._proven.get(id) == commit for id in streams):
             return None
-        outcome = self._outcome(case, self._scanner.partitions[name], streams, commit, known_types)
-        if outcome is None:
-            return None
-        survivor, is_equal = outcome
-        if not is_equal:
+        partition = self._scanner.partitions[name]
+        if is_next:
+            outcome = self._outcome_at_next(case, partition, *next(iter(streams.items())), commit)
+        else:
+            outcome = self._outcome(case, partition, streams, commit, known_types)
+        if outcome and not outcome.is_equal and outcome.changes is None:
             _FOUND_DIFFERENT[case] = True
-        return survivor if is_equal else None
+        return outcome.survivor if outcome and outcome.is_equal else None
+
+    def is_next_version(self, id: str, stream: Stream, commit: Commit) -> bool:
+        """Whether the commit directly follows the offset, can be read, and is of a kind for which a proof can be had."""
+        partition = self._scanner.partitions[stream.partition]
+        parent = self._sequencer.checkpoint.offsets[stream.partition].commit
+        if commit.parent_id != parent.id or not partition.can_compare_any_commits():
+            return False
+        try:
+            if partition.gap_in(map(partition.snapshot(commit).pins.get, stream.inputs(id))):
+                return False
+            return not partition.can_be_made_again() or partition.fragments_written_by(commit) is not None
+        except Gap:
+            return False
+
+    def differs_by(self, id: str, commit: Commit) -> bool:
+        """Whether `first_equal` has just found that the stream's topic lacks this commit and nothing else."""
+        return self._proven.pop(id, None) == commit
+
+    def take_changes(self, id: str, commit: Commit) -> CommitChanges | None:
+        """What that comparison found, if it is still in memory."""
+        return self._waiting.pop((id, commit), None)
+
+    def _outcome_at_next(
+        self, case: object, partition: Partition, id: str, stream: Stream, commit: Commit
+    ) -> _Outcome | None:
+        def begin() -> Iterator[_Outcome]:
+            self._sequencer.deliver_written()
+            return self._compared_with_next(partition, id, stream, commit)
+
+        outcome, _ = self._scanner.next_of(case, self._comparisons.rows_of(id, stream, commit), begin)
+        if outcome and outcome.changes:
+            self._proven[id], self._waiting[id, commit] = commit, outcome.changes
+        return outcome
+
+    def _compared_with_next(
+        self, partition: Partition, id: str, stream: Stream, commit: Commit
+    ) -> Iterator[_Outcome]:
+        """Yields one outcome at most. Any thread may run it."""
+        with suppress(Gap):
+            later = self._with_later_columns(partition, partition.snapshot(commit), id, stream)
+            if later is None:
+                yield _Outcome(commit, False)
+                return
+            comparison = self._comparisons.of(id, later, self._sequencer.streams, commit, exact=True)
+            differences = comparison.differences()
+            first = next(differences, None)
+            if first is None or later.columns != stream.columns:
+                yield _Outcome(commit, first is None)
+                return
+            written = partition.fragments_written_by(commit)
+            if written is None and partition.can_be_made_again():
+                return
+            changes = NextVersion(comparison, written).changes(chain([first], differences))
+            yield _Outcome(commit, False, changes)
 
     def _outcome(
         self,
@@ -80,9 +148,10 @@ class UnchangedFinder:
 
         def begin() -> Iterator[_Outcome]:
             candidates = iter(partition.readable_from(commit))
-            if (
-                self._policy.diffs
-            ):  # That makes this very comparison at the head, and publishes what it finds.
+            # `diff` makes this very comparison, and publishes what it finds. A graph's type may wait for the head.
+            if self._policy.diffs and partition.holds_one_table():
+                return iter(())
+            if self._policy.diffs:
                 candidates = takewhile(lambda candidate: candidate != head, candidates)
             first = next(candidates, None)
             if first is None:
@@ -106,9 +175,9 @@ class UnchangedFinder:
             with suppress(Gap):
                 snapshot = partition.snapshot(candidate)
                 if known_types is not None and not snapshot.pins.keys() <= set(known_types):
-                    yield candidate, False
+                    yield _Outcome(candidate, False)
                 else:
-                    yield (
+                    yield _Outcome(
                         candidate,
                         all(self._is_equal(partition, snapshot, *each) for each in streams.items()),
                     )
@@ -138,16 +207,3 @@ class UnchangedFinder:
             if not known <= {column.name for column in table.columns}:
                 return None
         return stream
-
-
-def _topic_can_tell(stream: Stream) -> bool:
-    """Whether every change to the table would have made it differ from the topic."""
-    is_complete = stream.phase is Phase.LIVE and not stream.partial and stream.resume_key is None
-    return is_complete and stream.columns is not None and not any(map(_hides_changes, stream.columns))
-
-
-def _hides_changes(column: Property) -> bool:
-    redactions = column.redactions.values()
-    if Redaction.MASK in redactions:
-        return True
-    return Redaction.HASH in redactions and bool(_NARROW.search(column.type))

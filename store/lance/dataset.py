@@ -23,7 +23,7 @@ from . import protos
 from .backlog import Backlog, Parsed
 from .fragment import Bases, Fragment
 from .handles import open_handle
-from .manifest import Transaction, parse_manifest, parse_transaction
+from .manifest import Transaction, operation_details, parse_manifest, parse_transaction
 from .mem_wal import Generation, unmerged_generations
 from .schema import Field, aliased, describe, ids_by_path
 
@@ -348,6 +348,16 @@ class Version:
             return self._inline_transaction
         data = dataset.storage.read(f"{dataset.location}/_transactions/{name}")
         return parse_transaction(data) if data else None
+
+    def operation_details(self) -> bytes | None:
+        """The unparsed operation of its transaction. That can be large, so it is read again and not kept."""
+        proto, dataset = self._proto, self.dataset
+        for section in ("transaction_section", "former_transaction_section"):
+            if proto.HasField(section):
+                data = dataset.probe(self.number)
+                return operation_details(data, getattr(proto, section)) if data else None
+        data = dataset.storage.read(f"{dataset.location}/_transactions/{proto.transaction_file}")
+        return operation_details(data) if data else None
 
     def open_fragments(self, fragments: Sequence[Fragment], *, deletions: bool) -> lance.LanceDataset:
         """Opens a pylance dataset of only these fragments, with aliased columns, no indexes and no stable row ids."""

@@ -80,6 +80,15 @@ def parse_transaction(data: bytes, start: int | None = None) -> Transaction | No
     return Transaction(parsed.uuid, parsed.read_version, operation)
 
 
+def operation_details(data: bytes, start: int | None = None) -> bytes | None:
+    """The unparsed operation in a transaction file, or in the section of a manifest at `start`."""
+    try:
+        _, operations = split(data if start is None else _section(data, start), _OPERATIONS)
+    except _UNREADABLE:
+        return None
+    return next(map(bytes, operations.values()), None)
+
+
 def _copy_mem_wal(data: bytes, proto: Any) -> None:
     """Keeps the details of the table's MemWAL, if it has one. Lance lists it among the indexes."""
     if not proto.HasField("index_section") or data.find(_MEM_WAL.encode(), proto.index_section) < 0:

@@ -86,6 +86,12 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "overlays": (11, "*Overlay"),
     },
     "Transaction": {"read_version": (1, "uint64"), "uuid": (2, "string")},
+    "Append": {"fragments": (1, "*Fragment")},
+    "Update": {
+        "updated_fragments": (2, "*Fragment"),
+        "new_fragments": (3, "*Fragment"),
+        "fields_modified": (4, "*uint32"),
+    },
     "IndexSection": {"indexes": (1, "*Index")},
     "Index": {"name": (3, "string"), "details": (6, "Entry")},  # The details are an `Any`.
     "MemWalDetails": {"merged": (9, "*MergedGeneration"), "dir_id": (13, "string")},
@@ -154,6 +160,8 @@ DataFormat: Any = _CLASSES["DataFormat"]
 Field: Any = _CLASSES["Field"]
 Fragment: Any = _CLASSES["Fragment"]
 Transaction: Any = _CLASSES["Transaction"]
+Append: Any = _CLASSES["Append"]
+Update: Any = _CLASSES["Update"]
 IndexSection: Any = _CLASSES["IndexSection"]
 MemWalDetails: Any = _CLASSES["MemWalDetails"]
 ShardManifest: Any = _CLASSES["ShardManifest"]

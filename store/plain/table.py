@@ -14,6 +14,7 @@ from ..lance.dataset import DETACHED, Dataset, Version
 from ..lance.latest_version import LatestVersionPoller
 from ..lance.refs import read_ref, ref_names
 from ..lance.table import LanceTable
+from ..lance.written import written_fragments
 from ..model import (
     MAIN,
     WHOLE,
@@ -140,6 +141,13 @@ class PlainTable(Partition):
                 numbers.pop()
             whole = not numbers or numbers == [self.origin().version + 1]
             return None if whole else self._commit(dataset.version(numbers[-1]))
+
+    def can_be_made_again(self) -> bool:
+        return True
+
+    def fragments_written_by(self, commit: Commit) -> Sequence[int] | None:
+        version = self._version(commit)
+        return written_fragments(version) if version.number == commit.version else None
 
     def key_added_at(self) -> Commit | None:
         with self._lock:
