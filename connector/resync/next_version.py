@@ -16,8 +16,8 @@ from ...feed.sort.merge import ORDER, join, windows
 from ...feed.sort.sorter import sort_batches
 from ..formats.corrections import Corrections
 from ..formats.events import BYTES
-from .comparer import Difference
 from .comparison import Comparison
+from .difference import Difference
 
 CORRECTIONS_PER_BATCH = 1000
 

@@ -41,6 +41,8 @@ class GapRemedy(Enum):
 
 def topic_can_tell(stream: Stream) -> bool:
     """Whether every change to the table would have made it differ from the topic."""
+    if stream.incremental:  # The topic is being filled again.
+        return False
     is_complete = stream.phase is Phase.LIVE and not stream.partial and stream.resume_key is None
     return is_complete and stream.columns is not None and not any(map(_hides_changes, stream.columns))
 

@@ -355,7 +355,8 @@ def test_a_servers_commit_that_is_gone_and_changed_no_row(policy):
 def test_a_halted_connector_does_not_compare_again_each_time_it_retries(path):
     connector, reads = caught_up(path, KEY), []
     connector.read_back = lambda topic: reads.append(topic) or InMemory.read_back(connector, topic)
-    lance.dataset(path).delete("id = 1")
+    for id in (1, 2):
+        lance.dataset(path).delete(f"id = {id}")
     keep(path, 1)
     for _ in range(3):
         with pytest.raises(Gap):

@@ -138,7 +138,8 @@ def test_a_cleanup_in_the_middle_of_a_read(tmp_path, policy):
     steps = connector.steps()
     while not connector.published.events():
         next(steps)
-    graph.commit(overwrite={"Doc": [{"id": "f", "text": "new"}]})
+    for text in ("lost", "new"):
+        graph.commit(overwrite={"Doc": [{"id": "f", "text": text}]})
     clean(graph.datasets["Doc"])
     if policy == "stop":
         with pytest.raises(Gap, match="on_gap: resnapshot"):
