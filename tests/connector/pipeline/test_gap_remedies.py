@@ -254,3 +254,12 @@ def test_each_type_of_a_graph_goes_on_from_its_first_survivor(graph, views, of_a
     found = {t: [e["after"]["n"] for e in events if e["source"]["table"] == t] for t in "AB"}
     assert found == {"A": of_a, "B": [3, 4]}
     assert sum(event["source"]["table"] == "v" for event in events) == 2 * len(views)
+
+
+def test_an_update_after_the_engines_own_cleanup_is_published_as_its_commit(recorded):
+    cleanup = recorded("cleanup")
+    connector = caught_up(cleanup.folder / "early.omni", {"on_gap": "resnapshot", "select.types": ["Person"]})
+    connector.settings["source.uri"] = str(cleanup.graph)
+    *reconciled, update = news(connector)
+    assert {event["source"]["reason"] for event in reconciled} == {"gap"}
+    assert (update["before"]["age"], update["after"]["age"], update["source"].get("reason")) == (34, 70, None)
