@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 from .remedies import RESET, Advice, Audience, Command, Remedy, Target, Way, reset_to_snapshot
 
@@ -55,6 +55,12 @@ class OmnifeedError(Exception):
     def command(self) -> Command | None:
         """The command that its text suggests."""
         return self.remedy.command(self.audience) if self.remedy else None
+
+    def at(self, place: str) -> Self:
+        """The same error and remedy, with where it happened in front."""
+        located = type(self).__new__(type(self), f"{place}: {self.statement}")
+        located.__dict__.update(self.__dict__)
+        return located
 
     def narrow_to(self, target: Target) -> None:
         """Has the commands that it suggests leave the rest of the connector alone."""

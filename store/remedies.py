@@ -7,6 +7,7 @@ the remedy is put into words for it only when the error is shown.
 
 from __future__ import annotations
 
+import re
 import shlex
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -109,6 +110,26 @@ class Advice(Remedy):
         if audience.has_kafka or not needs_kafka:
             return self._pieces
         return (f"{self._without_kafka} {_START_AGAIN}".lstrip(),)
+
+
+@dataclass(frozen=True)
+class Relayed(Remedy):
+    """The message of another process, which reaches this one only as text."""
+
+    message: str
+
+    def wording(self, audience: Audience) -> Wording:
+        return (self.message,)
+
+    def command(self, audience: Audience) -> Command | None:
+        quoted = re.findall(r"`omnifeed (reset|resnapshot|log|branches)\b([^`]*)`", self.message)
+        if not quoted:
+            return None
+        name, arguments = quoted[-1]
+        try:
+            return Command(name, tuple(shlex.split(arguments)))
+        except ValueError:  # A backtick in a table's name has cut it short.
+            return None
 
 
 @dataclass(frozen=True)

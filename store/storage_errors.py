@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
 from .errors import Halt, OmnifeedError, Reason, Unreachable, corrupt
+from .remedies import BRIDGE, Advice
 
 # Lance reports its errors as text only, so they have to be parsed.
 _ANSWER = re.compile(r"Error performing ([A-Z]+) \S+ in [^<]*? non-2xx status code: (\d{3})")
@@ -126,9 +127,13 @@ def translate(error: BaseException, what: str, root: str) -> OmnifeedError:
     if "Offset overflow" in symptoms.words:
         return Halt(
             Reason.LIMIT,
-            f"Neighbouring rows of {what} hold over 2 GiB in one column, far more than a sample of it showed. "
-            "Leave the property out with select.exclude_properties, or shorten those values and run "
-            "`omnifeed reset --to now --bridge`.",
+            f"Neighbouring rows of {what} hold over 2 GiB in one column, far more than a sample of it showed.",
+            Advice(
+                "Leave the property out with select.exclude_properties, or shorten those values and run ",
+                BRIDGE,
+                ".",
+                without_kafka="Leave the property out with select.exclude_properties, or shorten those values.",
+            ),
         )
     if symptoms.is_transient():
         return Unreachable(f"Cannot read {what}: {text}. Check the storage, then try again.")

@@ -5,8 +5,9 @@ from contextlib import ExitStack, closing
 
 import click
 
+from ...store.errors import without_kafka
 from ..catalog.evolution import Consumer
-from ..pipeline.identity import check_position, warn_of_kept_topic_names, without_reset
+from ..pipeline.identity import check_position, warn_of_kept_topic_names
 from ..pipeline.options import Options
 from ..pipeline.starting import OLDEST
 from ..runtime.runner import CATCH_UP, FOLLOW, Runner
@@ -47,7 +48,7 @@ def command(
         file = None
         if state is not None:
             file = stack.enter_context(closing(StateFile(state)))
-            stack.enter_context(without_reset())
+            stack.enter_context(without_kafka())
         workers = stack.enter_context(closing(Workers(settings, metrics)))
         sink = stack.enter_context(
             closing(StdoutSink(settings, metrics, keys=keys, state=file, workers=workers))

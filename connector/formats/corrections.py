@@ -1,6 +1,7 @@
 """Events that correct a topic. Their images were read back from it or compared with it, so they are not Arrow."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,12 +43,21 @@ class Corrections:
         return len(self.events)
 
 
+@dataclass(frozen=True)
+class _Room:
+    """How large a record may be. With `omit`, the properties that are not `kept` may be nulled to make it fit."""
+
+    limit: Limit | None
+    kept: set[str]
+    omit: bool
+
+
 def encode_corrections(
     format: Format, batch: Corrections, source: SourceInfo, limit: Limit | None, *, omit: bool
 ) -> list[Events]:
-    kept = _never_omitted(batch, source) if omit else None
+    room = _Room(limit, _never_omitted(batch, source), omit)
     return [
-        _encode(format, corrections, source, limit, kept, keyless=not batch.key_columns)
+        _encode(format, corrections, source, room, keyless=not batch.key_columns)
         for corrections in (batch.events, batch.uncounted)
         if corrections
     ]
@@ -66,15 +76,14 @@ def _encode(
     format: Format,
     corrections: Sequence[Correction],
     source: SourceInfo,
-    limit: Limit | None,
-    kept: set[str] | None,
+    room: _Room,
     *,
     keyless: bool,
 ) -> Events:
     values: list[bytes | None] = []
     omitted: dict[int, tuple[str, ...]] = {}
     for row, correction in enumerate(corrections):
-        value, names = _fitted(format, correction, source.advanced(row), limit, kept)
+        value, names = _fitted(format, correction, source.advanced(row), room)
         values.append(value)
         if names:
             omitted[row] = names
@@ -99,19 +108,20 @@ def oversized_updates(
 ) -> dict[int, Refused]:
     """The updates, by row, that do not fit with both their images whole."""
     refused: dict[int, Refused] = {}
+    room = _Room(limit, _never_omitted(batch, source), omit=False)
     for row, correction in enumerate(batch.events):
         try:
             if correction.op is Op.UPDATE:
-                _fitted(format, correction, source.advanced(row), limit, None)
+                _fitted(format, correction, source.advanced(row), room)
         except Oversized as oversized:
             refused[row] = oversized
     return refused
 
 
 def _fitted(
-    format: Format, correction: Correction, source: SourceInfo, limit: Limit | None, kept: set[str] | None
+    format: Format, correction: Correction, source: SourceInfo, room: _Room
 ) -> tuple[bytes | None, tuple[str, ...]]:
-    """The value, and the properties nulled to make it fit: the largest that are not `kept`. None keeps them all."""
+    """The value, and the properties nulled to make it fit: the largest that are not `kept`."""
     if correction.record is None:
         return None, ()
     images = [format.properties(record) or {} for record in (correction.record, correction.former) if record]
@@ -121,12 +131,23 @@ def _fitted(
             correction.record, correction.op, replace(source, omitted=omitted), correction.former
         )
         size = len(correction.key) + len(value or b"") + OVERHEAD + omitted_bytes(omitted)
-        if limit is None or size <= limit.bytes:
+        if room.limit is None or size <= room.limit.bytes:
             return value, omitted
-        largest = None if kept is None else _null_largest(format, images, kept)
+        largest = _null_largest(format, images, room.kept) if room.omit else None
         if largest is None:
-            raise _oversized(format, correction, source, size, limit, omitting=kept is not None)
+            would_fit = not room.omit and _fits_by_omitting(format, correction, source, room)
+            raise _oversized(
+                format, correction, source, size, room.limit, remedies=[OMIT] if would_fit else []
+            )
         omitted = tuple(dict.fromkeys((*omitted, largest)))
+
+
+def _fits_by_omitting(format: Format, correction: Correction, source: SourceInfo, room: _Room) -> bool:
+    try:
+        _fitted(format, deepcopy(correction), source, replace(room, omit=True))  # It nulls in place.
+    except Oversized:
+        return False
+    return True
 
 
 def _null_largest(format: Format, images: Sequence[Record], kept: set[str]) -> str | None:
@@ -147,7 +168,13 @@ def _null_largest(format: Format, images: Sequence[Record], kept: set[str]) -> s
 
 
 def _oversized(
-    format: Format, correction: Correction, source: SourceInfo, size: int, limit: Limit, *, omitting: bool
+    format: Format,
+    correction: Correction,
+    source: SourceInfo,
+    size: int,
+    limit: Limit,
+    *,
+    remedies: Sequence[str],
 ) -> Oversized:
     key = HIDDEN_KEY if source.hide_key else shorten(format.serializer.show_key(correction.key, source.topic))
-    return Oversized(source.type.name, key, size, limit, remedies=[] if omitting else [OMIT])
+    return Oversized(source.type.name, key, size, limit, remedies=remedies)

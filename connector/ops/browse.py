@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from ...store.errors import Gap, NotServed, UsageError
 from ...store.model import Commit, Source
+from ...store.remedies import LOG, Advice
 from ..catalog.patterns import matches
 from ..catalog.rules import TYPES, Rule, Rules
 from ..pipeline.history import History
@@ -29,7 +30,9 @@ def explaining_gaps() -> Iterator[None]:
         raise
     except Gap as gap:
         cause = gap.__cause__ if isinstance(gap.__cause__, Gap) else gap
-        raise Gap(f"{cause} Choose a later commit: `omnifeed log` shows which can be read.") from gap
+        raise Gap(
+            cause.statement, Advice("Choose a later commit: ", LOG, " shows which can be read.")
+        ) from gap
 
 
 def dry_run(settings: Settings, source: Source, checkpoint: Checkpoint | None) -> Checkpoint:

@@ -16,6 +16,7 @@ from ...feed.views.rows import view_changes, view_rows
 from ...store.batches import release_memory
 from ...store.model import Commit, Cost, Partition, Snapshot
 from ..telemetry.metrics import Metrics
+from .advising import advising
 from .cursors import BackgroundCursors, Cursors, Scan
 from .prefetcher import Prefetcher
 from .reads import Read
@@ -91,7 +92,10 @@ class Scanner:
         partition = self.partitions.get(read.partition)
         if partition is None or read.dropped:
             return
-        with withholding_values(partition.name, read.after.commit, if_hidden=read.after.hide_key):
+        with (
+            advising(read, partition),
+            withholding_values(partition.name, read.after.commit, if_hidden=read.after.hide_key),
+        ):
             for batch in self._measured(self._hashing_redacted(read) if read.keyless else read, partition):
                 batch = self._redacted(read, batch)
                 if read.partition_keys:

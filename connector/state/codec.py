@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from ...store.errors import Halt, Reason
 from ...store.model import WHOLE, Commit, Identity
+from ...store.remedies import RESET, Advice
 from .checkpoint import (
     Checkpoint,
     Evidence,
@@ -122,8 +123,8 @@ def decode_shard_progress(data: bytes, generation: str) -> ShardProgress | None:
     except (KeyError, TypeError, ValueError) as error:
         raise Halt(
             Reason.TOPIC,
-            "The topic of the shards' progress holds a record that omnifeed did not write. Stop whatever else writes to "
-            "it, then publish all current rows again with `omnifeed reset --to snapshot`.",
+            "The topic of the shards' progress holds a record that omnifeed did not write.",
+            Advice("Stop whatever else writes to it, then publish all current rows again with ", RESET, "."),
         ) from error
 
 
@@ -227,6 +228,8 @@ def line_of(partition: str) -> str:
 def unreadable(why: str) -> Halt:
     return Halt(
         Reason.CHECKPOINT,
-        f"The last record of the checkpoint topic is no checkpoint ({why}). Stop whatever else writes to that "
-        "topic, then publish all current rows again with `omnifeed reset --to snapshot`.",
+        f"The last record of the checkpoint topic is no checkpoint ({why}).",
+        Advice(
+            "Stop whatever else writes to that topic, then publish all current rows again with ", RESET, "."
+        ),
     )

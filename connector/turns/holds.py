@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from ...store import clock
 from ...store.errors import Halt, OmnifeedError, Replaced, Unreachable, UsageError
 from ...store.model import Source
+from ...store.remedies import Target
 from ..publishing.sequencer import Sequencer
 from ..resync.policy import GapPolicy
 from ..state.state import Hold, State
@@ -64,6 +65,8 @@ class Holds:
         """Raises the error if the others cannot go on without this partition."""
         if not self._can_hold(partition):
             raise error
+        if self._sequencer.topics is None:  # It is logged here, before the consumer's caller can say so.
+            error.rule_out_kafka()
         now, last = clock.monotonic(), self._sequencer.state.held.get(partition)
         delay = _FIRST_RETRY_SECONDS
         if last:
@@ -80,9 +83,11 @@ class Holds:
     def _handle(self, error: OmnifeedError, partition: str | None, before: State) -> None:
         if isinstance(error, Replaced) and self._policy.goes_on:
             # The table was dropped after the poll. The next poll applies `on_gap` to it.
-            raise Unreachable(f"{error} Try again once it is in place.") from error
+            raise Unreachable(f"{error.statement} Try again once it is in place.") from error
         if partition and (table := self._source.identity.table_in(partition)):
-            _name_the_table(error, shlex.quote(table))
+            error.narrow_to(Target(table))
+            if error.remedy is None:
+                _name_the_table(error, shlex.quote(table))
         if partition is None or not self._can_hold(partition):
             raise error
         self._sequencer.roll_back(partition, before)  # A failure of the sink itself is raised again here.

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from itertools import count
 
-from ...store.errors import UsageError
+from ...store.errors import OmnifeedError, UsageError
 from ..settings.model import Settings
 from ..settings.values import split_address
 from ..version import VERSION
@@ -78,8 +78,7 @@ class RayCluster:
         with ThreadPoolExecutor(_NODES_AT_ONCE, "reader") as threads:
             for outcome in threads.map(lambda node: self.run(job, timeout, node), nodes):
                 if isinstance(error := outcome.result, Exception):
-                    error.args = (f"On a node of the Ray cluster: {error}",)
-                    raise error
+                    raise _on_a_node(error)
         return nodes
 
     def close(self) -> None:
@@ -206,3 +205,11 @@ class _Connection:
                 later.since = time.monotonic()
         if call:
             call.result.set_result(result)
+
+
+def _on_a_node(error: Exception) -> Exception:
+    place = "On a node of the Ray cluster"
+    if isinstance(error, OmnifeedError):
+        return error.at(place)
+    error.add_note(place)
+    return error

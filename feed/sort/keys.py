@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ...store.batches import contiguous
 from ...store.errors import Halt, Reason
+from ...store.remedies import CorrectTheRow, KeepOneRow, Remedy, Way
 
 MAX_KEY_BYTES = 32 << 10
 HIDDEN_KEY = "****"
@@ -27,22 +28,20 @@ _NUMERIC = (
     pa.types.is_decimal,
     pa.types.is_boolean,
 )
-_KEEP_ONE = "To go on with one of each key's rows, set `on_duplicate_key: keep_one`."
-_DEAD_LETTER = "To go on without such rows, set `on_bad_row: dead_letter`. Otherwise:"
-_NEXT_STEP = (
-    "Correct or delete the row, then publish the net changes with `omnifeed reset --to now --bridge`."
-)
 
 
 class BadKey(Halt):
     """`problem` is a sentence that ends with the key, which `without_key` can leave out."""
 
-    def __init__(self, problem: str, key: str, next_step: str = _NEXT_STEP) -> None:
-        super().__init__(Reason.BAD_KEY, f"{problem} {key}. {next_step}")
-        self._problem, self._next_step = problem, next_step
+    def __init__(self, problem: str, key: str, remedy: Remedy, effect: str = "") -> None:
+        super().__init__(Reason.BAD_KEY, f"{problem} {key}. {effect}".rstrip(), remedy)
+        self._parts = problem, remedy, effect
 
     def without_key(self) -> "BadKey":
-        return BadKey(self._problem, HIDDEN_KEY, self._next_step)
+        problem, remedy, effect = self._parts
+        hidden = BadKey(problem, HIDDEN_KEY, remedy, effect)
+        hidden.audience = self.audience
+        return hidden
 
 
 def order_keys(columns: Sequence[pa.Array | pa.ChunkedArray], label: str) -> pa.Array:
@@ -52,11 +51,12 @@ def order_keys(columns: Sequence[pa.Array | pa.ChunkedArray], label: str) -> pa.
         row = order.is_null().to_numpy(zero_copy_only=False).argmax()
         key = [column[row : row + 1] for column in columns]
         what = "null" if all(part.null_count for part in key) else "not finite, which records write as null"
-        raise BadKey(f"{label} has a row whose key is {what}:", show_key(key), f"{_DEAD_LETTER} {_NEXT_STEP}")
+        raise BadKey(f"{label} has a row whose key is {what}:", show_key(key), CorrectTheRow(Way.DEAD_LETTER))
     if _may_be_too_long(order) and (longest := pc.max(pc.binary_length(order)).as_py()) > MAX_KEY_BYTES:
         raise Halt(
             Reason.LIMIT,
-            f"{label} has a key of {longest:,} bytes; the limit is {MAX_KEY_BYTES:,}. {_DEAD_LETTER} {_NEXT_STEP}",
+            f"{label} has a key of {longest:,} bytes; the limit is {MAX_KEY_BYTES:,}.",
+            CorrectTheRow(Way.DEAD_LETTER),
         )
     return order
 
@@ -123,13 +123,13 @@ def repeated_key(columns: Sequence[pa.Array | pa.ChunkedArray], label: str) -> H
     return BadKey(
         f"{label} has more than one row with the key",
         show_key(columns),
-        f"{_KEEP_ONE} Otherwise: {_NEXT_STEP}",
+        CorrectTheRow(Way.KEEP_ONE),
     )
 
 
 def still_live(columns: Sequence[pa.Array | pa.ChunkedArray], label: str) -> Halt:
     problem = f"{label} has lost one row and kept another, so there was more than one row with the key"
-    return BadKey(problem, show_key(columns), f"A delete would take that key from the topic. {_KEEP_ONE}")
+    return BadKey(problem, show_key(columns), KeepOneRow(), "A delete would take that key from the topic.")
 
 
 def show_key(columns: Sequence[pa.Array | pa.ChunkedArray]) -> str:

@@ -14,6 +14,7 @@ import pyarrow as pa
 from ..columns import image_names
 from ..errors import Halt, Reason
 from ..model import BLOB, TIME, Column, Kind, Role, Type
+from ..remedies import RESET, Advice
 
 _SCALARS: dict[str, pa.DataType] = {
     "String": pa.string(),
@@ -114,8 +115,8 @@ def restore(saved: Any) -> dict[str, TypeSchema]:
     except (ValueError, TypeError) as error:
         raise Halt(
             Reason.CHECKPOINT,
-            "The checkpoint's copy of the server's schema cannot be read. "
-            "Start from the graph as it is now with `omnifeed reset --to snapshot`.",
+            "The checkpoint's copy of the server's schema cannot be read.",
+            Advice("Start from the graph as it is now with ", RESET, "."),
         ) from error
 
 

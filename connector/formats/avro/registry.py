@@ -14,6 +14,7 @@ from confluent_kafka.schema_registry.error import SchemaRegistryError
 
 from ....store.errors import Halt, Reason, UsageError
 from ....store.login import Login
+from ....store.remedies import RESET, Advice
 from ...secrets import scrub
 from ..format import Record
 from ..registry_access import RegistryAccess, RegistryUnreachable
@@ -206,17 +207,21 @@ def _parse(found: Schema) -> Record | None:
 
 
 def _misread(subject: str, conflict: Conflict) -> Halt:
-    advice = "publish to new topics, under another connector name"
+    elsewhere = "publish to new topics, under another connector name."
+    advice = Advice(f"To go on, {elsewhere}")
     if subject.endswith("-value"):
-        advice = (
-            "rename the column in the source and run `omnifeed reset --to snapshot`, or leave it out with "
-            f"select.exclude_properties, or {advice}"
+        advice = Advice(
+            "To go on, rename the column in the source and run ",
+            RESET,
+            f", or leave it out with select.exclude_properties, or {elsewhere}",
+            without_kafka="To go on, rename the column in the source, or leave it out with select.exclude_properties.",
         )
     return Halt(
         Reason.SCHEMA_CHANGE,
         f"The column {conflict.column} was {conflict.was} in the subject {subject}, and is now {conflict.now}. "
         "A Schema Registry does not see that change, and Avro's readers would take the older records' values for "
-        f"other ones. No record was written with it. To go on, {advice}.",
+        "other ones. No record was written with it.",
+        advice,
     )
 
 

@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from ....feed.emit import Emit
 from ....feed.sort.keys import as_written
 from ....store.errors import Halt, Reason
+from ....store.remedies import RESET, Advice
 from ..connect_schemas import SOURCE, TypeMapping
 from ..debezium import OPS
 from ..events import BYTES
@@ -94,8 +95,13 @@ class Avro(Serializer):
                     Reason.SETTINGS,
                     f"The keys in {topic} hold the schema id {pinned}, and the Schema Registry at {self._registry.url} "
                     f"has {'another schema' if codec else 'no schema'} of that id. Keys with a new id would not replace "
-                    "them. Set schema_registry.url back, or restore the registry with its ids. If it is lost, run "
-                    "`omnifeed reset --to snapshot`, which deletes the old keys and publishes every row again.",
+                    "them.",
+                    Advice(
+                        "Set schema_registry.url back, or restore the registry with its ids. If it is lost, run ",
+                        RESET,
+                        ", which deletes the old keys and publishes every row again.",
+                        without_kafka="Set schema_registry.url back, or restore the registry with its ids.",
+                    ),
                 )
             self._keys[topic] = codec
         codec = self._keys.get(topic) if keys is None else self._key_codec(topic, keys)

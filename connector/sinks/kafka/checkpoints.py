@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 from confluent_kafka import Message
 
 from ....store.errors import Halt, Reason
+from ....store.remedies import RESET, Advice, Command
 from ...state.checkpoint import Checkpoint, Topic
 from ...state.checkpoint_records import ROOT, assemble, is_part
 from ...state.codec import NewerCheckpoint
@@ -76,8 +77,8 @@ def require_checkpoint(topics: Topics, *, settled: bool = False) -> Checkpoint:
     if checkpoint is None:
         raise Halt(
             Reason.CHECKPOINT,
-            f"The connector {topics.clients.name} has no checkpoint on these brokers. Check --name and --brokers, "
-            "or start it with `omnifeed run`.",
+            f"The connector {topics.clients.name} has no checkpoint on these brokers.",
+            Advice("Check --name and --brokers, or start it with ", Command("run"), "."),
         )
     return checkpoint
 
@@ -102,8 +103,8 @@ def require_no_history(topics: Topics) -> None:
         if name not in (topics.own("checkpoint"), topics.own("control")) and any(topics.replay(name)):
             raise Halt(
                 Reason.CHECKPOINT,
-                f"There is no checkpoint, but {name} holds records, so starting afresh would publish them again. "
-                "Publish all current rows again with `omnifeed reset --to snapshot`, or choose another name.",
+                f"There is no checkpoint, but {name} holds records, so starting afresh would publish them again.",
+                Advice("Publish all current rows again with ", RESET, ", or choose another name."),
             )
 
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from ....store import clock, threads
 from ....store.errors import Halt, Reason
+from ....store.remedies import RESET, Advice
 from ...formats import dead_letters
 from ...formats.events import Message
 from ...formats.format import Format
@@ -171,7 +172,8 @@ class KafkaShards(Shards):
             raise Halt(
                 Reason.TOPIC,
                 f"The topic {self._name} was deleted during a snapshot, and with it the record of which rows are "
-                "published. Publish all current rows again with `omnifeed reset --to snapshot`.",
+                "published.",
+                Advice("Publish all current rows again with ", RESET, "."),
             )
         read_topic, start, latest = self._read
         if read_topic != topic:

@@ -1,18 +1,26 @@
 """Errors advise only what works for their reader, their source and their stream."""
 
 import pickle
+import shutil
+from contextlib import nullcontext
 from datetime import timedelta
 
 import lance
 import pytest
 
 from omnifeed.connector import subscribe
-from omnifeed.store.errors import Halt, UsageError, diverged, without_kafka
-from omnifeed.store.remedies import Command, Target
+from omnifeed.store.errors import Halt, Reason, UsageError, diverged, without_kafka
+from omnifeed.store.remedies import BRIDGE, Command, Target
 from tests.connector.ops.test_advice import KEYED, whole_command
 from tests.support.cli import Connector, omnifeed
+from tests.support.memory import InMemory
+from tests.support.standin import StandIn
+from tests.support.standin_graphs import Script
 from tests.support.tables import write
 from tests.support.topics import Published
+from tests.support.writer import GraphWriter
+
+LONG_KEY = "k" * 40_000
 
 
 def subscribed(path, state=None, **settings):
@@ -98,3 +106,61 @@ def test_a_subscriber_is_told_why_an_id_outside_the_allow_list_is_no_key(tmp_pat
     expected = [{"id": 1, "name": "a"}]
     assert subscribed(path, select={"properties": ["t.name"]}, source={"key": "id"}) == expected
     assert subscribed(path, select={"properties": ["t.name", "t.id"]}) == expected
+
+
+def halt_of(connector, settings=None):
+    with pytest.raises(Halt) as halt:
+        connector.run(settings)
+    return halt.value
+
+
+def test_a_long_key_in_a_view_is_not_met_with_dead_letters(tmp_path):
+    graph = GraphWriter(tmp_path / "g.omni", {"P": {}}, {"K": ["P", "P", {}]})
+    graph.commit(append={"P": [{"id": "a"}], "K": [{"id": "e", "src": "a", "dst": "a"}]})
+    connector = InMemory(graph.path, {"views": {"v": {"path": ["K"]}}, "select.types": ["v"]})
+    connector.run()
+    graph.commit(append={"K": [{"id": LONG_KEY, "src": "a", "dst": "a"}]})
+    for on_bad_row in ("stop", "dead_letter"):
+        halt = halt_of(connector, {"on_bad_row": on_bad_row})
+        assert "dead_letter" not in str(halt) and halt.command == BRIDGE
+
+
+def test_a_long_key_on_a_server_is_met_with_a_snapshot(kafka, name):
+    script = Script(Person={})
+    script.write(Person={"ada": {}})
+    with StandIn(script.steps) as server:
+        connector = Connector(server.url, kafka.brokers, name)
+        connector.once()
+        script.write(Person={LONG_KEY: {}})
+        message = connector.once(status=3).messages
+        assert "dead_letter" not in message and "--bridge" not in message
+        script.write(Person={LONG_KEY: None, "bo": {}})
+        omnifeed(*whole_command(message), "--yes")
+        connector.once()
+        connector("verify")
+
+
+@pytest.mark.parametrize(("column", "is_advised"), [("tenant", False), ("id", True)])
+def test_keep_one_is_advised_only_where_partition_by_allows_it(tmp_path, column, is_advised):
+    path = write(tmp_path / "t.lance", {"id": [1, 1], "tenant": ["a", "b"]}).uri
+    connector = InMemory(path, KEYED | {"kafka.partition_by": {"t": [column]}})
+    assert ("keep_one" in str(halt_of(connector))) == is_advised
+    with nullcontext() if is_advised else pytest.raises(UsageError, match="keep_one"):
+        connector.run({"on_duplicate_key": "keep_one"})
+
+
+@pytest.mark.parametrize("large", ["id", "text"])
+def test_omit_is_advised_only_for_a_correction_that_it_makes_fit(tmp_path, large):
+    rows = {"id": ["a", "b"], "text": ["c", "d"]}
+    rows[large][0] *= 9000
+    table = write(tmp_path / "t.lance", rows)
+    connector = InMemory(table.uri, KEYED | {"on_gap": "diff"})
+    connector.run()
+    shutil.rmtree(table.uri)
+    write(table.uri, {"id": ["b"], "text": ["d"]})
+    connector.max_bytes = 5000
+    halt = halt_of(connector)
+    assert halt.reason is Reason.OVERSIZED
+    assert ("on_oversized: omit" in str(halt)) == (large == "text")
+    with nullcontext() if large == "text" else pytest.raises(Halt, match="Raise that limit"):
+        connector.run({"on_oversized": "omit"})
