@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ....store import clock
 from ....store.errors import Halt, Reason
+from ....store.remedies import Relayed
 from ...settings.model import Settings
 from ...state.halted import Halted
 from ...state.phases import Trigger
@@ -66,7 +67,7 @@ class Owner(BaseModel):
 
     def halt(self, consequence: str) -> Halt:
         reason = Reason(self.reason) if self.reason in list(Reason) else Reason.SETTINGS
-        return Halt(reason, f"{consequence}, since it has halted: {self.message}")
+        return Halt(reason, f"{consequence}, since it has halted:", Relayed(self.message or ""))
 
 
 class Pulse(BaseModel):

@@ -164,3 +164,16 @@ def test_omit_is_advised_only_for_a_correction_that_it_makes_fit(tmp_path, large
     assert ("on_oversized: omit" in str(halt)) == (large == "text")
     with nullcontext() if large == "text" else pytest.raises(Halt, match="Raise that limit"):
         connector.run({"on_oversized": "omit"})
+
+
+def test_a_cleanup_after_a_reset_to_the_beginning_is_a_gap(tmp_path, kafka, name):
+    write(tmp_path / "t.lance", {"id": [1]})
+    table = write(tmp_path / "t.lance", {"id": [2]})
+    connector = Connector(table.uri, kafka.brokers, name, KEYED | {"on_gap": "stop"})
+    connector.once()
+    connector("reset", "--to", "beginning", "--yes")
+    table.optimize.compact_files()
+    table.cleanup_old_versions(timedelta(0), delete_unverified=True)
+    assert "A cleanup removed" in connector.once(status=3).messages
+    connector.once(settings={"on_gap": "resnapshot"})
+    assert [event["after"] for event in Published(connector).events()][-2:] == [{"id": 1}, {"id": 2}]
