@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Iterator
 from contextlib import closing
 from datetime import timedelta
 from typing import Any
@@ -12,6 +13,7 @@ import click
 
 from ...store.errors import OmnifeedError, Unreachable
 from ...store.model import Source
+from ...store.remedies import Advice, Command
 from ..catalog.namespaces import left_out_notice, limit_namespaces
 from ..ops.caught_up import Target
 from ..pipeline.identity import check_identity
@@ -24,7 +26,7 @@ from ..sinks.kafka.checkpoints import read_checkpoint
 from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.control import Control, Owner
 from ..sinks.kafka.topics import Topics
-from ..state.checkpoint import Progress, Stream
+from ..state.checkpoint import Checkpoint, Progress, Stream
 from ..telemetry.snapshot_progress import seconds_left
 from .options import json_option, optional_source, with_settings
 from .output import moment, print_json, print_table
@@ -54,7 +56,11 @@ def command(settings: Settings, wait: bool, timeout: float | None, as_json: bool
         status = _status(settings, topics, control.owner, found)
     if as_json:
         print_json(status)
-        return
+    else:
+        _print_for_people(status)
+
+
+def _print_for_people(status: dict[str, Any]) -> None:
     owner = status["owner"]
     status["owner"] = owner and f"process {owner['pid']} on {owner['host']}, last heard {owner['time']}"
     status["unfinished"] = ", ".join(status["unfinished"]) or None
@@ -62,11 +68,15 @@ def command(settings: Settings, wait: bool, timeout: float | None, as_json: bool
         ", ".join(f"{t} ({halt['reason']})" for t, halt in status["halted_tables"].items()) or None
     )
     snapshots = [(f"snapshot of {each['type']}", _describe(each)) for each in status.pop("snapshots")]
-    for key in ("checkpoint", "head"):
-        if isinstance(status[key], dict):
-            status[key] = ", ".join(f"{table}@{commit}" for table, commit in status[key].items())
+    status["checkpoint"], status["head"] = _commits(status["checkpoint"]), _commits(status["head"])
     rows = [(key.replace("_", " "), value) for key, value in status.items() if value is not None]
     print_table((), [*rows, *snapshots])
+
+
+def _commits(commits: dict[str, str] | str | None) -> str | None:
+    if isinstance(commits, dict):
+        return ", ".join(f"{table}@{commit}" for table, commit in commits.items())
+    return commits
 
 
 def _describe(snapshot: dict[str, Any]) -> str:
@@ -100,12 +110,6 @@ def _snapshot(stream: Stream, progress: Progress) -> dict[str, Any]:
 
 def _status(settings: Settings, topics: Topics, owner: Owner | None, found: Vitals) -> dict[str, Any]:
     checkpoint = read_checkpoint(topics, settled=False)
-    offsets = checkpoint.offsets if checkpoint else {}
-    commits = {name: offset.commit.id for name, offset in offsets.items()}
-    unsettled = (
-        [stream for stream in checkpoint.streams.values() if not stream.is_settled] if checkpoint else []
-    )
-    pending = [f"{s.name} ({'incremental snapshot' if s.is_in_chunks else s.phase})" for s in unsettled]
     status: dict[str, Any] = {
         "name": settings.connector,
         "state": found.state.value,
@@ -114,36 +118,59 @@ def _status(settings: Settings, topics: Topics, owner: Owner | None, found: Vita
         "reason": owner and owner.reason,
         "message": owner and owner.message,
         "halted_tables": owner.tables if owner else {},
-        "checkpoint": checkpoint.source.by_partition(commits) if checkpoint and commits else None,
+        "checkpoint": None,
         "head": None,
         "commits_behind": None,
         "unmerged": None,
-        "seq": checkpoint and checkpoint.seq,
-        "unfinished": [
-            *(offset.transaction.id for offset in offsets.values() if offset.transaction),
-            *pending,
-        ],
-        "snapshots": [_snapshot(s, progress) for s in unsettled if (progress := _progress(s))],
+        "seq": None,
+        "unfinished": [],
+        "snapshots": [],
         "owner": owner and {"host": owner.host, "pid": owner.pid, "time": moment(owner.ts_ms * 1000)},
         "left_out": None,
         "source_error": None,
     }
-    if not settings.source.uri:
-        return status
-    try:  # Show the rest of the status even if the source cannot be read.
-        source = open_followed(settings, lambda: topics)
-        heads = {name: head.id for name, head in heads_of(source).items()}
-        status["head"] = source.identity.by_partition(heads)
-        if checkpoint:
-            check_identity(checkpoint, settings, source)
-            limit_namespaces(source, settings, checkpoint)
-            status["left_out"] = left_out_notice(source)
-            unmerged = Unmerged.in_source(source, checkpoint)
-            status["commits_behind"] = unmerged.added_to(measure_lag(source, checkpoint)).commits
-            status["unmerged"] = unmerged.message
-    except OmnifeedError as error:
-        status["source_error"] = scrub(str(error))
+    if checkpoint:
+        status |= _about_checkpoint(checkpoint)
+    if settings.source.uri:
+        try:  # Show the rest of the status even if the source cannot be read.
+            status.update(_about_source(settings, topics, checkpoint))
+        except OmnifeedError as error:
+            status["source_error"] = scrub(str(error))
     return status
+
+
+def _about_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+    commits = {name: offset.commit.id for name, offset in checkpoint.offsets.items()}
+    transactions = [offset.transaction.id for offset in checkpoint.offsets.values() if offset.transaction]
+    pending = [stream for stream in checkpoint.streams.values() if not stream.is_settled]
+    return {
+        "checkpoint": checkpoint.source.by_partition(commits) if commits else None,
+        "seq": checkpoint.seq,
+        "unfinished": transactions + [_pending_work(stream) for stream in pending],
+        "snapshots": [_snapshot(stream, progress) for stream in pending if (progress := _progress(stream))],
+    }
+
+
+def _pending_work(stream: Stream) -> str:
+    work = "incremental snapshot" if stream.is_in_chunks else stream.phase
+    return f"{stream.name} ({work})"
+
+
+def _about_source(
+    settings: Settings, topics: Topics, checkpoint: Checkpoint | None
+) -> Iterator[tuple[str, object]]:
+    """Yields each field as it is found, so that a failure leaves the earlier ones."""
+    source = open_followed(settings, lambda: topics)
+    heads = {name: head.id for name, head in heads_of(source).items()}
+    yield "head", source.identity.by_partition(heads)
+    if checkpoint is None:
+        return
+    check_identity(checkpoint, settings, source)
+    limit_namespaces(source, settings, checkpoint)
+    yield "left_out", left_out_notice(source)
+    unmerged = Unmerged.in_source(source, checkpoint)
+    yield "commits_behind", unmerged.added_to(measure_lag(source, checkpoint)).commits
+    yield "unmerged", unmerged.message
 
 
 def _wait(
@@ -167,10 +194,15 @@ def _wait(
         if (owner := control.owner) and owner.reason:
             raise owner.halt("The connector will not catch up")
         if timeout is not None and time.monotonic() - started > timeout:
-            late = f"The connector has not caught up within {timeout:g} s."
-            raise Unreachable(f"{late} {vitals(control).trouble or 'See `omnifeed status`.'}")
+            raise _too_late(control, timeout)
         watch.require_hope()
         time.sleep(0.25)
+
+
+def _too_late(control: Control, timeout: float) -> Unreachable:
+    trouble = vitals(control).trouble
+    advice = Advice(trouble) if trouble else Advice("See ", Command("status"), ".")
+    return Unreachable(f"The connector has not caught up within {timeout:g} s.", advice)
 
 
 class _OwnerWatch:

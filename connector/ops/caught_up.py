@@ -28,15 +28,13 @@ class Target:
         self._rules: Rules | None = None
 
     def is_reached_by(self, checkpoint: Checkpoint) -> bool:
-        offsets = checkpoint.offsets
-        if not all(stream.is_settled for stream in checkpoint.streams.values()):
-            return False
-        if any(offset.bridge or offset.recheck for offset in offsets.values()):
+        if _has_pending_work(checkpoint):
             return False
         if any(self.not_followed(checkpoint)) or self._waits_for_merge(checkpoint):
             return False
         if not measure_lag(self._source, checkpoint).commits:
             return True
+        offsets = checkpoint.offsets
         dropped = offsets.keys() - self._heads.keys() - self._source.partitions().keys()
         return not dropped and all(
             _has_reached(offsets[name], head) for name, head in self._heads.items() if name in offsets
@@ -47,18 +45,19 @@ class Target:
         streams = checkpoint.streams.values()
         published = {stream.name for stream in streams if stream.selected}
         yield from (view for view in self._settings.views if view not in published)
-        if not self._source.is_one_history():
-            bound = {stream.name: stream.rules for stream in streams}
-            candidates = {
-                name: bound.get(name, {}) for name in self._source.partitions() if name in self._heads
-            }
-        elif self._chooses_types:
-            candidates = {s.name: s.rules for s in streams if not (s.dropped or s.path)}
-        else:
-            return
-        for name, rules in candidates.items():
+        for name, rules in self._candidates(checkpoint).items():
             if name not in published and self._selects(checkpoint, name, rules):
                 yield name
+
+    def _candidates(self, checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
+        """The tables or types that the settings might select, each with the rules that are bound to it."""
+        streams = checkpoint.streams.values()
+        if not self._source.is_one_history():
+            bound = {stream.name: stream.rules for stream in streams}
+            return {name: bound.get(name, {}) for name in self._source.partitions() if name in self._heads}
+        if self._chooses_types:
+            return {stream.name: stream.rules for stream in streams if not (stream.dropped or stream.path)}
+        return {}
 
     def _waits_for_merge(self, checkpoint: Checkpoint) -> bool:
         """Whether some of the rows that were in a MemWAL still are. The commit that merges them must be published too."""
@@ -85,6 +84,12 @@ class Target:
             self._rules = Rules(self._settings, checkpoint.rules)
             check_rules(self._rules, self._source, self._settings.views, checkpoint.streams)
         return self._rules.selects(self._rules.bind_type(bound, name))
+
+
+def _has_pending_work(checkpoint: Checkpoint) -> bool:
+    if not all(stream.is_settled for stream in checkpoint.streams.values()):
+        return True
+    return any(offset.bridge or offset.recheck for offset in checkpoint.offsets.values())
 
 
 def _has_reached(offset: Offset, head: Commit) -> bool:
