@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...feed.structs import Path
+from ...store.address import unscoped_id
 from ...store.columns import match_columns
 from ...store.model import Commit, Role, Table
 from ..state.checkpoint import Property, Redaction, Stream
@@ -142,10 +143,10 @@ def schema_record(
     return {
         "change": "dropped" if new.dropped else "created" if change.is_first else "altered",
         "kind": new.kind,
-        "type": {"id": new.public_id or id, "name": new.name},
+        "type": {"id": new.public_id or unscoped_id(id), "name": new.name},
         "renamed_from": change.renamed_from,
         "topic": new.topic.name,
-        "key": new.record_key,
+        "key": (*dict(new.key_prefix), *new.record_key),
         **({"partition_by": new.partition_by} if new.partitioning else {}),
         "columns": [column_record(column) for column in published(None if new.dropped else new.columns)],
         "added": [] if change.is_first else [column.name for column in change.added],

@@ -6,17 +6,19 @@ import pyarrow as pa
 
 from ...store.errors import Halt, Reason
 from ..formats.format import Serializer
+from ..formats.key_prefix import with_prefix
 from ..formats.partitioner import Partitioner
 from ..state.checkpoint import Stream
 
-_NODE_KEY = pa.schema({"id": pa.string()})
+_NODE_KEYS = pa.schema({"id": pa.string()}).empty_table()
 
 
 def partitioner_of(stream: Stream) -> Partitioner | None:
     if not (stream.partitioning and stream.topic):
         return None
     added = stream.record_key[len(stream.key) :]
-    return Partitioner(stream.partition_by, added, stream.topic.partitions, stream.partitioning.node_topic)
+    rule = stream.partitioning
+    return Partitioner(rule.names, added, stream.topic.partitions, rule.node_topic, rule.node_key_prefix)
 
 
 def pin_node_key(
@@ -29,9 +31,8 @@ def pin_node_key(
     rule = stream.partitioning
     if not (rule and rule.node and rule.node_topic and rule.node in streams):
         return {}
-    return {
-        rule.node: serializer.pin_key_schema(rule.node_topic, streams[rule.node].key_schema_id, _NODE_KEY)
-    }
+    keys = with_prefix(_NODE_KEYS, rule.node_key_prefix).schema
+    return {rule.node: serializer.pin_key_schema(rule.node_topic, streams[rule.node].key_schema_id, keys)}
 
 
 def require_as_many_partitions(stream: Stream, streams: Mapping[str, Stream]) -> None:

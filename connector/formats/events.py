@@ -15,6 +15,7 @@ from ...feed.sort.keys import HIDDEN_KEY, show_key
 from ...store.errors import Halt, Reason
 from ...store.model import BLOB, Type
 from .format import Format, SourceInfo
+from .key_prefix import with_prefix
 from .refusals import OMIT, REFERENCE_BLOBS, Limit, Oversized, Refused, Unencodable
 
 BYTES = pa.large_binary()
@@ -114,7 +115,7 @@ def _encoded(
     """Yields the whole batch's events, or else each refusal in order. Its rows are counted from `start`."""
     keys = None
     try:
-        keys = format.keys(emit.keys, info.topic).view(BYTES)
+        keys = format.keys(with_prefix(emit.keys, info.key_prefix), info.topic).view(BYTES)
         values = format.values(emit, info) if bodies is None else format.complete(bodies, emit, info)
         partitions = info.partitioner and info.partitioner.of(emit.keys, format.serializer)
     except ValueError as error:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ...feed.text import concat
 from .json_encoder import JsonEncoder
+from .key_prefix import with_prefix
 
 if TYPE_CHECKING:
     from .format import Serializer
@@ -29,11 +30,13 @@ class Partitioner:
     added: tuple[str, ...]
     partitions: int
     node_topic: str | None = None
+    node_key_prefix: tuple[tuple[str, str], ...] = ()
 
     def of(self, keys: pa.Table, serializer: Serializer) -> NDArray[np.int32]:
         """Each key's partition."""
         if self.node_topic:  # A node's key can hold its topic's name or a schema id, so it is built in full.
-            hashed = serializer.keys(pa.table({"id": keys[self.columns[0]]}), self.node_topic)
+            ids = pa.table({"id": keys[self.columns[0]]})
+            hashed = serializer.keys(with_prefix(ids, self.node_key_prefix), self.node_topic)
         else:
             values = [JsonEncoder().value(keys[name].combine_chunks()) for name in self.columns]
             hashed = concat(["[", *[part for value in values for part in (",", *value)][1:], "]"], len(keys))

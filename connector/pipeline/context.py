@@ -13,6 +13,7 @@ from ..catalog.partitioning import require_same_partitioning
 from ..catalog.rules import Rules
 from ..catalog.topic_names import check_template
 from ..catalog.validate import check_rules
+from ..catalog.view_paths import ViewPaths
 from ..catalog.views import bind_paths, require_graph_files
 from ..incremental.pace import ListingPace
 from ..incremental.snapshotter import Snapshotter
@@ -69,7 +70,9 @@ class Context:
         self.snapshotter = Snapshotter(sequencer, self.scanner, comparisons, self.scan_options, metrics)
         self.listing_pace = ListingPace(remote=source.remote)
         paths = bind_paths(settings, source, checkpoint.streams, rules)
-        self.schemas = SchemaTracker(sequencer, rules, self.describer, self.recovery, paths, options.consumer)
+        self.schemas = SchemaTracker(
+            sequencer, rules, self.describer, self.recovery, ViewPaths(lambda _: paths), options.consumer
+        )
         self.shards = ShardCoordinator(sequencer, self.scanner, self.recovery, metrics)
 
     @property

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ...feed.views.plan import view_id
+from ...store.address import scoped_id
 from ...store.errors import Gap
 from ...store.model import Commit, Kind, Partition, Snapshot
 from ..catalog.columns import schema_record
@@ -14,12 +15,14 @@ from ..catalog.describer import Describer, TypeAt
 from ..catalog.evolution import Consumer, Occasion, Situation, evolve, is_starting, started, started_again
 from ..catalog.filters import for_view
 from ..catalog.partitioning import repartitioned
+from ..catalog.routes import route_of
 from ..catalog.rules import Rules
 from ..catalog.tightening import has_another_filter, tightened
+from ..catalog.view_paths import ViewPaths
 from ..catalog.views import rebound, view_columns
 from ..publishing.sequencer import Sequencer, now_ms
 from ..resync.recovery import Recovery
-from ..state.checkpoint import Phase, ResyncReason, Stream, ViewPath
+from ..state.checkpoint import Phase, ResyncReason, Stream
 from ..state.phases import Trigger, transition
 from ..state.updates.streams import StreamDescribed, Triggered
 from ..state.updates.transactions import StreamDone
@@ -33,11 +36,11 @@ class SchemaTracker:
         rules: Rules,
         describer: Describer,
         recovery: Recovery,
-        paths: dict[str, ViewPath],
+        paths: ViewPaths,
         consumer: Consumer,
     ) -> None:
         self._sequencer, self._settings, self._rules = sequencer, sequencer.settings, rules
-        self._describer, self._recovery, self._paths, self._consumer = describer, recovery, paths, consumer
+        self._describer, self._recovery, self.paths, self._consumer = describer, recovery, paths, consumer
         self.topics = TopicAssigner(self._settings.topic_template, sequencer, rules)
 
     def track(
@@ -107,43 +110,46 @@ class SchemaTracker:
             stream = self._describer.with_selection(stream, type)
             return self._with_columns(stream, type, occasion, reopen)
         except Gap as gap:
-            if old is None and self._is_harmless_to_miss(type, occasion):
+            if old is None and self._is_harmless_to_miss(name, type, occasion):
                 return None
             return self._recovery.lost(stream, gap, type.commit)
 
     def _with_columns(self, stream: Stream, type: TypeAt, occasion: Occasion, reopen: bool) -> Stream:
-        in_view = self._is_in_a_view(type)
+        in_view = self._is_in_a_view(stream.partition, type)
         if not self._describer.needs_columns(stream, in_view=in_view):
             return replace(transition(stream, Trigger.CANCELLED), columns=None, filters=())
         if stream.phase is Phase.STALE and occasion is not Occasion.HEAD:
             return stream
         return self._describer.with_columns(stream, type, occasion, in_view=in_view, reopen=reopen)
 
-    def _is_harmless_to_miss(self, type: TypeAt, occasion: Occasion) -> bool:
+    def _is_harmless_to_miss(self, name: str, type: TypeAt, occasion: Occasion) -> bool:
         """A new type that has no rows loses none, and the commit that replaced this version brings it."""
-        return type.pin.rows == 0 and occasion is not Occasion.HEAD and not self._is_in_a_view(type)
+        return type.pin.rows == 0 and occasion is not Occasion.HEAD and not self._is_in_a_view(name, type)
 
-    def _is_in_a_view(self, type: TypeAt) -> bool:
-        return any(type.pin.type.id in rebound(*view, type.snapshot).types for view in self._paths.items())
+    def _is_in_a_view(self, name: str, type: TypeAt) -> bool:
+        views = self.paths.of(name).items()
+        return any(type.pin.type.id in rebound(*view, type.snapshot).types for view in views)
 
     def _views(
         self, partition: str, snapshot: Snapshot, streams: Mapping[str, Stream], occasion: Occasion
     ) -> dict[str, Stream]:
         found: dict[str, Stream] = {}
+        paths = self.paths.of(partition)
         for id, view in streams.items():
-            if view.kind is Kind.VIEW and view.selected and view.name not in self._paths:
+            if view.kind is Kind.VIEW and view.selected and view.name not in paths:
                 found[id] = replace(transition(view, Trigger.CANCELLED), selected=False)
-        for name in self._paths:
+        for name in paths:
             if occasion is Occasion.COMMIT:
-                self._paths[name] = rebound(name, self._paths[name], snapshot)
-            view = streams.get(view_id(name)) or Stream(Kind.VIEW, name, partition)
-            found[view_id(name)] = self._described_view(view, snapshot, streams, occasion)
+                paths[name] = rebound(name, paths[name], snapshot)
+            id = scoped_id(partition, view_id(name))
+            view = streams.get(id) or Stream(Kind.VIEW, name, partition)
+            found[id] = self._described_view(view, snapshot, streams, occasion)
         return found
 
     def _described_view(
         self, view: Stream, snapshot: Snapshot, streams: Mapping[str, Stream], occasion: Occasion
     ) -> Stream:
-        path = self._paths[view.name]
+        path = self.paths.of(view.partition)[view.name]
         view = replace(view, selected=True, path=path)
         inputs = [streams.get(id) for id in path.types]
         stale = [stream for stream in inputs if stream and stream.phase is Phase.STALE]
@@ -158,6 +164,7 @@ class SchemaTracker:
         sequencer = self._sequencer
         old, situation = sequencer.streams.get(id), self._situation(new, commit, occasion)
         if is_starting(old, new):
+            new = self.topics.with_key_prefix(new)
             new = started(old, new, *self.topics.topic_for(id, new), situation)
         if sequencer.topics and new.topic and _is_to_be_checked_as_keyless(old, new, occasion):
             sequencer.topics.require_kept(new.topic)
@@ -166,7 +173,9 @@ class SchemaTracker:
             new = started_again(old, new)
         if change:
             record = schema_record(id, new, change, commit, sequencer.checkpoint.seq + 1, now_ms())
-            sequencer.announce("schema", {"id": record["type"]["id"]}, record)
+            route = route_of(new.partition)
+            key = {**dict(route.key_prefix), "id": record["type"]["id"]}
+            sequencer.announce(route.schemas, key, record | route.origin)
         sequencer.apply(StreamDescribed(id, new))
 
     def _situation(self, stream: Stream, commit: Commit, occasion: Occasion) -> Situation:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ...store.errors import Halt, Reason, Unreachable
 from ...store.model import Kind, Partition, Snapshot
 from ..catalog.partitioning import bind_partitioning, filled_otherwise, node_of
+from ..catalog.routes import KeyPrefix, route_of
 from ..catalog.rules import Rules
 from ..catalog.topic_names import TopicChooser
 from ..publishing.sequencer import Sequencer
@@ -42,6 +43,20 @@ class TopicAssigner:
                 self._require_own(sequencer.topics, topic, sequencer.streams[id])
             if holds_rows and sequencer.streams[id].phase is Phase.SNAPSHOT:
                 sequencer.apply(Triggered(id, Trigger.KEYS_OUTDATED, ResyncReason.SELECTION))
+
+    def with_key_prefix(self, stream: Stream) -> Stream:
+        """For a stream that is about to get its topic."""
+        prefix = self._key_prefix(stream.partition)
+        for column in dict(prefix).keys() & stream.record_key:
+            raise Halt(
+                Reason.SETTINGS,
+                f"The key of {stream.name} has a column {column}, and omnifeed needs that name for a key column of "
+                "its own. Name other columns in source.key and kafka.partition_by, or leave the table out.",
+            )
+        return replace(stream, key_prefix=prefix)
+
+    def _key_prefix(self, partition: str) -> KeyPrefix:
+        return route_of(partition).key_prefix
 
     def topic_for(self, id: str, stream: Stream) -> tuple[Topic, bool]:
         """Its own topic, a dropped type's, or a new one; and whether that may hold rows already."""
@@ -95,7 +110,8 @@ class TopicAssigner:
         node = node_of(stream, rule.columns, ends)
         if node is None or node not in snapshot.pins:
             return rule
-        return replace(rule, node=node, node_topic=self._topic_name(node, snapshot))
+        topic, prefix = self._topic_name(node, snapshot), self._key_prefix(stream.partition)
+        return replace(rule, node=node, node_topic=topic, node_key_prefix=prefix)
 
     def _topic_name(self, id: str, snapshot: Snapshot) -> str:
         """The topic that a node type has, or will get if it is published."""

@@ -14,6 +14,7 @@ from ...store.model import Commit
 from ..catalog.partitioners import pin_node_key, require_as_many_partitions
 from ..formats.corrections import Corrections
 from ..formats.dead_letters import BadRow
+from ..formats.key_prefix import with_prefix
 from ..formats.refusals import Refused
 from ..sinks.encoding import Encoder
 from ..state.advance import Update
@@ -107,7 +108,7 @@ def _pin_key_schemas(sequencer: Sequencer, encoder: Encoder, id: str, rows: Emit
     """Where rows are partitioned as their nodes are, the first of the two to be published fixes the nodes' keys too."""
     stream, serializer = sequencer.streams[id], encoder.format.serializer
     assert stream.topic
-    keys = rows.keys.schema if isinstance(rows, Emit) else None
+    keys = with_prefix(rows.keys, stream.key_prefix).schema if isinstance(rows, Emit) else None
     pinned = {id: serializer.pin_key_schema(stream.topic.name, stream.key_schema_id, keys)}
     pinned |= pin_node_key(stream, sequencer.streams, serializer)
     for each, schema_id in pinned.items():

@@ -7,6 +7,7 @@ from ...feed.emit import Emit
 from ...store import clock
 from ...store.model import Commit
 from ..catalog.partitioners import partitioner_of
+from ..catalog.routes import route_of
 from ..catalog.rules import masks_key
 from ..formats import dead_letters
 from ..formats.corrections import Corrections
@@ -40,7 +41,7 @@ class Sequencer:
     """Tasks change the state with `apply` and queue records with `publish`. `write` hands both to the sink."""
 
     def __init__(self, settings: Settings, database: str, checkpoint: Checkpoint, sink: Sink) -> None:
-        self.settings, self.connector, self._database = settings, settings.connector, database
+        self.settings, self.connector, self.database = settings, settings.connector, database
         self.sink = sink
         # What else the sink offers.
         self.encoder = sink.encoder if isinstance(sink, EncodingSink) else None
@@ -86,7 +87,7 @@ class Sequencer:
         open = self.checkpoint.offsets[partition].transaction
         assert open
         if len(rows) and not open.counts:
-            self._mark("BEGIN", open, None)
+            self._mark(partition, "BEGIN", open, None)
         source = self.source_info(id, commit)
         self._records.append(EventBatch(replace(source, omitted=omitted) if omitted else source, rows, last))
         if len(rows):
@@ -115,7 +116,7 @@ class Sequencer:
         """A transaction without events has no markers. `commits` is 1 where this finishes a commit."""
         open = self.checkpoint.offsets[partition].transaction
         if open and open.counts:
-            self._mark("END", open, open.counts)
+            self._mark(partition, "END", open, open.counts)
         self._commits += commits
         self.apply(TransactionEnded(partition))
 
@@ -171,10 +172,11 @@ class Sequencer:
         open = checkpoint.offsets[stream.partition].transaction
         assert stream.topic and open
         columns = (*(stream.former_columns or ()), *(stream.columns or ()))
+        address = route_of(stream.partition).address
         return SourceInfo(
             connector=self.connector,
-            database=self._database,
-            branch=checkpoint.source.branch,
+            database=address.source or self.database,
+            branch=address.branch or checkpoint.source.branch,
             commit=commit,
             type=stream.type(id),
             topic=stream.topic.name,
@@ -190,9 +192,12 @@ class Sequencer:
             declared={column.name: column.declared for column in columns if column.declared},
             hide_key=masks_key(stream),
             partitioner=partitioner_of(stream),
+            key_prefix=stream.key_prefix,
         )
 
-    def _mark(self, status: str, open: OpenTransaction, counts: Mapping[str, int] | None) -> None:
+    def _mark(
+        self, partition: str, status: str, open: OpenTransaction, counts: Mapping[str, int] | None
+    ) -> None:
         marker = {
             "status": status,
             "id": open.id,
@@ -201,4 +206,4 @@ class Sequencer:
             "data_collections": counts
             and [{"data_collection": c, "event_count": n} for c, n in counts.items()],
         }
-        self._records.append(Metadata(f"{self.connector}.transaction", {"id": open.id}, marker))
+        self.announce(route_of(partition).markers, {"id": open.id}, marker)

@@ -12,24 +12,25 @@ import re
 import zlib
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import orjson
 
+from ...store.address import address_of
 from ...store.errors import Halt, Reason
 from ...store.model import Commit, Kind
 from ..catalog.columns import published
 from ..state.checkpoint import Checkpoint, Stream
 from ..state.codec import NewerCheckpoint, decode_checkpoint, encode_checkpoint
-from ..state.frozen import differences, replace
+from ..state.frozen import differences
 
 FORMAT_VERSION = 1
 PREFIX = "omnifeed:"
 _ENVELOPE = re.compile(PREFIX + r"([1-9][0-9]{0,8}):(.*)", re.DOTALL)
 
-#: What a consumer holds a stream's rows under. Unlike a stream's id, it changes with a rename.
-Name = tuple[Kind, str]
+#: What a consumer holds a stream's rows under: its kind, name, source and branch. Unlike an id, it changes with a rename.
+Name = tuple[Kind, str, str | None, str | None]
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Heading:
 
     @property
     def name(self) -> Name:
-        return self.kind, self.type
+        return _name(self.kind, self.type, self.partition)
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,14 @@ class HeldStreams:
 
 
 def _held_name(stream: Stream | None) -> Name | None:
-    return (stream.kind, stream.name) if stream and stream.selected and not stream.dropped else None
+    if stream and stream.selected and not stream.dropped:
+        return _name(stream.kind, stream.name, stream.partition)
+    return None
+
+
+def _name(kind: Kind, type: str, partition: str) -> Name:
+    address = address_of(partition)
+    return kind, type, address.source, address.branch
 
 
 def encode_position(position: Position) -> str:
@@ -100,12 +108,14 @@ def encode_amendment(before: Position, after: Position) -> str:
     was, now = before.checkpoint, after.checkpoint
     partitions, gone_partitions = differences(was.offsets, now.offsets)
     streams, gone_streams = differences(was.streams, now.streams)
+    branches, gone_branches = differences(was.branches, now.branches)
     changed = replace(
         now,
         offsets={name: now.offsets[name] for name in partitions},
         streams={id: now.streams[id] for id in streams},
+        branches={name: now.branches[name] for name in branches},
     )
-    gone = orjson.dumps({"partitions": gone_partitions, "streams": gone_streams})
+    gone = orjson.dumps({"partitions": gone_partitions, "streams": gone_streams, "branches": gone_branches})
     return f"+{_packed([gone, *_lines(Position(changed, after.truncations))])};"
 
 
@@ -142,6 +152,7 @@ def _position(lines: bytes) -> Position:
 
 def _amended(position: Position, amendments: Iterable[bytes]) -> Position:
     offsets, streams = dict(position.checkpoint.offsets), dict(position.checkpoint.streams)
+    branches = dict(position.checkpoint.branches)
     for amendment in amendments:
         first_line, rest = amendment.split(b"\n", 1)
         gone, position = orjson.loads(first_line), _position(rest)
@@ -149,9 +160,13 @@ def _amended(position: Position, amendments: Iterable[bytes]) -> Position:
             del offsets[name]
         for id in gone["streams"]:
             del streams[id]
+        for name in gone.get("branches", ()):
+            del branches[name]
+        branches |= position.checkpoint.branches
         offsets |= position.checkpoint.offsets
         streams |= position.checkpoint.streams
-    return Position(replace(position.checkpoint, offsets=offsets, streams=streams), position.truncations)
+    checkpoint = replace(position.checkpoint, offsets=offsets, streams=streams, branches=branches)
+    return Position(checkpoint, position.truncations)
 
 
 def _packed(lines: Iterable[bytes]) -> str:

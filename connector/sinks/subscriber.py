@@ -30,6 +30,9 @@ class Delivery:
     truncate: bool
     position: Position
     ends_commit: bool | None = None  # None until the steps after it have shown which it is.
+    corrects: bool = (
+        False  # Its rows take the place of a truncation, since the consumer showed what it holds.
+    )
 
 
 class SubscriberSink(Sink):

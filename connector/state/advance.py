@@ -6,7 +6,9 @@ from typing import Any
 
 from .checkpoint import Offset, OpenTransaction, Phase, Stream
 from .frozen import replace
+from .layered import Layered
 from .state import State
+from .stream_map import StreamMap
 
 
 class Update(ABC):
@@ -32,16 +34,16 @@ def put_stream(state: State, id: str, stream: Stream | None) -> State:
     streams = state.checkpoint.streams
     if streams.get(id) == stream:
         return state
-    return edit_checkpoint(state, streams=put(streams, id, stream))
+    return edit_checkpoint(state, streams=StreamMap.indexed(streams).put(id, stream))
 
 
 def edit_stream(state: State, id: str, **changes: Any) -> State:
-    streams = state.checkpoint.streams
-    return edit_checkpoint(state, streams={**streams, id: replace(streams[id], **changes)})
+    streams = StreamMap.indexed(state.checkpoint.streams)
+    return edit_checkpoint(state, streams=streams.put(id, replace(streams[id], **changes)))
 
 
 def put_offset(state: State, partition: str, offset: Offset | None) -> State:
-    return edit_checkpoint(state, offsets=put(state.checkpoint.offsets, partition, offset))
+    return edit_checkpoint(state, offsets=Layered.of(state.checkpoint.offsets).put(partition, offset))
 
 
 def edit_offset(state: State, partition: str, **changes: Any) -> State:

@@ -1,14 +1,18 @@
 """The checkpoint: all that a connector needs in order to resume. `codec` decides how it is stored."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from ...store.address import is_branch, unscoped_id
 from ...store.model import Commit, Identity, Kind, Role, Type
+from .branches import Branch, Merge
 from .generations import Generation, Shard
+from .layered import Layered
+from .stream_map import StreamMap
 
 ALL_OPS = ("insert", "update", "delete")
 
@@ -161,6 +165,7 @@ class Partitioning:
     rules: tuple[str, ...] = ()
     node: str | None = None
     node_topic: str | None = None
+    node_key_prefix: tuple[tuple[str, str], ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -225,9 +230,12 @@ class Stream:
     partitioning: Partitioning | None = None  # None leaves it to the whole key.
     evidence: Evidence | None = None  # For a plain table that a rule restricts.
     incremental: Incremental | None = None  # It advances only while the stream is live.
+    #: Constant columns, as names and values, that come first in its keys. They tell streams that share a topic apart.
+    key_prefix: tuple[tuple[str, str], ...] = ()
 
     def type(self, id: str) -> Type:
-        return Type(self.kind, id, self.name, self.public_id)
+        own_id = unscoped_id(id)
+        return Type(self.kind, id, self.name, self.public_id or (None if own_id == id else own_id))
 
     def inputs(self, id: str) -> tuple[str, ...]:
         """The types whose tables it is read from."""
@@ -330,14 +338,36 @@ class Checkpoint:
     serial: Count = 0  # How many transaction ids were made up, where a commit's id could not serve.
     newest: int = 0  # The time of the newest commit ever published.
     replay_until: int = -1  # After a reset, commits up to this time may be repeats, and get made-up ids.
-    offsets: dict[str, Offset] = field(default_factory=dict)
-    streams: dict[str, Stream] = field(default_factory=dict)
+    offsets: Mapping[str, Offset] = field(default_factory=dict)
+    streams: Mapping[str, Stream] = field(default_factory=dict)
     rules: dict[str, bool] = field(default_factory=dict)  # The checked rules, and whether each ignores case.
     hash_key_id: str | None = None
     requests: tuple[str, ...] = ()  # The ids of the latest requests taken from the control topic.
     location: str | None = None  # Where a table or folder was last followed. Release 0.1.0 did not store it.
     topic_template: str | None = None  # What named the data topics. Release 0.1.0 had only the default.
     follows_namespaces: bool = False  # Releases before 0.3 left out the tables of a folder's namespaces.
+    branches: Mapping[str, Branch] = field(default_factory=dict)  # By partition. Each has an offset too.
+    branch_seq: Count = 0  # The number of the last record of a branch's life.
+    merges: tuple[Merge, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "offsets", Layered.of(self.offsets))
+        object.__setattr__(self, "streams", StreamMap.indexed(self.streams))
+        object.__setattr__(self, "branches", Layered.of(self.branches))
+
+    @property
+    def trunk_offsets(self) -> Mapping[str, Offset]:
+        """Without those of the branches that are followed beside them."""
+        if not self.branches:
+            return self.offsets
+        return {name: offset for name, offset in self.offsets.items() if not is_branch(name)}
+
+    @property
+    def trunk_streams(self) -> Mapping[str, Stream]:
+        """Those whose topics stand for their tables. A branch's topics are only logs."""
+        if not self.branches:
+            return self.streams
+        return {id: stream for id, stream in self.streams.items() if not is_branch(stream.partition)}
 
     @property
     def unfinished(self) -> bool:
@@ -359,13 +389,9 @@ class Checkpoint:
 
     @property
     def data_topics(self) -> list[Topic]:
-        return [stream.topic for stream in self.streams.values() if stream.selected and stream.topic]
+        return [stream.topic for stream in self.trunk_streams.values() if stream.selected and stream.topic]
 
     def streams_in(self, partition: str, *phases: Phase) -> dict[str, Stream]:
         """A partition's streams by id: all of them, or those in one of the `phases`."""
-        # A folder's table has one stream, whose id is the partition's name. That saves searching thousands.
-        if self.source.table_in(partition):
-            found = {partition: self.streams[partition]} if partition in self.streams else {}
-        else:
-            found = {id: stream for id, stream in self.streams.items() if stream.partition == partition}
+        found = StreamMap.indexed(self.streams).in_partition(partition)
         return {id: stream for id, stream in found.items() if stream.phase in phases} if phases else found

@@ -4,6 +4,7 @@
 |------------------------|--------------------------------------------------------------|
 | `position:<partition>` | One partition's offset and open transaction                  |
 | `stream:<id>`          | One stream, with its columns                                 |
+| `branch:<partition>`   | What else is known of a followed branch                      |
 | `rules`                | The selection rules, and the requests that were taken        |
 | `checkpoint`           | The source, the counters, and a checksum of all other values |
 
@@ -12,15 +13,16 @@ Release 0.1 reads the topic's last record whatever its key, so it finds the newe
 """
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ...store.model import WHOLE
 from .checkpoint import Checkpoint
 from .codec import FORMAT_VERSION, dump, from_stored, line_of, parse, to_stored, unreadable
+from .frozen import differences
 
 ROOT = b"checkpoint"
-_POSITION, _STREAM, _RULES = b"position:", b"stream:", b"rules"
+_POSITION, _STREAM, _BRANCH, _RULES = b"position:", b"stream:", b"branch:", b"rules"
 _IN_RULES = ("rules", "hash_key_id", "requests")
 
 #: The latest value of each key other than the root's.
@@ -28,7 +30,7 @@ Parts = Mapping[bytes, bytes]
 
 
 def is_part(key: bytes) -> bool:
-    return key == _RULES or key.startswith((_POSITION, _STREAM))
+    return key == _RULES or key.startswith((_POSITION, _STREAM, _BRANCH))
 
 
 def position_key(partition: str) -> bytes:
@@ -58,7 +60,7 @@ class CheckpointWriter:
             if value:
                 self._stored[key] = value
         self._last = checkpoint
-        del root["lines"], root["streams"]
+        del root["lines"], root["streams"], root["branches"]
         return [*records, (ROOT, _value(root | {"checksum": self._checksum}))]
 
     def _changed(self, checkpoint: Checkpoint) -> Iterator[tuple[bytes, bytes | None]]:
@@ -66,18 +68,20 @@ class CheckpointWriter:
         last = self._last
         if last is None:
             yield from ((key, None) for key in self._stored)
-        offsets, streams = (last.offsets, last.streams) if last else ({}, {})
-        for name in sorted(offsets.keys() - checkpoint.offsets.keys()):
-            yield position_key(name), None
-        for id in sorted(streams.keys() - checkpoint.streams.keys()):
-            yield _STREAM + id.encode(), None
-        for name, offset in checkpoint.offsets.items():
-            # A server adds to a commit's bookmark in place.
-            if offset is not offsets.get(name) or name == WHOLE:
-                yield position_key(name), _value(to_stored(offset))
-        for id, stream in checkpoint.streams.items():
-            if stream is not streams.get(id):
-                yield _STREAM + id.encode(), _value(to_stored(stream))
+        offsets, streams, branches = (last.offsets, last.streams, last.branches) if last else ({}, {}, {})
+        yield from _changes(position_key, offsets, checkpoint.offsets)
+        if WHOLE in checkpoint.offsets:  # A server adds to a commit's bookmark in place.
+            yield position_key(WHOLE), _value(to_stored(checkpoint.offsets[WHOLE]))
+        yield from _changes(lambda id: _STREAM + id.encode(), streams, checkpoint.streams)
+        yield from _changes(lambda name: _BRANCH + name.encode(), branches, checkpoint.branches)
+
+
+def _changes(
+    key_of: Callable[[str], bytes], before: Mapping[str, object], after: Mapping[str, object]
+) -> Iterator[tuple[bytes, bytes | None]]:
+    changed, gone = differences(before, after)
+    yield from ((key_of(name), None) for name in gone)
+    yield from ((key_of(name), _value(to_stored(after[name]))) for name in changed)
 
 
 def assemble(root: bytes, parts: Parts) -> Checkpoint:
@@ -92,7 +96,8 @@ def assemble(root: bytes, parts: Parts) -> Checkpoint:
         keys = sorted(key for key in parts if key.startswith(prefix))
         return {key.removeprefix(prefix).decode(errors="replace"): parse(parts[key]) for key in keys}
 
-    return from_stored(stored | parse(parts[_RULES]) | {"lines": named(_POSITION), "streams": named(_STREAM)})
+    by_name = {"lines": named(_POSITION), "streams": named(_STREAM), "branches": named(_BRANCH)}
+    return from_stored(stored | parse(parts[_RULES]) | by_name)
 
 
 def _value(stored: dict[str, Any]) -> bytes:

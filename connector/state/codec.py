@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from ...store.errors import Halt, Reason
 from ...store.model import WHOLE, Commit, Identity
 from ...store.remedies import RESET, Advice
+from .branches import Branch, Merge
 from .checkpoint import (
     Checkpoint,
     Evidence,
@@ -32,6 +33,7 @@ from .checkpoint import (
     ViewPath,
 )
 from .generations import Generation, Shard, ShardProgress
+from .layered import Layered
 
 FORMAT_VERSION = 3
 
@@ -44,7 +46,7 @@ def _names(stored: str, **renamed: str) -> dict[str, str]:
 _NAMES: dict[type, dict[str, str]] = {
     Checkpoint: _names(
         "source route format seq serial newest replay_until lines streams rules hash_key_id requests location "
-        "topic_template follows_namespaces", lines="offsets"
+        "topic_template follows_namespaces branches branch_seq merges", lines="offsets"
     ),
     Identity: _names("kind id branch domain witness"),
     Offset: _names("commit bridge recheck open", open="transaction"),
@@ -55,7 +57,8 @@ _NAMES: dict[type, dict[str, str]] = {
     ShardProgress: _names("start events dead_letters omitted"),
     Stream: _names(
         "kind name line public_id selected gone topic phase reason position after partial ops rules key columns "
-        "former path filters former_filters size_limit progress key_schema_id partitioning evidence incremental",
+        "former path filters former_filters size_limit progress key_schema_id partitioning evidence incremental "
+        "key_prefix",
         line="partition", gone="dropped", position="stale_since", after="resume_key", former="former_columns",
     ),
     Progress: _names("order rows published resumed_ms resumed_at shards"),
@@ -64,15 +67,18 @@ _NAMES: dict[type, dict[str, str]] = {
     Property: _names("name type nullable role id stable declared rules treatment fields", treatment="redaction"),
     StructField: _names("path rules treatment", treatment="redaction"),
     Filter: _names("written sql reads input"),
-    Partitioning: _names("columns rules node node_topic"),
+    Partitioning: _names("columns rules node node_topic node_key_prefix"),
     Evidence: _names("version created_at shape ids verdicts hidden_names spent_rules names"),
     Verdicts: _names("files public hidden rules"),
+    Branch: _names("id seq complete recent merged"),
+    Merge: _names("source branch_id target commit version"),
     ViewPath: _names("written types"),
 }  # fmt: skip
 
 #: The stored fields that hold a value of one of those classes, or a list of them.
 _NESTED: dict[type, dict[str, type]] = {
-    Checkpoint: {"source": Identity},
+    Checkpoint: {"source": Identity, "merges": Merge},
+    Merge: {"commit": Commit},
     Offset: {"commit": Commit, "bridge": Commit, "open": OpenTransaction},
     OpenTransaction: {"commit": Commit, "generation": Generation},
     Stream: {
@@ -172,7 +178,8 @@ def _attributes_of_checkpoint(stored: dict[str, Any]) -> dict[str, Any]:
     if stored["format_version"] == 1 and (open := stored.get("open")) is not None:
         offsets[open["line"] or WHOLE]["transaction"] = _attributes(OpenTransaction, open)
     streams = {id: _attributes_of_stream(stream) for id, stream in stored.get("streams", {}).items()}
-    return _attributes(Checkpoint, stored) | {"offsets": offsets, "streams": streams}
+    branches = {name: _attributes(Branch, branch) for name, branch in stored.get("branches", {}).items()}
+    return _attributes(Checkpoint, stored) | {"offsets": offsets, "streams": streams, "branches": branches}
 
 
 def _attributes_of_stream(stored: dict[str, Any]) -> dict[str, Any]:
@@ -207,6 +214,8 @@ def _attributes(of: type, stored: Any) -> Any:
 
 def to_stored(value: object, **given: object) -> dict[str, Any]:
     """One level of a value under its stored names. `given` replaces fields."""
+    if isinstance(value, Layered):
+        return dict(value.items())
     if isinstance(value, Stream):
         given = {"line": line_of(value.partition), "after": _stored_key(value.resume_key)}
     elif isinstance(value, Incremental):

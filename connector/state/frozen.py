@@ -1,9 +1,9 @@
 """Changes and compares the frozen values of the state. Each commit does that about thirty times."""
 
 from collections.abc import Mapping
-from itertools import compress
-from operator import is_not
 from typing import Any, TypeVar
+
+from .layered import Layered
 
 _Value = TypeVar("_Value")
 
@@ -20,11 +20,8 @@ def replace(value: _Value, /, **changes: Any) -> _Value:
 def differences(before: Mapping[str, object], after: Mapping[str, object]) -> tuple[list[str], list[str]]:
     """The keys that are new or changed, and those that are gone.
 
-    The values are frozen, so the same object is the same value. This runs for each batch, so no line of Python may
-    run for each table.
+    The values are frozen, so the same object is the same value.
     """
     if before is after:
         return [], []
-    changed = list(compress(after, map(is_not, after.values(), map(before.get, after))))
-    added = sum(key not in before for key in changed)
-    return changed, sorted(before.keys() - after.keys()) if len(before) + added > len(after) else []
+    return Layered.of(after).differences_from(Layered.of(before))

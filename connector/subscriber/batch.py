@@ -33,7 +33,7 @@ class Batch:
         heading = delivery.heading
         self.type, self.kind, self.commit = heading.type, heading.kind, heading.commit
         self.truncate, self.ends_commit = delivery.truncate, bool(delivery.ends_commit)
-        self._rows = _as_given(delivery.rows) if delivery.rows else _no_rows(heading)
+        self._rows = _no_rows(heading) if delivery.rows is None else _as_given(delivery.rows)
         self._position, self._ack = delivery.position, ack
 
     @cached_property

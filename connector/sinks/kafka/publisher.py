@@ -14,6 +14,7 @@ from ...state.checkpoint_records import CheckpointWriter
 from ...telemetry.metrics import Metrics, Tally
 from .checkpoints import CheckpointTopic, read_topic
 from .clients import Fenced, KafkaUnreachable
+from .expected_topics import ExpectedTopics
 from .hanging_transactions import start_clean
 from .producer import Renew
 from .topics import Topics, places_of
@@ -52,6 +53,7 @@ class Publisher:
         self.committed: Checkpoint | None = None
         self.delivered = 0
         self._expected_end: int | None = None  # Until the first commit: where the checkpoint topic must end.
+        self._expected = ExpectedTopics()
         self._placed = set[str]()  # Topics whose partitions the producer knows.
         self._last: EncodedStep | None = None  # The last step sent in the open transaction.
         self._tally, self._written, self._began = Tally(), set[str](), 0.0
@@ -162,8 +164,11 @@ class Publisher:
 
     def _await_markers(self, checkpoint: Checkpoint, written: Sequence[Topic]) -> None:
         """Records without their marker would hold consumers back, and be lost if the next transaction is aborted."""
-        if any(map(checkpoint.generation, checkpoint.offsets)):  # Shards have transactions open there.
-            written = [topic for topic in written if topic.name != self._topics.own(dead_letters.TOPIC)]
+        letters = self._topics.own(dead_letters.TOPIC)
+        if letters in self._written and any(map(checkpoint.generation, checkpoint.offsets)):
+            written = [
+                topic for topic in written if topic.name != letters
+            ]  # Shards have transactions open there.
         places = [place for place in places_of(written) if place not in self._foreign]
         if unsettled := self._topics.unsettled(places, _MARKER_SECONDS):
             raise Renew(f"A transaction stays open on {unsettled[0][0]}.")
@@ -175,11 +180,11 @@ class Publisher:
         producer has used.
         """
         written = {*self._written, self._topics.own("checkpoint")}
-        expected = [s.topic for s in checkpoint.streams.values() if s.topic and s.topic.name in written]
+        expected = self._expected.named(written, checkpoint.streams)
         own = {topic.name: topic for topic in self._own if topic.name in written}
         if not written <= self._placed:
             self._transactions.flush(_FLUSH_SECONDS)
-        answer = self._topics.describe([topic.name for topic in (*expected, *own.values())])
+        answer = self._topics.describe(list({topic.name: None for topic in (*expected, *own.values())}))
         self._transactions.flush(_FLUSH_SECONDS)
         found = answer()
         self._topics.require_same(expected, found)

@@ -149,7 +149,8 @@ class Topics:
                 raise Halt(
                     Reason.TOPIC,
                     f"The topic {topic.name} was deleted{' and made again' if now else ''}, and its records went "
-                    "with it. Fill it again with `omnifeed reset --to snapshot`.",
+                    f"with it. Fill it again with `omnifeed resnapshot {topic.name}`, or fill every topic again with "
+                    "`omnifeed reset --to snapshot`.",
                 )
             if now.partitions != topic.partitions:
                 raise _more_partitions(topic, now)

@@ -9,6 +9,7 @@ from ..advance import Update, edit_checkpoint, edit_offset, edit_transaction, ed
 from ..checkpoint import Checkpoint, Offset
 from ..frozen import replace
 from ..state import Stage, State, Turn
+from ..stream_map import StreamMap
 
 
 @dataclass(frozen=True)
@@ -111,15 +112,17 @@ class RolledBack(Update):
 
     def applied_to(self, state: State) -> State:
         name, delivered = self.partition, self.delivered
-        others = {id: stream for id, stream in state.checkpoint.streams.items() if stream.partition != name}
+        own, streams = state.checkpoint.streams_in(name), StreamMap.indexed(state.checkpoint.streams)
+        for id in own | delivered.streams_in(name):
+            streams = streams.put(id, delivered.streams.get(id))
         state = put_offset(state, name, delivered.offsets.get(name))
-        state = edit_checkpoint(state, seq=delivered.seq, streams=others | delivered.streams_in(name))
+        state = edit_checkpoint(state, seq=delivered.seq, streams=streams)
         return replace(
             state,
             turns=put(state.turns, name, None),
             configured=state.configured - {name},
-            unchanged={id: until for id, until in state.unchanged.items() if id in others},
-            met_by_gap=frozenset(met for met in state.met_by_gap if met[1] in others),
+            unchanged={id: until for id, until in state.unchanged.items() if id not in own},
+            met_by_gap=frozenset(met for met in state.met_by_gap if met[1] not in own),
         )
 
 
@@ -146,7 +149,7 @@ class SourceAdopted(Update):
         ids, streams = self.ids, state.checkpoint.streams
         # Where two streams come to have one id, the one that was matched by name wins.
         renamed_last = sorted(streams, key=lambda id: ids.get(id, id) != id)
-        by_new_id = {ids.get(id, id): streams[id] for id in renamed_last}
+        by_new_id = StreamMap.indexed({ids.get(id, id): streams[id] for id in renamed_last})
         for partition, offset in state.checkpoint.offsets.items():
             if offset.transaction:
                 done = tuple(ids.get(id, id) for id in offset.transaction.done)

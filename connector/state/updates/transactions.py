@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ....store.address import address_of, is_branch
 from ....store.model import Commit
 from ..advance import (
     Update,
@@ -30,7 +31,9 @@ class TransactionBegan(Update):
     made_up: bool  # If so, `id` is only a prefix, and gets a serial number that was never used.
 
     def applied_to(self, state: State) -> State:
-        id = self.id
+        # Sources are often copies of one graph, and so have the same commit ids.
+        source = address_of(self.partition).source
+        id = f"{source}:{self.id}" if source else self.id
         if self.made_up:
             state = edit_checkpoint(state, serial=state.checkpoint.serial + 1)
             id = f"{id}:{state.checkpoint.serial}"
@@ -86,7 +89,8 @@ class CommitFinished(Update):
         state = put_offset(
             self._with_streams_at_commit(state), self.partition, Offset(self.commit, recheck=recheck)
         )
-        state = edit_checkpoint(state, newest=max(checkpoint.newest, self.commit.created_at))
+        if not is_branch(self.partition):  # A reset never repeats a branch's commits.
+            state = edit_checkpoint(state, newest=max(checkpoint.newest, self.commit.created_at))
         if state.unchanged:
             state = replace(state, unchanged=self._still_unchanged(state))
         if self.commit == turn.next_commit:

@@ -1,0 +1,43 @@
+"""A checkpoint's streams by id, with those of each partition at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Protocol, TypeVar
+
+from .layered import Layered
+
+
+class _InPartition(Protocol):
+    @property
+    def partition(self) -> str: ...
+
+
+_Stream = TypeVar("_Stream", bound=_InPartition)
+
+
+class StreamMap(Layered[_Stream]):
+    def __init__(self, streams: Layered[_Stream], ids: Layered[tuple[str, ...]]) -> None:
+        self._shared, self._latest = streams._shared, streams._latest
+        self._ids = ids  # By partition.
+
+    @staticmethod
+    def indexed(streams: Mapping[str, _Stream]) -> StreamMap[_Stream]:
+        if isinstance(streams, StreamMap):
+            return streams
+        ids: dict[str, list[str]] = {}
+        for id, stream in streams.items():
+            ids.setdefault(stream.partition, []).append(id)
+        return StreamMap(Layered.of(streams), Layered.of({name: tuple(own) for name, own in ids.items()}))
+
+    def in_partition(self, partition: str) -> dict[str, _Stream]:
+        return {id: self[id] for id in self._ids.get(partition, ())}
+
+    def put(self, key: str, value: _Stream | None) -> StreamMap[_Stream]:
+        old, ids = self.get(key), self._ids
+        was, now = old and old.partition, value and value.partition
+        if was and was != now:
+            ids = ids.put(was, tuple(id for id in ids[was] if id != key) or None)
+        if now and was != now:
+            ids = ids.put(now, (*ids.get(now, ()), key))
+        return StreamMap(super().put(key, value), ids)
