@@ -7,6 +7,7 @@ from enum import Enum, auto
 from ...store.columns import match_columns
 from ...store.errors import Halt, Reason
 from ...store.model import Commit, Kind
+from ...store.remedies import RESET
 from ..settings.model import Settings
 from ..state.checkpoint import ALL_OPS, Offset, Phase, Redaction, ResyncReason, Stream, Topic, redactions_of
 from ..state.phases import Trigger, transition
@@ -267,15 +268,18 @@ def _needs_snapshot_after_commit(old: Stream, new: Stream, change: SchemaChange,
 def _warn_of_old_values(stream: Stream, occasion: Occasion) -> None:
     # After a gap, the change can come from the source as well as from the settings.
     what = "rules" if occasion is Occasion.SETTINGS else "schema or the rules"
-    how_long = (
-        " until Kafka compacts it, which takes at least its min.compaction.lag.ms"
-        if stream.key
-        else ", which is never compacted. To erase them, delete that topic and run `omnifeed reset --to snapshot`"
-    )
-    log.warning(
-        "The %s for %s have changed, so its rows are to be published again. The old values stay in %s%s.",
-        *(what, stream.name, stream.topic and stream.topic.name, how_long),
-    )
+    changed = "The %s for %s have changed, so its rows are to be published again. The old values stay in %s"
+    names = what, stream.name, stream.topic and stream.topic.name
+    if stream.key:
+        log.warning(
+            changed + " until Kafka compacts it, which takes at least its min.compaction.lag.ms.", *names
+        )
+    else:
+        log.warning(
+            changed + ", which is never compacted. To erase them, delete that topic and run %s.",
+            *names,
+            RESET,
+        )
 
 
 def _key(stream: Stream) -> list[tuple[str, str]]:

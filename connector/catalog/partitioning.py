@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from ...feed.structs import Path
 from ...store.errors import Halt, Reason, UsageError
 from ...store.model import Commit, Kind, Table
+from ...store.remedies import RESET, Advice, reset_to_snapshot
 from ..state.checkpoint import Partitioning, Redaction, Stream, redactions_of
 from .columns import properties_of
 from .rules import Rules
@@ -25,8 +26,13 @@ def bind_partitioning(stream: Stream, rules: Rules, commit: Commit) -> Partition
         raise Halt(
             Reason.SCHEMA_CHANGE,
             f"At commit {commit.id}, {stream.name} loses a column of kafka.partition_by ({', '.join(was.names)}). "
-            "Everything before it was delivered. Change that setting, delete the topic, and fill it again with "
-            "`omnifeed reset --to snapshot`.",
+            "Everything before it was delivered.",
+            Advice(
+                "Change that setting, delete the topic, and fill it again with ",
+                reset_to_snapshot(needs_new_settings=True),
+                ".",
+                without_kafka="Change that setting.",
+            ),
         )
     if stream.path and (missing := _missing(matched, rules)):
         raise UsageError(
@@ -91,8 +97,8 @@ def filled_otherwise(topic: str, was: Sequence[str], now: Sequence[str]) -> Halt
     return Halt(
         Reason.SETTINGS,
         f"{topic} was filled with partitions chosen by {', '.join(was) or 'its key'}, and under kafka.partition_by they "
-        f"would now be chosen by {', '.join(now) or 'its key'}. A row's events would then be in two partitions. Set it "
-        "back, or delete the topic and fill it again with `omnifeed reset --to snapshot`.",
+        f"would now be chosen by {', '.join(now) or 'its key'}. A row's events would then be in two partitions.",
+        Advice("Set it back, or delete the topic and fill it again with ", RESET, "."),
     )
 
 

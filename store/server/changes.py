@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from ..errors import Unreachable
 from ..model import Commit
+from ..remedies import RESET, Advice
 from .history import History
 from .http import Client, Failed, RequestRejected
 from .replies import Page, Row, TypeRef, malformed_reply, parse_change, parse_page
@@ -119,9 +120,13 @@ class ChangeFeed:
                 return self._read(commit, True)
         except Failed as error:
             raise Failed(
-                f"{error} If it fails at commit {commit.id} every time, restart the server; failing that, "
-                "follow the graph's files, or run `omnifeed reset --to snapshot` to skip the commit "
-                "and publish all current rows again."
+                f"{error} If it fails at commit {commit.id} every time, restart the server;",
+                Advice(
+                    "failing that, follow the graph's files, or run ",
+                    RESET,
+                    " to skip the commit and publish all current rows again.",
+                    without_kafka="failing that, follow the graph's files, or skip the commit.",
+                ),
             ) from None
         except RequestRejected as error:
             return self._refusal(commit, error)
