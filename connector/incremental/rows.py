@@ -18,8 +18,7 @@ class ChangedRows:
     even under a flood of changes each pin yields some rows.
     """
 
-    def __init__(self, most_bytes: int = _MOST_BYTES) -> None:
-        self._most_bytes = most_bytes
+    def __init__(self) -> None:
         self._keys = pa.array([], pa.binary())
         self._rows: Emit | None = None
         self.horizon: bytes | None = None
@@ -52,7 +51,7 @@ class ChangedRows:
     def _fit(self) -> None:
         if self.horizon is not None:
             self._keep(pc.less_equal(self._keys, _scalar(self.horizon)))
-        while len(self._keys) > 1 and self._size() > self._most_bytes:
+        while len(self._keys) > 1 and self._size() > _MOST_BYTES:
             self.horizon = horizon = self._keys.sort()[len(self._keys) // 2 - 1].as_py()
             self._keep(pc.less_equal(self._keys, _scalar(horizon)))
 

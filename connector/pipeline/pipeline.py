@@ -39,7 +39,7 @@ from .perform import perform
 from .planner import plan, ready_request
 from .poller import Poller
 from .starting import start_commits
-from .tasks import PartitionTask, StoreRules, Task, Waiting
+from .tasks import PartitionTask, PublishChunk, StoreRules, Task, Waiting
 
 log = logging.getLogger("omnifeed")
 
@@ -133,6 +133,8 @@ class Pipeline:
             return False
         with self._holds.guarding(partition):
             self._perform(task)
+        if isinstance(task, PublishChunk) and not self._turns:
+            self._hear(requests())
         return True
 
     def interrupt(self) -> None:
@@ -168,6 +170,12 @@ class Pipeline:
             )
         else:
             sequencer.write()
+
+    def _hear(self, requests: Sequence[Request]) -> None:
+        """An incremental snapshot can keep its turn for hours, so a new request must not wait for the next poll."""
+        known = {*self.state.checkpoint.requests, *(request.id for request in self.state.requests)}
+        if any(request.id not in known for request in requests):
+            self.poll(requests, follow=self.state.follow)
 
     def _plan(self) -> Task | None:
         context = self._context

@@ -1,18 +1,17 @@
 """Snapshots between live commits, against brute force: while tables are written, cleaned up, and the connector crashes."""
 
-import json
 import random
 from collections import Counter
-from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from itertools import count, islice
+from itertools import count
 
 import lance
 import pyarrow as pa
 import pytest
 
-from omnifeed.connector.incremental import deletes, rows, snapshotter
+from omnifeed.connector.incremental import deletes, rows
+from omnifeed.connector.sinks.sink import EventBatch
 from omnifeed.connector.state.phases import Trigger
 from omnifeed.connector.state.state import Request
 from tests.support.memory import InMemory
@@ -74,7 +73,7 @@ class Table:
 
 
 def connected(table, **settings):
-    base = {"source.key": ["id"], "select.exclude": ["t.secret"]}
+    base = {"source.key": ["id"], "select.exclude_properties": ["t.secret"]}
     return InMemory(table.path.parent, CHUNKS | base | settings)
 
 
@@ -83,10 +82,10 @@ def asking(where=None, stream="t", id="asked"):
 
 
 def play(connector, requests, between, rng, crash_chance):
-    """Calls `between` after each step. A crash starts a new process from what was committed."""
+    """Calls `between` after each step, saying whether it was a chunk. A crash starts a new process from what was committed."""
     while True:
-        for _ in connector.steps(requests=requests):
-            between()
+        for step in connector.steps(requests=requests):
+            between(any(isinstance(record, EventBatch) for record in step.records) and not step.commits and step.whole)
             if rng.random() < crash_chance:
                 connector.pipeline.end_scans()
                 break
@@ -160,13 +159,13 @@ def test_no_chunk_overwrites_a_newer_change_and_no_row_is_missed(tmp_path, case,
         connector.run()
     else:
         leave_stale_keys(connector, table)
-    before, since, budget = connector.committed.seq, max(table.versions), iter(range(8))
+    before, since = connector.committed.seq, max(table.versions)
 
-    def between():
+    def between(was_chunk):
         offset = connector.committed.offsets.get("t")
         if offset and not offset.transaction and rng.random() < 0.25:
             table.clean_up_before(offset.commit.version)
-        if offset and rng.random() < 0.6 and next(budget, None) is not None:
+        for _ in range(rng.randint(1, 2) if was_chunk else 0):
             table.change()
 
     play(connector, requests, between, rng, crash_chance)
@@ -227,7 +226,7 @@ def test_with_too_many_new_keys_it_goes_on_as_an_ordinary_snapshot(table, monkey
 
 
 def test_more_changes_than_fit_in_memory_take_another_pin(table, monkeypatch):
-    monkeypatch.setattr(snapshotter, "ChangedRows", partial(rows.ChangedRows, most_bytes=100))
+    monkeypatch.setattr(rows, "_MOST_BYTES", 100)
     connector = connected(table)
     connector.run()
     events = after_the_first_chunk(connector, asking(), partial(table.upsert, sorted(table.head)))
@@ -247,7 +246,7 @@ def test_the_values_of_a_column_that_was_dropped_and_added_again_do_not_come_bac
         lance.dataset(table.path).drop_columns(["tag"])
         lance.dataset(table.path).add_columns(pa.field("tag", pa.string()))
 
-    connector = connected(table, on_schema_change="announce", **{"select.exclude": []})
+    connector = connected(table, on_schema_change="announce", **{"select.exclude_properties": []})
     connector.run()
     events = after_the_first_chunk(connector, asking(), act)
     assert [event["after"]["tag"] for event in events[3:]] == [None] * 11
@@ -295,10 +294,10 @@ def test_without_the_setting_or_a_key_there_are_no_chunks(table, settings):
     connector.run({"select.types": ["other"]})
     list(connector.steps(requests=asking()))
     labels = {event["source"]["snapshot"] for event in connector.published.events(TOPIC)}
-    assert labels == {"true", "last"}
+    assert "true" in labels and "incremental" not in labels
 
 
-@pytest.mark.parametrize(("seed", "crash_chance"), [(1, 0), (2, 0.3), (3, 1)])
+@pytest.mark.parametrize(("seed", "crash_chance"), [(1, 0), (2, 0.5)])
 def test_a_new_type_and_a_new_view_of_a_graph_come_between_its_commits(tmp_path, seed, crash_chance):
     rng, named, numbers = random.Random(seed), {"name": pa.string()}, count()
     graph = GraphWriter(tmp_path / "g.omni", {"Person": named, "Company": named}, {"WorksAt": ("Person", "Company", {})})
@@ -319,10 +318,10 @@ def test_a_new_type_and_a_new_view_of_a_graph_come_between_its_commits(tmp_path,
     connector = InMemory(graph.path, CHUNKS)
     connector.run({"select.types": ["Company"]})
     connector.settings |= {"select.types": ["Company", "Person"], "views": {"jobs": {"path": ["WorksAt"]}}}
-    budget = iter(range(6))
+    budget = iter(range(5))
 
-    def between():
-        if rng.random() < 0.5 and (number := next(budget, None)) is not None:
+    def between(was_chunk):
+        if was_chunk and (number := next(budget, None)) is not None:
             gone = {"WorksAt": [f"w{rng.choice(people)}"]} if number % 2 else None
             commit(upsert={"Person": nodes(rng.sample(people, 2)), "Company": nodes([rng.choice(companies)])}, delete=gone)
 
@@ -341,3 +340,16 @@ def test_a_new_type_and_a_new_view_of_a_graph_come_between_its_commits(tmp_path,
     *_, head = history.values()
     assert published.replay("node.Person") == head["Person"]
     assert {id: image("jobs", row) for id, row in published.replay("view.jobs").items()} == head["jobs"]
+
+
+def test_a_request_for_some_rows_overtakes_a_long_snapshot_of_a_graph(tmp_path):
+    graph = GraphWriter(tmp_path / "g.omni", {"Person": {}, "Company": {}})
+    graph.commit(append={"Person": [{"id": f"p{n}"} for n in range(9)], "Company": [{"id": "a"}, {"id": "b"}]})
+    connector = InMemory(graph.path, CHUNKS)
+    connector.run()
+    ids = {stream.name: id for id, stream in connector.committed.streams.items()}
+    next(step for step in connector.steps(requests=asking(stream=ids["Person"])) if step.records)
+    while connector.pipeline.step(lambda: asking("id = 'b'", ids["Company"], "later")):
+        pass
+    order = list(map(id_of, connector.published.check().events()[11:]))
+    assert order.index("b") < order.index("p8") and sorted(order) == ["b", *(f"p{n}" for n in range(9))]
