@@ -392,6 +392,9 @@ class Source(ABC):
     def admit_from_namespaces(self, admits: Callable[[str], bool] | None) -> None:  # noqa: B027
         """Limits `partitions` to those tables of namespaces whose names pass the test. None admits them all."""
 
+    def limit_whole_reads(self, is_needed: Callable[[Type], bool]) -> None:  # noqa: B027
+        """Says which types are to be read whole at an `anchor`, for a source that must download those."""
+
     def not_admitted(self) -> Collection[str]:
         """The names of the tables that `admit_from_namespaces` keeps out."""
         return ()

@@ -12,6 +12,7 @@ from benchmarks.cases.growth import (
     many_columns,
     storage_order,
 )
+from benchmarks.cases.incremental import incremental
 from benchmarks.cases.linear import allow_list, subscribe_many_tables
 from benchmarks.cases.memory import blobs_memory, rows_memory, vectors_memory
 from benchmarks.cases.plain import plain_delete
@@ -47,6 +48,7 @@ SECTIONS = {
         *(storage_order, appends, long_values_memory, dropped_column_memory, allow_list),
     ),
     "comparing": _named(gap_narrow, gap_vectors, verify, gap_growth),
+    "incremental": _named(incremental),
     "workers": _named(workers, shards, ray),
 }
 CASES = {name: case for cases in SECTIONS.values() for name, case in cases.items()}

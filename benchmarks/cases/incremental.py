@@ -47,10 +47,14 @@ def _resnapshot(bench, rows, is_incremental):
     graph = _graph(bench.folder() / "people.omni", rows)
     with bench.connector() as chosen:
         topics = Topics(Clients(settings_of(graph.path, chosen)))
-        connector = Connector(graph.path, bench.brokers, chosen["name"], {"snapshot.incremental": is_incremental})
+        connector = Connector(
+            graph.path, bench.brokers, chosen["name"], {"snapshot.incremental": is_incremental}
+        )
         with connector.start(bench.folder()) as child:
             child.wait_ready()
-            wait_until(lambda: child.metric("events_total") == rows, "the first snapshot", _PATIENCE_SECONDS, 0.5)
+            wait_until(
+                lambda: child.metric("events_total") == rows, "the first snapshot", _PATIENCE_SECONDS, 0.5
+            )
             with _consumer(chosen, "node.Beat") as consumer, ThreadPoolExecutor() as pool:
                 finished = pool.submit(_timed_request, topics)
                 writing = pool.submit(_write_until, graph, finished.done)

@@ -20,7 +20,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ...store import clock
 from ...store.errors import Unreachable
-from ...store.model import Partition, Source
+from ...store.model import Partition, Source, Type
 from ..catalog.partitioning import require_same_partitioning
 from ..scan.cursors import BackgroundCursors, NotReady
 from ..settings.model import Settings
@@ -90,6 +90,7 @@ class Pipeline:
         )
         self._turns = FairTurns(context.sequencer, cursors) if cursors else None
         self._has_started, self._is_first_run = False, checkpoint is None
+        source.limit_whole_reads(self._is_to_be_read_whole)
 
     @property
     def state(self) -> State:
@@ -176,6 +177,12 @@ class Pipeline:
         known = {*self.state.checkpoint.requests, *(request.id for request in self.state.requests)}
         if any(request.id not in known for request in requests):
             self.poll(requests, follow=self.state.follow)
+
+    def _is_to_be_read_whole(self, type: Type) -> bool:
+        stream = self._context.streams.get(type.id)
+        if stream is None:
+            return self._context.rules.selects_name(type.name)
+        return stream.selected and not stream.is_settled
 
     def _plan(self) -> Task | None:
         context = self._context

@@ -27,9 +27,14 @@ def connector(tmp_path, kafka, name):
 
 
 def test_where_sends_the_matching_rows_in_chunks_without_the_setting(connector):
-    assert "the matching rows of t" in connector("resnapshot", "T", "--where", " tag = 'it''s' -- why\r\n").stdout
+    assert (
+        "the matching rows of t"
+        in connector("resnapshot", "T", "--where", " tag = 'it''s' -- why\r\n").stdout
+    )
     again = Published(connector).check().events()[9:]
-    assert [(e["after"]["id"], e["source"]["snapshot"]) for e in again] == [(n, "incremental") for n in (1, 4, 7)]
+    assert [(e["after"]["id"], e["source"]["snapshot"]) for e in again] == [
+        (n, "incremental") for n in (1, 4, 7)
+    ]
     connector("verify")
 
 
@@ -98,7 +103,9 @@ def test_a_deleted_topic_alone_is_filled_again(recorded, kafka, name, incrementa
     connector.once()
     published = Published(connector)
     again = [event["source"] for event in published.events() if event["source"]["seq"] > seq]
-    assert {(source["table"], source["snapshot"] == "incremental") for source in again} == {("Person", incremental)}
+    assert {(source["table"], source["snapshot"] == "incremental") for source in again} == {
+        ("Person", incremental)
+    }
     assert published.state() == basics.state()
 
 

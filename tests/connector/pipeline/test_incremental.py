@@ -85,7 +85,11 @@ def play(connector, requests, between, rng, crash_chance):
     """Calls `between` after each step, saying whether it was a chunk. A crash starts a new process from what was committed."""
     while True:
         for step in connector.steps(requests=requests):
-            between(any(isinstance(record, EventBatch) for record in step.records) and not step.commits and step.whole)
+            between(
+                any(isinstance(record, EventBatch) for record in step.records)
+                and not step.commits
+                and step.whole
+            )
             if rng.random() < crash_chance:
                 connector.pipeline.end_scans()
                 break
@@ -204,7 +208,9 @@ def test_a_chunk_is_one_step_with_its_markers(table):
     first = connector.published.events()
     assert [event["source"]["snapshot"] for event in first] == ["true"] * 13 + ["last"]
     steps = [step for step in connector.steps(requests=asking()) if step.records]
-    assert [(s.records[0].value["status"], s.records[-1].value["status"]) for s in steps] == [("BEGIN", "END")] * 5
+    assert [(s.records[0].value["status"], s.records[-1].value["status"]) for s in steps] == [
+        ("BEGIN", "END")
+    ] * 5
     assert {event["source"]["reason"] for event in connector.published.events()[14:]} == {"resnapshot"}
 
 
@@ -255,7 +261,9 @@ def test_the_values_of_a_column_that_was_dropped_and_added_again_do_not_come_bac
 def test_a_condition_that_no_longer_fits_sends_the_remaining_rows(table, caplog):
     connector = connected(table, on_schema_change="announce")
     connector.run()
-    events = after_the_first_chunk(connector, asking("n >= 0"), lambda: lance.dataset(table.path).drop_columns(["n"]))
+    events = after_the_first_chunk(
+        connector, asking("n >= 0"), lambda: lance.dataset(table.path).drop_columns(["n"])
+    )
     assert list(map(id_of, events)) == sorted(table.head)
     assert "All its remaining rows are sent again" in caplog.text
 
@@ -300,7 +308,9 @@ def test_without_the_setting_or_a_key_there_are_no_chunks(table, settings):
 @pytest.mark.parametrize(("seed", "crash_chance"), [(1, 0), (2, 0.5)])
 def test_a_new_type_and_a_new_view_of_a_graph_come_between_its_commits(tmp_path, seed, crash_chance):
     rng, named, numbers = random.Random(seed), {"name": pa.string()}, count()
-    graph = GraphWriter(tmp_path / "g.omni", {"Person": named, "Company": named}, {"WorksAt": ("Person", "Company", {})})
+    graph = GraphWriter(
+        tmp_path / "g.omni", {"Person": named, "Company": named}, {"WorksAt": ("Person", "Company", {})}
+    )
     people, companies, history = [f"p{n}" for n in range(9)], ["c0", "c1"], {}
 
     def nodes(ids):
@@ -308,9 +318,14 @@ def test_a_new_type_and_a_new_view_of_a_graph_come_between_its_commits(tmp_path,
 
     def commit(**writes):
         id = graph.commit(**writes)
-        held = {name: {r["id"]: r for r in table.to_table().to_pylist()} for name, table in graph.datasets.items()}
+        held = {
+            name: {r["id"]: r for r in table.to_table().to_pylist()} for name, table in graph.datasets.items()
+        }
         history[id] = held | {
-            "jobs": {id: (held["Person"][e["src"]]["name"], held["Company"][e["dst"]]["name"]) for id, e in held["WorksAt"].items()}
+            "jobs": {
+                id: (held["Person"][e["src"]]["name"], held["Company"][e["dst"]]["name"])
+                for id, e in held["WorksAt"].items()
+            }
         }
 
     edges = [{"id": f"w{id}", "src": id, "dst": rng.choice(companies)} for id in people]
@@ -323,10 +338,15 @@ def test_a_new_type_and_a_new_view_of_a_graph_come_between_its_commits(tmp_path,
     def between(was_chunk):
         if was_chunk and (number := next(budget, None)) is not None:
             gone = {"WorksAt": [f"w{rng.choice(people)}"]} if number % 2 else None
-            commit(upsert={"Person": nodes(rng.sample(people, 2)), "Company": nodes([rng.choice(companies)])}, delete=gone)
+            commit(
+                upsert={"Person": nodes(rng.sample(people, 2)), "Company": nodes([rng.choice(companies)])},
+                delete=gone,
+            )
 
     def image(table, row):
-        return tuple(value for name, value in row.items() if name.endswith("_name")) if table == "jobs" else row
+        return (
+            tuple(value for name, value in row.items() if name.endswith("_name")) if table == "jobs" else row
+        )
 
     play(connector, [], between, rng, crash_chance)
     connector.run()
@@ -335,7 +355,10 @@ def test_a_new_type_and_a_new_view_of_a_graph_come_between_its_commits(tmp_path,
     for event in chunks:
         source = event["source"]
         assert source["snapshot"] == "incremental"
-        assert image(source["table"], event["after"]) == history[source["commit_id"]][source["table"]][id_of(event)]
+        assert (
+            image(source["table"], event["after"])
+            == history[source["commit_id"]][source["table"]][id_of(event)]
+        )
     assert len({event["source"]["commit_id"] for event in chunks}) > 1
     *_, head = history.values()
     assert published.replay("node.Person") == head["Person"]
@@ -344,7 +367,9 @@ def test_a_new_type_and_a_new_view_of_a_graph_come_between_its_commits(tmp_path,
 
 def test_a_request_for_some_rows_overtakes_a_long_snapshot_of_a_graph(tmp_path):
     graph = GraphWriter(tmp_path / "g.omni", {"Person": {}, "Company": {}})
-    graph.commit(append={"Person": [{"id": f"p{n}"} for n in range(9)], "Company": [{"id": "a"}, {"id": "b"}]})
+    graph.commit(
+        append={"Person": [{"id": f"p{n}"} for n in range(9)], "Company": [{"id": "a"}, {"id": "b"}]}
+    )
     connector = InMemory(graph.path, CHUNKS)
     connector.run()
     ids = {stream.name: id for id, stream in connector.committed.streams.items()}
