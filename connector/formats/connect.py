@@ -27,7 +27,8 @@ from .connect_schemas import (
     row,
     struct,
 )
-from .format import FindImage, Record, SourceInfo, WithSchema
+from .format import Record, SourceInfo, WithSchema
+from .images import ImageFinder
 from .json_encoder import JsonEncoder, encode_base64, twos_complement
 from .json_images import WrappedEnvelopes
 from .json_serializer import Json
@@ -95,8 +96,8 @@ class ConnectJson(Json):
     def ending(self, ops: NDArray[np.int8], info: SourceInfo, source: Record) -> list[Part]:
         return [*super().ending(ops, info, source), "}"]
 
-    def image_finder(self, topic: str) -> FindImage:
-        return WrappedEnvelopes().find_image
+    def image_finder(self, topic: str) -> ImageFinder:
+        return WrappedEnvelopes()
 
     def parse(self, value: bytes, topic: str) -> Record:
         wrapper = orjson.loads(value)

@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from ...feed.emit import Emit, Op
 from ..version import VERSION
-from .format import FindImage, Format, Record, SourceInfo
+from .format import Format, Record, SourceInfo
+from .images import ImageFinder
 
 OPS = ("c", "u", "d", "r")
 
@@ -28,7 +29,7 @@ class Debezium(Format):
     def after_images(self, emit: Emit, info: SourceInfo) -> pa.Array:
         return self.serializer.after_images(emit, info.topic)
 
-    def image_finder(self, topic: str) -> FindImage:
+    def image_finder(self, topic: str) -> ImageFinder:
         return self.serializer.image_finder(topic)
 
     def properties(self, record: Record) -> Record | None:

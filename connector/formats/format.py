@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -16,13 +16,10 @@ from numpy.typing import NDArray
 from ...feed.emit import Emit, Op
 from ...feed.text import TEXT, Part, concat, scalar
 from ...store.model import Commit, Type
+from .images import ImageFinder
 from .partitioner import Partitioner
 
 Record = dict[str, Any]
-
-#: Cuts the after image out of a stored value without parsing that image, and gives the value's `seq` if it has one.
-#: It must be sure that all around the image is as omnifeed writes it. In doubt, and for a delete, it returns None.
-FindImage = Callable[[bytes], tuple[bytes, int | None] | None]
 
 
 @dataclass(frozen=True)
@@ -102,8 +99,8 @@ class Serializer(ABC):
         """What `image_finder` finds in the envelopes of a snapshot's rows."""
 
     @abstractmethod
-    def image_finder(self, topic: str) -> FindImage:
-        """For one reading of a topic of envelopes."""
+    def image_finder(self, topic: str) -> ImageFinder:
+        """For a topic of envelopes."""
 
     @abstractmethod
     def parse(self, value: bytes, topic: str) -> Record:
@@ -177,9 +174,8 @@ class Format(ABC):
         """What `image_finder` finds in the values of a snapshot's rows. Equal bytes must mean equal rows."""
         return self.values(emit, info)
 
-    def image_finder(self, topic: str) -> FindImage:
-        """For one reading of a topic. Unless the format has an envelope, the whole value is the image."""
-        return lambda value: (value, None)
+    def image_finder(self, topic: str) -> ImageFinder:
+        return ImageFinder()
 
     @abstractmethod
     def properties(self, record: Record) -> Record | None:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from ...feed.emit import Emit
 from ...feed.text import Part, concat
 from .debezium import OPS
-from .format import FindImage, Record, Serializer, SourceInfo, by_op, counting, where
+from .format import Record, Serializer, SourceInfo, by_op, counting, where
+from .images import ImageFinder
 from .json_encoder import JsonEncoder, literal
 from .json_images import Envelopes
 
@@ -58,8 +59,8 @@ class Json(Serializer):
         assert emit.after is not None
         return self.rows(emit.after, topic)
 
-    def image_finder(self, topic: str) -> FindImage:
-        return Envelopes().find_image
+    def image_finder(self, topic: str) -> ImageFinder:
+        return Envelopes()
 
     def parse(self, value: bytes, topic: str) -> Record:
         return orjson.loads(value)

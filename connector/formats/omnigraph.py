@@ -10,9 +10,10 @@ import pyarrow as pa
 from ...feed.emit import Emit, Op
 from ...feed.text import Part, concat
 from ...store.model import Kind
-from .format import FindImage, Format, Record, SourceInfo, by_op, where
+from .format import Format, Record, SourceInfo, by_op, where
+from .images import ImageFinder
 from .json_encoder import EngineJsonEncoder
-from .json_images import image_in_change
+from .json_images import Changes
 
 _OPS = [op.word for op in Op]
 _NOT_PROPERTIES = {Kind.NODE: ("id",), Kind.EDGE: ("id", "src", "dst"), Kind.VIEW: ("id",), Kind.TABLE: ()}
@@ -39,8 +40,8 @@ class Omnigraph(Format):
         assert emit.after is not None
         return concat(self._image(emit.after, info), len(emit))
 
-    def image_finder(self, topic: str) -> FindImage:
-        return image_in_change
+    def image_finder(self, topic: str) -> ImageFinder:
+        return Changes()
 
     def properties(self, record: Record) -> Record | None:
         return record["after"]["properties"] if "after" in record else None

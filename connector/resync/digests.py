@@ -5,32 +5,42 @@ It never decides that a key differs, since another spelling of the same value ha
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from hashlib import sha256
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from ...feed.diff.equality import Mask
 from ...feed.sort.merge import ORDER, Indices, join, windows
 from ...feed.sort.sorter import Combine, sort_batches
 from .suspects import Suspects
 
+Digests = NDArray[np.void]
+
 _DIGEST_BYTES = 16
+_DIGEST_TYPE = np.dtype((np.void, _DIGEST_BYTES))
 DIGEST = pa.binary(_DIGEST_BYTES)
 #: In place of a digest: a tombstone, and a record or row whose image was not found.
 ABSENT, UNKNOWN = b"\0" * _DIGEST_BYTES, b"\1" * _DIGEST_BYTES
 _SCHEMA = pa.schema({ORDER: pa.binary(), "digest": DIGEST, "copies": pa.int64()})
 
 
-def digest(image: bytes) -> bytes:
-    return sha256(image).digest()[:_DIGEST_BYTES]
+def digests_of(images: Sequence[bytes]) -> Digests:
+    whole = b"".join([sha256(image).digest() for image in images])
+    return np.frombuffer(whole, _DIGEST_TYPE)[::2].copy()  # The first half of each.
 
 
-def digest_table(keys: pa.Array, digests: pa.Array) -> pa.Table:
-    return pa.table([keys.cast(pa.binary()), digests, np.ones(len(keys), np.int64)], schema=_SCHEMA)
+def repeated(digest: bytes, count: int) -> Digests:
+    return np.full(count, digest, _DIGEST_TYPE)
+
+
+def digest_table(keys: pa.Array, digests: Digests) -> pa.Table:
+    column = pa.Array.from_buffers(DIGEST, len(digests), [None, pa.py_buffer(digests.tobytes())])
+    return pa.table([keys.cast(pa.binary()), column, np.ones(len(keys), np.int64)], schema=_SCHEMA)
 
 
 class DigestJoin:

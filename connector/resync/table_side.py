@@ -16,7 +16,7 @@ from ..publishing.screening import Problem, mask_of, without_unencodable
 from ..workers.encoding import job_on
 from ..workers.pool import Workers, unshared
 from ..workers.worker import Job, Worker
-from .digests import DIGEST, UNKNOWN, digest, digest_table
+from .digests import UNKNOWN, Digests, digest_table, digests_of, repeated
 from .spool import Spool
 from .suspects import Suspects, as_bytes, buckets_of
 from .table_records import TableRecords
@@ -41,7 +41,7 @@ class TableSide:
         """In place of `digests`, where only the keys are compared."""
         for emit in rows:
             if good := without_unencodable(emit, self._records.problems(emit)):
-                yield self._kept(good, self._records.keys(good), _unknown(len(good)))
+                yield self._kept(good, self._records.keys(good), repeated(UNKNOWN, len(good)))
 
     def suspect_rows(self) -> Iterator[Emit]:
         """Every row of the suspects, in the table's order."""
@@ -52,10 +52,10 @@ class TableSide:
     def close(self) -> None:
         self._spool.close()
 
-    def _job(self, emit: Emit) -> Job[pa.Array] | None:
+    def _job(self, emit: Emit) -> Job[Digests] | None:
         return job_on(emit, partial(_in_worker, self._records.format.name, self._records.info))
 
-    def _digested(self, emit: Emit, digests: pa.Array | None) -> pa.Table:
+    def _digested(self, emit: Emit, digests: Digests | None) -> pa.Table:
         try:
             keys = self._records.keys(emit)
             if digests is None:
@@ -75,9 +75,9 @@ class TableSide:
         others = ~mask_of(emit, unencodable)
         if bad := leave_out(emit, others, others):
             keys = pa.array([bad_keys[row] for row in unencodable], BYTES)
-            yield self._kept(bad, keys, _unknown(len(bad)))
+            yield self._kept(bad, keys, repeated(UNKNOWN, len(bad)))
 
-    def _kept(self, emit: Emit, keys: pa.Array, digests: pa.Array) -> pa.Table:
+    def _kept(self, emit: Emit, keys: pa.Array, digests: Digests) -> pa.Table:
         assert emit.after is not None
         order = pa.concat_arrays([emit.order])  # Pickling a slice would write all that it was cut from.
         compact = replace(emit, order=order, keys=unshared(emit.keys), after=unshared(emit.after))
@@ -85,14 +85,10 @@ class TableSide:
         return digest_table(keys, digests)
 
 
-def _digests(format: Format, info: SourceInfo, emit: Emit) -> pa.Array:
+def _digests(format: Format, info: SourceInfo, emit: Emit) -> Digests:
     images = format.after_images(emit, info).view(BYTES)
-    return pa.array(list(map(digest, as_bytes(images))), DIGEST)
+    return digests_of(as_bytes(images))
 
 
-def _in_worker(format: str, info: SourceInfo, emit: Emit, worker: Worker) -> pa.Array:
+def _in_worker(format: str, info: SourceInfo, emit: Emit, worker: Worker) -> Digests:
     return _digests(worker.format(format), info, emit)
-
-
-def _unknown(rows: int) -> pa.Array:
-    return pa.repeat(pa.scalar(UNKNOWN, DIGEST), rows)

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from ..formats.format import FindImage
+from ...feed.diff.equality import Mask
+from ..formats.images import ImageFinder
 from ..sinks.topic_store import OMITTED_HEADER, SEQ_HEADER, StoredRecord
-from .digests import ABSENT, DIGEST, UNKNOWN, digest, digest_table
+from .digests import ABSENT, UNKNOWN, Digests, digest_table, digests_of, repeated
 from .record_reader import StoredRow
 from .spool import Spool
 from .suspects import Suspects, buckets_of
@@ -34,7 +36,7 @@ class _Batch(NamedTuple):
 class TopicSide:
     def __init__(
         self,
-        find_image: FindImage,
+        finder: ImageFinder,
         suspects: Suspects,
         memory: int,
         *,
@@ -43,7 +45,7 @@ class TopicSide:
         later: range,
     ) -> None:
         """Before the event `names_hold_from`, a name may have meant another column. `later` events are to be ignored."""
-        self._find_image, self._suspects = find_image, suspects
+        self._finder, self._suspects = finder, suspects
         self._with_partitions, self._names_hold_from, self._later = with_partitions, names_hold_from, later
         self._spool = Spool[_Batch](memory)
 
@@ -74,24 +76,34 @@ class TopicSide:
     def _digest_batch(self, batch: _Batch) -> pa.Table:
         buckets = buckets_of(batch.keys)
         self._spool.add(batch, buckets)
-        digests = list(map(self._digest, batch.values, batch.headers))
+        digests, is_unknown = self._digests(batch)
         if self._later:
             # An unknown record may be one to ignore, so that its key's last record is not the one that counts.
-            self._suspects.add(buckets[[each is UNKNOWN for each in digests]])
-        return digest_table(pa.array(batch.keys, pa.binary()), pa.array(digests, DIGEST))
+            self._suspects.add(buckets[is_unknown])
+        return digest_table(pa.array(batch.keys, pa.binary()), digests)
 
-    def _digest(self, value: bytes | None, headers: _Headers) -> bytes:
-        seq, omitted = _seq_and_omitted(headers) if headers else (None, None)
-        if value is None:
-            return UNKNOWN if seq and seq in self._later else ABSENT
-        found = self._find_image(value)
-        if found is None or omitted:
-            return UNKNOWN
-        image, own_seq = found
-        seq = own_seq or seq
-        if seq and (seq < self._names_hold_from or seq in self._later):
-            return UNKNOWN
-        return digest(image)
+    def _digests(self, batch: _Batch) -> tuple[Digests, Mask]:
+        """Also marks the records that only parsing can tell anything about."""
+        has_value = np.array([value is not None for value in batch.values])
+        images, own_seqs = self._finder.find_all([value for value in batch.values if value is not None])
+        seqs, is_unknown = _seqs_and_omissions(batch.headers)
+        seqs[has_value] = np.where(own_seqs > 0, own_seqs, seqs[has_value])
+        is_unknown[has_value] |= np.array([image is None for image in images], bool)
+        is_unknown |= has_value & (seqs > 0) & (seqs < self._names_hold_from)
+        is_unknown |= (seqs >= self._later.start) & (seqs < self._later.stop)
+        digests = repeated(ABSENT, len(has_value))
+        digests[has_value] = digests_of([image or b"" for image in images])
+        digests[is_unknown] = UNKNOWN
+        return digests, is_unknown
+
+
+def _seqs_and_omissions(headers: Sequence[_Headers]) -> tuple[NDArray[np.int64], Mask]:
+    """Each record's `seq` or 0, and whether it names omitted values."""
+    seqs, omits = np.zeros(len(headers), np.int64), np.zeros(len(headers), bool)
+    if any(headers):
+        for at, (seq, omitted) in enumerate(map(_seq_and_omitted, headers)):
+            seqs[at], omits[at] = seq or 0, bool(omitted)
+    return seqs, omits
 
 
 def _seq_and_omitted(headers: _Headers) -> tuple[int | None, bytes | None]:

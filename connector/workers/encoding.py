@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -15,6 +16,8 @@ from ...feed.emit import Emit
 from ..formats.format import Format, SourceInfo
 from .pool import Workers, unshared
 from .worker import Job, Worker
+
+_Result = TypeVar("_Result")
 
 # A smaller batch is encoded in about the time that it takes to send.
 FEW_BYTES = 64 << 10
@@ -29,7 +32,7 @@ def with_bodies(
     return workers.ahead(batches, lambda batch: job_on(batch, partial(_bodies, format.name, source)))
 
 
-def job_on(batch: Emit, work: Callable[[Emit, Worker], pa.Array]) -> Job[pa.Array] | None:
+def job_on(batch: Emit, work: Callable[[Emit, Worker], _Result]) -> Job[_Result] | None:
     """None if the batch is too small for a worker."""
     if sum(rows.nbytes for rows in (batch.before, batch.after) if rows is not None) < FEW_BYTES:
         return None

@@ -1,26 +1,26 @@
-"""Finds the after image in a stored Avro envelope, without parsing that image.
-
-Everything before and after the image is checked. So if the bytes that are found equal a row's image, the value is valid
-and holds that row.
-"""
+"""Finds the after image in a stored Avro envelope."""
 
 from __future__ import annotations
 
 import io
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import fastavro
+import numpy as np
+from numpy.typing import NDArray
 
 from ..format import Record
+from ..images import Found, ImageFinder, Matrix, Pattern
 from . import schemas
 from .encoder import NULL, PRESENT, long, string
 
 _HEADER_BYTES = 5
-_LONG = rb"[\x80-\xff]{0,8}[\x00-\x7f]"
+_LONG = rb"([\x80-\xff]{0,8}[\x00-\x7f])"
 # `seq`, `op` and `ts_ms`. The transaction's id follows, and then its two counts.
-_SEQ_TO_TIME = re.compile(rb"(%b)\x02\x02[cur]\x02%b" % (_LONG, _LONG))
+_SEQ_TO_TIME = re.compile(rb"%b\x02\x02[cur]\x02%b" % (_LONG, _LONG))
 _COUNTS = re.compile(rb"\x02%b\x02%b" % (_LONG, _LONG))
 
 
@@ -34,7 +34,7 @@ class _Schema:
         self.source = fastavro.parse_schema(plain["fields"][2]["type"])
 
 
-class Envelopes:
+class Envelopes(ImageFinder):
     """The events of one commit end alike but for their counts, so only the first of them is parsed."""
 
     def __init__(self, schema_of: Callable[[bytes], Record]) -> None:
@@ -44,7 +44,7 @@ class Envelopes:
         # Of the last value that was parsed: its header, its `source` up to `seq`, and its transaction up to the counts.
         self._header = self._source = self._transaction = b""
 
-    def find_image(self, value: bytes) -> tuple[bytes, int] | None:
+    def find(self, value: bytes) -> Found | None:
         """The image is given as the start of an envelope that has no before image."""
         try:
             ending = self._known_ending(value) or self._new_ending(value)
@@ -57,6 +57,21 @@ class Envelopes:
         except ValueError:
             return None
         return self._header + NULL + value[start:end], seq
+
+    def pattern(self, value: bytes) -> Pattern | None:
+        found = value.startswith(NULL, _HEADER_BYTES) and self.find(value)
+        if not found:
+            return None
+        ending = value[len(found[0]) :]
+        numbers = _SEQ_TO_TIME.match(ending, len(self._source))
+        counts = numbers and _COUNTS.match(ending, numbers.end() + len(self._transaction))
+        assert numbers and counts
+        lowest, highest = bytearray(ending), bytearray(ending)
+        for start, end in (numbers.span(1), numbers.span(2), counts.span(1), counts.span(2)):
+            lowest[start:end] = b"\x00".rjust(end - start, b"\x80")
+            highest[start:end] = b"\x7f".rjust(end - start, b"\xff")
+        seqs_of = partial(_numbers, slice(*numbers.span(1)))
+        return Pattern(self._header + NULL, 0, bytes(lowest), bytes(highest), seqs_of)
 
     def _known_ending(self, value: bytes) -> tuple[int, int] | None:
         """Where the after image ends, and `seq`."""
@@ -101,4 +116,11 @@ def _number(encoded: bytes) -> int:
     zigzag = 0
     for byte in reversed(encoded):
         zigzag = zigzag << 7 | byte & 0x7F
+    return (zigzag >> 1) ^ -(zigzag & 1)
+
+
+def _numbers(place: slice, rows: Matrix) -> NDArray[np.int64]:
+    """`_number` of the same bytes of each row."""
+    groups = rows[:, place].astype(np.int64) & 0x7F
+    zigzag = groups @ 128 ** np.arange(groups.shape[1])
     return (zigzag >> 1) ^ -(zigzag & 1)

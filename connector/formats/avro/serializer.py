@@ -25,7 +25,8 @@ from ....store.remedies import RESET, Advice
 from ..connect_schemas import SOURCE, TypeMapping
 from ..debezium import OPS
 from ..events import BYTES
-from ..format import FindImage, Record, Serializer, SourceInfo, WithSchema
+from ..format import Record, Serializer, SourceInfo, WithSchema
+from ..images import ImageFinder
 from . import schemas
 from .encoder import NULL, PRESENT, AvroEncoder, Part, counting, join, long, string, where
 from .images import Envelopes
@@ -167,8 +168,8 @@ class Avro(Serializer):
         """With the schema's id, without which the bytes have no meaning."""
         return join(self.images(emit, topic), len(emit))
 
-    def image_finder(self, topic: str) -> FindImage:
-        return Envelopes(lambda header: self._codec_of(header, topic, "Envelope").schema).find_image
+    def image_finder(self, topic: str) -> ImageFinder:
+        return Envelopes(lambda header: self._codec_of(header, topic, "Envelope").schema)
 
     def parse(self, value: bytes, topic: str) -> Record:
         codec = self._codec_of(value, topic, "Envelope", "Value")
