@@ -16,6 +16,7 @@ from omnifeed.connector.settings.load import load_settings
 from omnifeed.connector.sinks.sink import EventBatch, Sink, SinkUnreachable, Step, Truncate
 from omnifeed.connector.state.checkpoint import Checkpoint
 from omnifeed.connector.state.codec import decode_checkpoint, encode_checkpoint
+from omnifeed.feed import Emit
 
 SCHEMA = """
 CREATE TABLE IF NOT EXISTS changes (stream TEXT, op TEXT, key TEXT, before TEXT, after TEXT);
@@ -54,7 +55,7 @@ def changes_in(step: Step) -> Iterator[tuple[str | None, ...]]:
     for record in step.records:
         if isinstance(record, Truncate):  # Readers must forget the stream's rows. A snapshot follows.
             yield streams[record.stream].collection, "truncate", None, None, None
-        elif isinstance(record, EventBatch):
+        elif isinstance(record, EventBatch) and isinstance(record.rows, Emit):
             stream = streams[record.source.type.id].collection
             for row in record.rows.to_table().to_pylist():
                 yield stream, row["op"], as_json(row["key"]), as_json(row["before"]), as_json(row["after"])
