@@ -59,8 +59,8 @@ class Command:
             return self
         if self.name == "reset":
             return replace(self, arguments=("--table", target.table, *self.arguments))
-        if self.name == "resnapshot":
-            return replace(self, arguments=(target.table, *self.arguments))
+        if self.name == "resnapshot" and not self.arguments:
+            return replace(self, arguments=(target.table,))
         return self
 
     def __str__(self) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import pyarrow as pa
 
 from ...store.errors import Halt, Reason
+from ...store.remedies import Advice, reset_to_snapshot
 from ..formats.format import Serializer
 from ..formats.key_prefix import with_prefix
 from ..formats.partitioner import Partitioner
@@ -47,7 +48,10 @@ def require_as_many_partitions(stream: Stream, streams: Mapping[str, Stream]) ->
         raise Halt(
             Reason.TOPIC,
             f"kafka.partition_by puts each row of {stream.name} in the partition of its node, but {stream.topic.name} has "
-            f"{stream.topic.partitions} partitions and {node.topic.name} has {node.topic.partitions}. Delete "
-            f"{stream.topic.name}, set kafka.partitions to {node.topic.partitions}, and run "
-            f"`omnifeed reset --to snapshot --set kafka.partitions={node.topic.partitions}`.",
+            f"{stream.topic.partitions} partitions and {node.topic.name} has {node.topic.partitions}.",
+            Advice(
+                f"Delete {stream.topic.name}, set kafka.partitions to {node.topic.partitions}, and run ",
+                reset_to_snapshot("--set", f"kafka.partitions={node.topic.partitions}"),
+                ".",
+            ),
         )

@@ -6,12 +6,9 @@ command that acts for it may have been given no settings file, and must not drop
 """
 
 import logging
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
-from ...store.errors import Halt, NoSource, Reason, Replaced, UsageError, branch_recreated
+from ...store.errors import Halt, NoSource, Reason, Replaced, UsageError, branch_recreated, without_kafka
 from ...store.model import Commit, Source, Table
 from ...store.remedies import RESET, Advice
 from ..catalog.default_keys import keep_keys
@@ -150,19 +147,7 @@ def check_position(checkpoint: Checkpoint, settings: Settings, source: Source, o
         ) from None
 
 
-@contextmanager
-def without_reset() -> Iterator[None]:
-    """`omnifeed reset` moves a checkpoint in Kafka, so an error that suggests it is told what to do without Kafka."""
-    try:
-        yield
-    except (Halt, UsageError) as halt:
-        halt.rule_out_kafka()
-        if isinstance(halt, Halt) and "omnifeed reset" in str(halt):
-            advice = "Without Kafka, drop what the consumer holds, and start again without the state file or position."
-            # A command in backticks would be completed with this one's arguments, ready to reset a real connector.
-            message = re.sub(r"`(omnifeed reset[^`]*)`", r"\1", str(halt))
-            halt.args = (f"{message} {advice}",)
-        raise
+without_reset = without_kafka
 
 
 # Acting for a connector.

@@ -3,16 +3,17 @@
 A pasted command must do what the advice says, so none is given where this invocation's arguments would defeat it.
 """
 
+from __future__ import annotations
+
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-_SUGGESTED = re.compile(r"`omnifeed (reset|resnapshot|verify|status|log|branches|run|check)\b([^`]*)`")
-#: Advice with this option is for another source than the one that was given.
-_OTHER_SOURCE = "--against"
-#: After this advice, a value that was given with `--set` is out of date.
-_CHANGES_A_SETTING = "Change that setting"
+if TYPE_CHECKING:
+    from ...store.remedies import Command
+
 _MAY_BE_SECRET = re.compile(
     r"token|hash.?key|client|storage.?options|registry|^(source|select|kafka)\s*=", re.I
 )
@@ -43,32 +44,44 @@ def remember_name(connector: str) -> None:
     _invocation = replace(_invocation, connector=connector)
 
 
-def complete(text: str) -> str:
-    """Appends the last command that the text suggests, with this invocation's arguments filled in."""
-    found = _SUGGESTED.findall(text)
-    if not found or _OTHER_SOURCE in found[-1][1]:
+def complete(text: str, about: Iterable[object]) -> str:
+    """Appends the command that the text suggests, with this invocation's arguments filled in.
+
+    `about` are the values from which the text was made. One may be a command, or an error that suggests one.
+    """
+    command = next(filter(None, map(_suggested_by, about)), None)
+    if command is None or (command.needs_new_settings and _invocation.assignments):
         return text
-    if _CHANGES_A_SETTING in text and _invocation.assignments:
-        return text
-    command, rest = found[-1]
-    arguments = _arguments(command, rest)
+    arguments = _arguments(command)
     if not arguments:
         return text
     if any(argument.endswith(_LEFT_OUT) for argument in arguments):
         text += " Secrets are shown as ..., so put them back before you run it."
-    return f"{text} The whole command: omnifeed {command} {shlex.join(arguments)}{rest}"
+    return (
+        f"{text} The whole command: {shlex.join(['omnifeed', command.name, *arguments, *command.arguments])}"
+    )
 
 
-def _arguments(command: str, rest: str) -> list[str]:
+def _suggested_by(value: object) -> Command | None:
+    # `store` loads Lance, which must wait until the entry point has set its variables.
+    from ...store.errors import OmnifeedError
+    from ...store.remedies import Command
+
+    if isinstance(value, OmnifeedError):
+        return value.command
+    return value if isinstance(value, Command) else None
+
+
+def _arguments(command: Command) -> list[str]:
     """This invocation's arguments, less those that the suggestion gives a value of its own."""
-    source, options, own = _invocation.source, dict(_invocation.options), rest.split()
+    source, options, own = _invocation.source, dict(_invocation.options), command.arguments
     replaced = {word.partition("=")[0] for word in own}
     if "--branch" in own:
         if _invocation.connector is None:
             return []
         replaced.add("source.branch")
         options["--name"] = _invocation.connector
-    if source and command == "resnapshot" and "/" not in source:
+    if source and command.name == "resnapshot" and "/" not in source:
         source = f"./{source}"  # A bare name could be taken for a table's.
     arguments = [source] if source else []
     for flag, value in options.items():

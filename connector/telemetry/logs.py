@@ -34,7 +34,8 @@ class _Handler(logging.Handler):
         self._for_people = sys.stderr.isatty()
 
     def emit(self, record: logging.LogRecord) -> None:
-        text, moment = scrub(complete(self.format(record))), datetime.fromtimestamp(record.created, UTC)
+        text = scrub(complete(self.format(record), record.args or ()))
+        moment = datetime.fromtimestamp(record.created, UTC)
         if self._for_people:
             colour = None if os.environ.get("NO_COLOR") else _COLOURS.get(record.levelname)
             level = f"\x1b[{colour}m{record.levelname.lower()}\x1b[0m" if colour else record.levelname.lower()

@@ -1,7 +1,6 @@
 """Keeps one partition's failure from stopping the others: it is set aside, and tried again."""
 
 import logging
-import shlex
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
@@ -86,8 +85,6 @@ class Holds:
             raise Unreachable(f"{error.statement} Try again once it is in place.") from error
         if partition and (table := self._source.identity.table_in(partition)):
             error.narrow_to(Target(table))
-            if error.remedy is None:
-                _name_the_table(error, shlex.quote(table))
         if partition is None or not self._can_hold(partition):
             raise error
         self._sequencer.roll_back(partition, before)  # A failure of the sink itself is raised again here.
@@ -103,9 +100,3 @@ def _has_moved_on(partition: str, before: State, after: State) -> bool:
     if partition not in after.turns or not (was and now):
         return partition not in after.turns
     return was.commit != now.commit or (not now.open_commit and before.checkpoint.seq != after.checkpoint.seq)
-
-
-def _name_the_table(error: OmnifeedError, table: str) -> None:
-    """Narrows the commands that the error suggests, so that they leave the other tables alone."""
-    message = str(error).replace("`omnifeed reset --to", f"`omnifeed reset --table {table} --to")
-    error.args = (message.replace("`omnifeed resnapshot`", f"`omnifeed resnapshot {table}`"),)

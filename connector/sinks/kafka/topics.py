@@ -21,6 +21,7 @@ from confluent_kafka.admin import ConfigResource, OffsetSpec, ResourceType
 
 from ....store import clock
 from ....store.errors import Halt, Reason
+from ....store.remedies import RESET, Advice, Command
 from ...catalog.topic_names import is_named_by
 from ...formats.refusals import Limit
 from ...state.checkpoint import Topic
@@ -149,8 +150,14 @@ class Topics:
                 raise Halt(
                     Reason.TOPIC,
                     f"The topic {topic.name} was deleted{' and made again' if now else ''}, and its records went "
-                    f"with it. Fill it again with `omnifeed resnapshot {topic.name}`, or fill every topic again with "
-                    "`omnifeed reset --to snapshot`.",
+                    "with it.",
+                    Advice(
+                        "Fill it again with ",
+                        Command("resnapshot", (topic.name,)),
+                        ", or fill every topic again with ",
+                        RESET,
+                        ".",
+                    ),
                 )
             if now.partitions != topic.partitions:
                 raise _more_partitions(topic, now)
@@ -387,5 +394,6 @@ def _more_partitions(was: Topic, now: Topic) -> Halt:
     return Halt(
         Reason.TOPIC,
         f"The topic {was.name} has {now.partitions} partitions in place of {was.partitions}, so a key's events would "
-        "no longer be in order. Delete it, then fill it again with `omnifeed reset --to snapshot`.",
+        "no longer be in order.",
+        Advice("Delete it, then fill it again with ", RESET, "."),
     )

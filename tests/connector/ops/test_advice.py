@@ -12,6 +12,7 @@ import pytest
 
 from omnifeed.connector.telemetry import hints
 from omnifeed.store.errors import Halt
+from omnifeed.store.remedies import Command, reset_to_snapshot
 from tests.support.cli import Connector, flags, omnifeed
 from tests.support.kafka import delete_topics
 from tests.support.memory import InMemory
@@ -136,13 +137,13 @@ def test_a_command_that_would_fail_again_is_not_offered(tmp_path):
 
 def test_a_setting_that_must_change_is_not_given_again():
     hints.remember("db", {}, ["kafka.partition_by={t: [tenant]}"])
-    advice = "Change that setting, delete the topic, and fill it again with `omnifeed reset --to snapshot`."
-    assert hints.complete(advice) == advice
+    assert hints.complete("Change it.", [reset_to_snapshot(needs_new_settings=True)]) == "Change it."
+    assert "The whole command" in hints.complete("Keep it.", [reset_to_snapshot()])
 
 
 def test_a_command_keeps_a_secrets_variable_and_says_when_it_lacks_a_secret():
     hints.remember("db", {}, ["select.hash_key=${KEY}"])
-    assert whole_command(hints.complete("`omnifeed verify`"))[-1] == "select.hash_key=${KEY}"
+    assert whole_command(hints.complete("", [Command("verify")]))[-1] == "select.hash_key=${KEY}"
     hints.remember("db", {}, ["select.hash_key=sesame"])
-    message = hints.complete("`omnifeed verify`")
+    message = hints.complete("", [Command("verify")])
     assert "put them back" in message and "sesame" not in message
