@@ -14,7 +14,7 @@ import pytest
 from omnifeed.connector.pipeline.pipeline import Pipeline
 from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.settings.load import load_settings
-from omnifeed.connector.sharding import coordinator as shards
+from omnifeed.connector.sharding import coordinator, supervisor
 from omnifeed.connector.sinks.kafka import shard_producers as kafka_shards
 from omnifeed.connector.sinks.kafka.clients import Clients
 from omnifeed.connector.sinks.kafka.producer import Transactions
@@ -40,8 +40,8 @@ SHARDED = {"snapshot.shards": 3, "kafka.max_transaction_events": 10}
 
 @pytest.fixture(autouse=True)
 def short_tail(monkeypatch):
-    monkeypatch.setattr(shards, "_LAST_ROWS", 3)
-    monkeypatch.setattr(shards, "_TICK_SECONDS", 0.001)
+    monkeypatch.setattr(coordinator, "_LAST_ROWS", 3)
+    monkeypatch.setattr(supervisor, "_TICK_SECONDS", 0.001)
 
 
 def stored(path, ids=range(120), seed=0, **columns):
