@@ -2,7 +2,8 @@
 
     python mirror_to_duckdb.py SOURCE DATABASE [SETTINGS_FILE]
 
-A batch and its position are committed in one transaction, so a crash keeps both or neither.
+A batch and its position are committed in one transaction, so a crash keeps both or neither. After a gap, `read_back`
+shows a table, and only the rows that differ come again. If its columns have changed, the table is made again instead.
 """
 
 import sys
@@ -18,16 +19,43 @@ def mirror(source: str, database: str, settings: Any = None, *, follow: bool = T
         db.execute(
             "CREATE TABLE IF NOT EXISTS _omnifeed AS SELECT NULL::TEXT AS position, 0::BIGINT AS changes"
         )
-        [(position,)] = db.execute("SELECT position FROM _omnifeed").fetchall()
-        with subscribe(source, position=position, follow=follow, settings=settings) as batches:
-            for batch in batches:
-                db.begin()
-                apply(db, batch)
-                changes = len(batch.upserts) + len(batch.deletes)
-                db.execute(
-                    "UPDATE _omnifeed SET position = ?, changes = changes + ?", [batch.position, changes]
-                )
-                db.commit()
+        reshaped: set[str] = set()
+        while type := follow_source(db, source, settings, follow, reshaped):
+            reshaped.add(type)
+
+
+def follow_source(
+    db: duckdb.DuckDBPyConnection, source: str, settings: Any, follow: bool, reshaped: set[str]
+) -> str | None:
+    """Stops at a type whose table was shown with other columns than it has now, and returns its name."""
+    shown: set[str] = set()
+
+    def read_back(type: str) -> Any:
+        if type in reshaped or (type,) not in db.execute("SHOW TABLES").fetchall():
+            reshaped.discard(type)
+            return None
+        shown.add(type)
+        return db.sql(f"FROM {quoted(type)}")
+
+    [(position,)] = db.execute("SELECT position FROM _omnifeed").fetchall()
+    with subscribe(
+        source, position=position, follow=follow, settings=settings, read_back=read_back
+    ) as batches:
+        for batch in batches:
+            if batch.type in shown and not batch.truncate and not has_same_columns(db, batch):
+                return batch.type
+            shown.discard(batch.type)
+            db.begin()
+            apply(db, batch)
+            changes = len(batch.upserts) + len(batch.deletes)
+            db.execute("UPDATE _omnifeed SET position = ?, changes = changes + ?", [batch.position, changes])
+            db.commit()
+    return None
+
+
+def has_same_columns(db: duckdb.DuckDBPyConnection, batch: Batch) -> bool:
+    ours, theirs = db.sql(f"FROM {quoted(batch.type)}"), db.from_arrow(batch.upserts)
+    return (ours.columns, ours.types) == (theirs.columns, theirs.types)
 
 
 def apply(db: duckdb.DuckDBPyConnection, batch: Batch) -> None:

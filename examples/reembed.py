@@ -3,7 +3,8 @@
     vectors = lancedb.connect("search").create_table("vectors", schema=schema(384), exist_ok=True)
     reembed("db/docs.lance", vectors, model.encode, state="vectors.state")
 
-After a crash the last batch comes again. Applying it twice does no harm, so a state file is enough.
+After a crash the last batch comes again. Applying it twice does no harm, so a state file is enough. Each vector is kept
+with its text. After a cleanup of the source, `read_back` shows those texts, and only the rows that differ come again.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,12 +18,15 @@ Embed = Callable[[list[str]], Sequence[Sequence[float]]]
 
 
 def schema(dimensions: int) -> pa.Schema:
-    return pa.schema({"id": pa.int64(), "vector": pa.list_(pa.float32(), dimensions)})
+    return pa.schema({"id": pa.int64(), "text": pa.string(), "vector": pa.list_(pa.float32(), dimensions)})
 
 
 def reembed(source: str, vectors: Table, embed: Embed, *, state: str, follow: bool = True) -> None:
-    settings = {"source": {"key": ["id"]}, "on_gap": "resnapshot"}
-    with subscribe(source, state=state, follow=follow, settings=settings) as batches:
+    def read_back(_: str) -> pa.RecordBatchReader:
+        return vectors.search().select(["id", "text"]).limit(None).to_batches()
+
+    settings = {"source": {"key": ["id"]}, "on_gap": "diff"}
+    with subscribe(source, state=state, follow=follow, settings=settings, read_back=read_back) as batches:
         for batch in batches:
             if batch.truncate:
                 vectors.delete("true")
@@ -34,7 +38,10 @@ def reembed(source: str, vectors: Table, embed: Embed, *, state: str, follow: bo
             if gone := [id for id, text in texts.items() if text is None]:
                 vectors.delete(f"id IN ({', '.join(str(int(id)) for id in gone)})")
             if new := {id: text for id, text in texts.items() if text is not None}:
-                rows = pa.table({"id": list(new), "vector": list(embed(list(new.values())))}, vectors.schema)
+                changed = list(new.values())
+                rows = pa.table(
+                    {"id": list(new), "text": changed, "vector": list(embed(changed))}, vectors.schema
+                )
                 vectors.merge_insert("id").when_matched_update_all().when_not_matched_insert_all().execute(
                     rows
                 )

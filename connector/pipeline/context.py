@@ -145,7 +145,7 @@ class Context:
         if comparisons:
             finder = UnchangedFinder(sequencer, self.scanner, self.describer, comparisons, policy)
         recovery = Recovery(sequencer, policy, finder, self.metrics)
-        return recovery, Corrector(sequencer, comparisons, recovery)
+        return recovery, Corrector(sequencer, comparisons, recovery, self.scanner)
 
     def _encoded_ahead(self, read: Read, batches: Iterator[Emit]) -> Iterator[Emit]:
         encoder = self.sequencer.encoder

@@ -21,6 +21,7 @@ class Acks:
 
     - The rows of a type that the position does not know, since it may be gone or renamed by then.
     - A truncation. Under other settings it would not come again, and nor would the rows that the consumer dropped.
+      The same goes for the corrections that take its place.
     """
 
     def __init__(self, file: StateFile, start: Position, *, truncates: bool) -> None:
@@ -42,7 +43,7 @@ class Acks:
             heading = delivery.heading
             if delivery.rows and self._truncates:
                 self._last_rows[heading.name] = self._handed, heading
-            if delivery.truncate:
+            if delivery.truncate or delivery.corrects:
                 self._last_truncation[heading.name] = self._handed, heading
                 # From its own position, a restart repeats just this snapshot, and not an older one before it.
                 self._store(delivery.position if self._acked == self._handed - 1 else self._position)

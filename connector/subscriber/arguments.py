@@ -28,7 +28,7 @@ _IGNORED = (
 
 
 def check_arguments(
-    source: object, state: object, position: object, follow: object, settings: object
+    source: object, state: object, position: object, follow: object, settings: object, read_back: object
 ) -> None:
     require_path(source)
     for name, value, kinds, wanted in (
@@ -38,6 +38,10 @@ def check_arguments(
     ):
         if not isinstance(value, kinds):
             raise UsageError(f"`{name}` takes {wanted}, and not a {type(value).__name__}.")
+    if read_back is not None and not callable(read_back):
+        raise UsageError(
+            f"`read_back` takes a function of a type's name, and not a {type(read_back).__name__}."
+        )
     if isinstance(follow, str):  # "false" is true in Python, and the loop would never end.
         raise UsageError("`follow` takes True or False, and not a str.")
     if state is not None and position is not None:

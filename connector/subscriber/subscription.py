@@ -7,9 +7,9 @@ from collections.abc import Generator, Mapping
 from contextlib import ExitStack, closing
 from typing import Any, Self
 
-from ...store.errors import UsageError
+from ...store.errors import UsageError, without_kafka
 from ..catalog.evolution import Consumer
-from ..pipeline.identity import check_position, without_reset
+from ..pipeline.identity import check_position
 from ..pipeline.options import Options
 from ..runtime.runner import CATCH_UP, FOLLOW, Runner
 from ..runtime.target import SinkTarget
@@ -23,6 +23,8 @@ from ..turns.watcher import Watcher
 from .acks import Acks
 from .arguments import check_arguments, settings_for
 from .batch import Batch
+from .read_back import ReadBackSink
+from .shown_rows import ReadBack
 
 _CLOSE_SECONDS = 1.0
 
@@ -34,15 +36,20 @@ def subscribe(
     position: str | None = None,
     follow: bool = True,
     settings: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    read_back: ReadBack | None = None,
 ) -> "Subscription":
     """Follows a graph, a server, a Lance table or a LanceDB folder, and yields its rows and then its changes.
 
     To resume, give either `state`, a file in which `batch.ack()` keeps the place (at least once), or `position`, the
     last `batch.position` that was stored with the consumer's own data (exactly once). Without `follow` the batches end
     at the head. `settings` is a dict shaped like the settings file, or such a file's path.
+
+    `read_back` takes a type's name, and returns what the consumer holds of it as anything that exports an Arrow stream,
+    or None if it cannot say. In place of `truncate` and every row, the consumer then gets only the rows that are
+    missing, extra, or different in the columns that it showed. It must show the key, and every batch given so far.
     """
-    check_arguments(source, state, position, follow, settings)
-    return Subscription(_Reader(settings_for(source, settings), state, position, follow))
+    check_arguments(source, state, position, follow, settings, read_back)
+    return Subscription(_Reader(settings_for(source, settings), state, position, follow, read_back))
 
 
 class Subscription:
@@ -82,12 +89,17 @@ class _Reader:
     """Does a subscription's work. It is part of reference cycles, so only the garbage collector could free it."""
 
     def __init__(
-        self, settings: Settings, state: str | os.PathLike[str] | None, position: str | None, follow: bool
+        self,
+        settings: Settings,
+        state: str | os.PathLike[str] | None,
+        position: str | None,
+        follow: bool,
+        read_back: ReadBack | None,
     ) -> None:
         self._settings, self._follow = settings, follow
         self._metrics = Metrics(settings.connector, exported=False)
         self._closed, self._reading = threading.Event(), threading.Lock()
-        with ExitStack() as opened, without_reset():
+        with ExitStack() as opened, without_kafka():
             self._file = None if state is None else opened.enter_context(closing(StateFile(state)))
             origin = self._file.origin if self._file else "The position"
             start = (
@@ -98,7 +110,10 @@ class _Reader:
             self._source = settings.open_source()
             if start:
                 check_position(start.checkpoint, settings, self._source, origin)
-            self._sink = SubscriberSink(settings, self._metrics, start)
+            if read_back is None:
+                self._sink = SubscriberSink(settings, self._metrics, start)
+            else:
+                self._sink = ReadBackSink(settings, self._metrics, start, read_back)
             self._runner = opened.enter_context(closing(self._new_runner()))
             pipeline = self._runner.open()
             if start is None:  # The first poll fixes where `start` is.
@@ -143,7 +158,7 @@ class _Reader:
         return f"{self._source.name!r}, follow={self._follow}, closed={self._closed.is_set()}"
 
     def _follow_source(self) -> Generator[Batch, None, None]:
-        with without_reset(), closing(self._runner.running()) as steps:
+        with without_kafka(), closing(self._runner.running()) as steps:
             for _ in steps:
                 yield from self._ready()
                 if self._acks and self._runner.is_at_head and not self._closed.is_set():

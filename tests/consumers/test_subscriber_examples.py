@@ -123,7 +123,7 @@ reembed({str(docs)!r}, vectors, embed, state={str(tmp_path / "state")!r}, follow
     vectors.checkout_latest()
     rows = lance.dataset(docs).to_table().to_pylist()
     assert comparable(vectors.to_arrow().to_pylist()) == comparable(
-        {"id": row["id"], "vector": [float(ord(row["text"]))]} for row in rows
+        {"id": row["id"], "text": row["text"], "vector": [float(ord(row["text"]))]} for row in rows
     )
     assert texts <= sum(len(json.loads(line)) for line in log.read_text().splitlines()) < changes
 
@@ -133,3 +133,67 @@ reembed({str(docs)!r}, vectors, embed, state={str(tmp_path / "state")!r}, follow
         docs, vectors, lambda texts: embedded.extend(texts) or [[0]], state=tmp_path / "state", follow=False
     )
     assert embedded == ["z"]
+
+
+def optimized_after(table, *changes):
+    for change in changes:
+        table.update(*change)
+    table.optimize(cleanup_older_than=timedelta(0))
+
+
+@pytest.fixture
+def docs(tmp_path):
+    rows = [{"id": id, "text": "a", "n": 0} for id in range(30)]
+    table = lancedb.connect(tmp_path / "db").create_table("docs", rows[:20])
+    table.add(rows[20:])
+    return table
+
+
+@pytest.mark.filterwarnings("ignore:optimize")
+def test_reembedding_after_a_cleanup_embeds_only_the_text_that_changed(tmp_path, docs):
+    example = runpy.run_path(str(ROOT / "examples/reembed.py"))
+    vectors = lancedb.connect(tmp_path / "search").create_table("vectors", schema=example["schema"](1))
+
+    def embedded():
+        texts = []
+
+        def embed(new):
+            texts.extend(new)
+            return [[ord(text)] for text in new]
+
+        example["reembed"](docs.uri, vectors, embed, state=tmp_path / "state", follow=False)
+        return texts
+
+    assert embedded() == ["a"] * 30
+    optimized_after(docs)
+    assert embedded() == []
+    optimized_after(docs, ("id < 9", {"n": 1}))
+    assert embedded() == []
+    docs.delete("id = 3")
+    optimized_after(docs, ("id = 25", {"text": "b"}))
+    assert embedded() == ["b"]
+    held = {row["id"]: row["vector"] for row in vectors.to_arrow().to_pylist()}
+    assert held == {id: [ord("b" if id == 25 else "a")] for id in range(30) if id != 3}
+
+
+@pytest.mark.filterwarnings("ignore:optimize")
+def test_the_duckdb_mirror_gets_only_what_a_gap_changed_unless_its_columns_changed(tmp_path, docs):
+    mirror, database = (
+        runpy.run_path(str(ROOT / "examples/mirror_to_duckdb.py"))["mirror"],
+        tmp_path / "m.duckdb",
+    )
+
+    def changes_so_far():
+        mirror(str(tmp_path / "db"), str(database), KEYED | {"on_gap": "diff"}, follow=False)
+        tables, changes = mirrored(database)
+        assert tables == tables_in(tmp_path / "db")
+        return changes
+
+    assert changes_so_far() == 30
+    optimized_after(docs)
+    assert changes_so_far() == 30
+    optimized_after(docs, ("id = 1", {"n": 1}))
+    assert changes_so_far() == 31
+    docs.add_columns({"twice": "id * 2"})
+    optimized_after(docs, ("id = 1", {"n": 1}))
+    assert changes_so_far() == 61

@@ -16,12 +16,17 @@ class Replica:
     def __init__(self, source, settings=None, state=None):
         self.source, self.settings, self.state = source, settings or {}, state
         self.types, self.position, self.batches = {}, None, []
+        self.read_back = None
 
     def pull(self, most=None, settings=None, *, ack=lambda: True):
         """One life of the consumer, which ends at the head or after `most` batches. Returns those."""
         resume = {"state": self.state} if self.state else {"position": self.position}
         with subscribe(
-            self.source, follow=False, settings=self.settings | (settings or {}), **resume
+            self.source,
+            follow=False,
+            settings=self.settings | (settings or {}),
+            read_back=self.read_back,
+            **resume,
         ) as batches:
             taken = []
             for batch in islice(batches, most):
