@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from unittest.mock import patch
 
 from omnifeed.connector.state.phases import Trigger
 from tests.faults import checker
@@ -84,7 +85,9 @@ class Avro(Plain):
 
     @contextmanager
     def settings(self, history):
-        with StandInRegistry() as registry, reader(registry.url) as self._decode:
+        # The stand-in speaks plain HTTP, and loading the certificates for each client would take most of the time.
+        no_certificates = patch("ssl.SSLContext.load_verify_locations")
+        with no_certificates, StandInRegistry() as registry, reader(registry.url) as self._decode:
             yield KEYED | {"format": "debezium-avro", "schema_registry": {"url": registry.url}}
 
     def check(self, published, history):

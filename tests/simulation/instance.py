@@ -4,7 +4,9 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
+from unittest.mock import patch
 
+from omnifeed.connector.resync import unchanged
 from omnifeed.connector.runtime.service import Service
 from omnifeed.connector.settings.model import Settings
 from omnifeed.connector.telemetry.metrics import Metrics
@@ -18,6 +20,7 @@ class Instance:
         self._model, self.process = model, Process()
         self._threads = SeededThreads(rng, model.clock)
         self._service = Service(settings, Metrics(settings.connector))
+        self._found_different = {}  # The connector keeps this in a module, for as long as its process lives.
         self._steps: Iterator[None] | None = None
         self.is_busy = False  # It is somewhere up the stack, waiting for a write.
 
@@ -60,7 +63,12 @@ class Instance:
     def _running(self) -> Iterator[None]:
         was_busy, self.is_busy = self.is_busy, True
         try:
-            with self._model.running(self.process), threads.using(self._threads), suppress(Crash):
+            with (
+                self._model.running(self.process),
+                threads.using(self._threads),
+                patch.object(unchanged, "_FOUND_DIFFERENT", self._found_different),
+                suppress(Crash),
+            ):
                 yield
         finally:
             self.is_busy = was_busy
