@@ -1,5 +1,6 @@
 """Comparing a topic with its table, against publishing that table whole. The `debezium` format, into Kafka."""
 
+import gc
 from collections import defaultdict
 from contextlib import contextmanager
 from datetime import timedelta
@@ -84,7 +85,11 @@ def _published(bench, rows, extra=None):
         numbers = np.arange(start, min(start + _ROWS_PER_FILE, rows))
         lance.write_dataset(people.rows(numbers, extra=extra), path, mode="append" if start else "create")
     with bench.connector() as own, serving(path, own | _SETTINGS) as (_, poll):
-        yield _Published(path, rows, own | _SETTINGS, poll)
+        gc.freeze()  # As the command does, so that collections skip the imported modules.
+        try:
+            yield _Published(path, rows, own | _SETTINGS, poll)
+        finally:
+            gc.unfreeze()
 
 
 def _against_snapshot(bench, work, compare, rows, extra=None):

@@ -68,9 +68,13 @@ def _print_for_people(status: dict[str, Any]) -> None:
         ", ".join(f"{t} ({halt['reason']})" for t, halt in status["halted_tables"].items()) or None
     )
     snapshots = [(f"snapshot of {each['type']}", _describe(each)) for each in status.pop("snapshots")]
+    comparisons = [
+        (f"comparison of {each['type']}", f"{each['stage']}, {each['done']:,} of about {each['expected']:,}")
+        for each in status.pop("comparisons")
+    ]
     status["checkpoint"], status["head"] = _commits(status["checkpoint"]), _commits(status["head"])
     rows = [(key.replace("_", " "), value) for key, value in status.items() if value is not None]
-    print_table((), [*rows, *snapshots])
+    print_table((), [*rows, *snapshots, *comparisons])
 
 
 def _commits(commits: dict[str, str] | str | None) -> str | None:
@@ -125,6 +129,7 @@ def _status(settings: Settings, topics: Topics, owner: Owner | None, found: Vita
         "seq": None,
         "unfinished": [],
         "snapshots": [],
+        "comparisons": list(found.comparisons),
         "owner": owner and {"host": owner.host, "pid": owner.pid, "time": moment(owner.ts_ms * 1000)},
         "left_out": None,
         "source_error": None,

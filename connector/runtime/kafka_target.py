@@ -250,9 +250,9 @@ class KafkaTarget(Target):
             return
         outage = None if activity.outage_seconds is None else self._health.unready
         seconds = activity.outage_seconds or 0
-        ownership.control.answer(
-            self._watchdog.pulse(busy=activity.is_busy, outage=outage, outage_seconds=seconds)
-        )
+        pulse = self._watchdog.pulse(busy=activity.is_busy, outage=outage, outage_seconds=seconds)
+        comparisons = self._metrics.comparisons.described()
+        ownership.control.answer(pulse.model_copy(update={"comparisons": comparisons}))
 
 
 def _other(ownership: Ownership) -> str:

@@ -32,6 +32,7 @@ class Vitals:
     activity: str | None = None
     trouble: str | None = None
     may_be_alive: bool = False
+    comparisons: tuple[dict[str, str | int], ...] = ()
 
 
 def vitals(control: Control) -> Vitals:
@@ -63,7 +64,7 @@ def _probed(control: Control, owner: Owner, claimed: RunState) -> Vitals:
         )
         return Vitals(RunState.UNRESPONSIVE, trouble=trouble)
     state = RunState.STUCK if pulse.trouble else claimed
-    return Vitals(state, pulse.activity, pulse.trouble, may_be_alive=True)
+    return Vitals(state, pulse.activity, pulse.trouble, may_be_alive=True, comparisons=pulse.comparisons)
 
 
 class Watchdog:

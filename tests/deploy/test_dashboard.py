@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
+import lance
 import pyarrow as pa
 import pytest
 import yaml
@@ -92,8 +93,9 @@ def prometheus(folder: Path, ports: list[int]):
         yield Prometheus(client)
 
 
-def connector(folder: Path, brokers: str, port: int, name: str, source, **settings) -> Server:
-    settings |= {"name": name, "source": {"uri": str(source)}, "on_halt": "hold", "poll_interval": "100ms"}
+def connector(folder: Path, brokers: str, port: int, name: str, source, key=None, **settings) -> Server:
+    followed = {"uri": str(source)} | ({"key": key} if key else {})
+    settings |= {"name": name, "source": followed, "on_halt": "hold", "poll_interval": "100ms"}
     settings |= {"kafka": {"brokers": brokers, "partitions": 1}, "metrics": {"listen": f"127.0.0.1:{port}"}}
     (folder / f"{name}.yaml").write_text(yaml.safe_dump(settings))
     command = [Path(sys.executable).with_name(*ENTRYPOINT), "run", "-c", f"{name}.yaml"]
@@ -107,7 +109,7 @@ def test_every_panel_shows_what_real_connectors_do_and_lag_grows_while_kafka_is_
     served = recorded(basics)
     crm, docs = Player(basics.graph), Player(blobs.graph)
     crm.play(until=4)
-    ports = {name: free_port() for name in ("crm", "docs", "served", "lost", "letters", "halfway")}
+    ports = {name: free_port() for name in ("crm", "docs", "served", "lost", "letters", "halfway", "large")}
     with ExitStack() as stack:
         metrics = stack.enter_context(prometheus(tmp_path, list(ports.values())))
         kafka, server = stack.enter_context(Cluster()), stack.enter_context(StandIn(served))
@@ -153,6 +155,14 @@ def test_every_panel_shows_what_real_connectors_do_and_lag_grows_while_kafka_is_
         start("halfway", halfway.path, snapshot={"order": "storage"})
         until('omnifeed_snapshot_rows_left{connector="halfway", type="Note"} == 2')
         until('omnifeed_snapshot_seconds_left{connector="halfway"} > 1')
+
+        # A resnapshot compares the keys, which for this many lasts several scrapes.
+        table = lance.write_dataset(pa.table({"id": pa.arange(0, 300_000)}), tmp_path / "large.lance")
+        start("large", table.uri, key=["id"])
+        until('omnifeed_events_total{connector="large", op="snapshot"} == 300000')
+        omnifeed = Path(sys.executable).with_name(*ENTRYPOINT)
+        subprocess.run([omnifeed, "resnapshot", "large", "-c", "large.yaml"], cwd=tmp_path, check=True)
+        until('max(max_over_time(omnifeed_comparison_done{connector="large"}[1h]))')
 
         crm.play()
         events = 'sum(omnifeed_events_total{connector="%s", op!="snapshot", type!="employment"}) == %d'

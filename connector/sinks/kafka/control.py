@@ -77,6 +77,7 @@ class Pulse(BaseModel):
 
     activity: str
     trouble: str | None = None  # Why it gets nowhere, if it is stuck.
+    comparisons: tuple[dict[str, str | int], ...] = ()  # Those that are running, as `status` lists them.
 
 
 class Leftover(BaseModel):
