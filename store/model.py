@@ -366,10 +366,6 @@ class Source(ABC):
         """Whether it has shown no table since it was opened, as the mount point of a missing volume would."""
         return False
 
-    @property
-    def takes_key(self) -> bool:
-        return self.is_keyed_by_settings()
-
     def fails_alone(self, partition: str) -> bool:
         """Whether the rest of the source can be followed while this partition cannot."""
         return partition != WHOLE

@@ -3,7 +3,8 @@
 from contextlib import closing
 
 from ...feed.emit import Emit
-from ..pipeline.identity import check_position, without_reset
+from ...store.errors import without_kafka
+from ..pipeline.identity import check_position
 from ..pipeline.options import Options
 from ..settings.model import Settings
 from ..sinks.sink import EventBatch, Sink, Step
@@ -25,7 +26,7 @@ def run_sink(settings: Settings, sink: Sink, *, once: bool = False) -> None:
     The sink is called from several threads, and is closed at the end. A halt of the whole source is raised.
     """
     metrics = Metrics(settings.connector)
-    with closing(sink), without_reset():
+    with closing(sink), without_kafka():
         target = _CountedTarget(settings, _Counted(sink, metrics))
         metrics.following(target.open().source)
         options = Options(take_turns=not once, hold_partitions=settings.holds_tables)
