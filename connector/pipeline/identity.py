@@ -8,7 +8,7 @@ command that acts for it may have been given no settings file, and must not drop
 import logging
 from dataclasses import replace
 
-from ...store.errors import Halt, NoSource, Reason, Replaced, UsageError, branch_recreated, without_kafka
+from ...store.errors import Halt, NoSource, Reason, Replaced, UsageError, branch_recreated
 from ...store.model import Commit, Source, Table
 from ...store.remedies import RESET, Advice
 from ..catalog.default_keys import keep_keys
@@ -145,9 +145,6 @@ def check_position(checkpoint: Checkpoint, settings: Settings, source: Source, o
             f"({checkpoint.location or was.id}), and not branch {source.identity.branch} of "
             f"{source.location or settings.uri}. Check the source, or start again without it.",
         ) from None
-
-
-without_reset = without_kafka
 
 
 # Acting for a connector.
