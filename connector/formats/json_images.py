@@ -36,7 +36,7 @@ class Envelopes(ImageFinder):
         self._transaction: bytes | None = None
 
     def find(self, value: bytes) -> Found | None:
-        start = len(_NO_BEFORE) if value.startswith(_NO_BEFORE) else _past_before_image(value)
+        start = len(_NO_BEFORE) if value.startswith(_NO_BEFORE) else _up_to_after_image(value)[0]
         end = value.rfind(_SOURCE)
         if not 0 < start < end:
             return None
@@ -103,13 +103,10 @@ class Changes(ImageFinder):
     """For the `omnigraph` format, in which the after image comes last."""
 
     def find(self, value: bytes) -> Found | None:
-        at = value.rfind(_AFTER + b'"properties":')
-        if at < 0 or not value.endswith(b"}"):
+        start, others = _up_to_after_image(value)
+        if not others or "omitted" in others or not value.endswith(b"}"):
             return None
-        others = _parsed(value[:at] + b"}")
-        if not others or "omitted" in others:
-            return None
-        return value[at + _TO_IMAGE : -1], 0
+        return value[start:-1], 0
 
 
 def _decimals(place: slice, rows: Matrix) -> NDArray[np.int64]:
@@ -117,14 +114,14 @@ def _decimals(place: slice, rows: Matrix) -> NDArray[np.int64]:
     return digits @ 10 ** np.arange(digits.shape[1])[::-1]
 
 
-def _past_before_image(value: bytes) -> int:
-    """Where the after image starts, or -1. A column can be called `after` too, so parsing decides."""
+def _up_to_after_image(value: bytes) -> tuple[int, dict[str, object]]:
+    """Where the after image starts, or -1, and the fields before it. A column can be called `after`, so parsing decides."""
     at = value.find(_AFTER)
     while at > 0:
-        if "before" in _parsed(value[:at] + b"}"):
-            return at + _TO_IMAGE
+        if fields := _parsed(value[:at] + b"}"):
+            return at + _TO_IMAGE, fields
         at = value.find(_AFTER, at + 1)
-    return -1
+    return -1, {}
 
 
 def _parsed(text: bytes) -> dict[str, object]:

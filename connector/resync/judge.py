@@ -23,7 +23,7 @@ from ..workers.pool import Workers, unshared
 from ..workers.worker import Job, Worker
 from .difference import Difference
 from .record_reader import LastRecord, RecordReader, StoredRow
-from .table_records import TableRecords
+from .table_records import TableRecords, table_of
 
 #: The columns of a `StoredRow`.
 STORED = pa.schema({ORDER: pa.binary(), "value": BYTES, "seq": pa.int64(), "omitted": pa.binary()})
@@ -118,10 +118,6 @@ class Judge:
         if held is None or wanted is None or wanted.nbytes < FEW_BYTES:
             return None
         return partial(_agreeing_keys, self._reader.for_worker(), unshared(held), unshared(wanted))
-
-
-def table_of(rows: Sequence[tuple[object, ...]], schema: pa.Schema) -> pa.Table:
-    return pa.table([list(column) for column in zip(*rows, strict=True)], schema=schema)
 
 
 def rows_of(table: pa.Table | None) -> Iterator[tuple[Any, ...]]:

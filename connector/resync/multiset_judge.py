@@ -14,8 +14,9 @@ from ...feed.sort.merge import Indices, join, windows
 from ...feed.sort.sorter import Combine, sort_batches
 from ...store.model import ROW_HASH
 from .difference import Difference
-from .judge import STORED, Judge, Stored, table_of
+from .judge import STORED, Judge, Stored
 from .record_reader import StoredRow
+from .table_records import table_of
 
 # A row stands for some events of one key, and has the last of them that added a copy. Together they turn a count of n
 # into max(n + net, least), since a consumer cannot delete a row that it does not hold.

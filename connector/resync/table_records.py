@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -72,16 +72,24 @@ class TableRecords:
         encode(self.format, emit, self.info, None, omit=False)
 
     def records(self, rows: Iterable[Emit], workers: Workers | None) -> Iterator[pa.Table]:
-        """An oversized row keeps its record, since it is right for the topic to hold it from under a higher limit."""
         for emit, bodies in with_bodies(workers, self.format, rows, self.info):
-            problems = self.problems(emit)
-            bad = {row: orjson.dumps(problem.in_row(emit, row)) for row, problem in problems.items()}
-            unencodable = {row: problem for row, problem in problems.items() if not problem.size}
-            if good := without_unencodable(emit, problems):
-                ready = None if unencodable else bodies
-                events = encode(self.format, good, self.info, None, omit=False, bodies=ready)
-                marks = [bad.get(row) for row in range(len(emit)) if row not in unencodable]
-                yield pa.table([self.keys(good), events.values, marks], schema=_SCHEMA)
-            if unencodable:
-                keys = [self.key_of(emit, row, problem) for row, problem in unencodable.items()]
-                yield pa.table([keys, [b""] * len(keys), [bad[row] for row in unencodable]], schema=_SCHEMA)
+            yield from self._as_records(emit, bodies)
+
+    def _as_records(self, emit: Emit, bodies: pa.Array | None) -> Iterator[pa.Table]:
+        """An oversized row keeps its record, since it is right for the topic to hold it from under a higher limit."""
+        problems = self.problems(emit)
+        bad = {row: orjson.dumps(problem.in_row(emit, row)) for row, problem in problems.items()}
+        unencodable = {row: problem for row, problem in problems.items() if not problem.size}
+        if good := without_unencodable(emit, problems):
+            ready = None if unencodable else bodies
+            events = encode(self.format, good, self.info, None, omit=False, bodies=ready)
+            marks = [bad.get(row) for row in range(len(emit)) if row not in unencodable]
+            yield pa.table([self.keys(good), events.values, marks], schema=_SCHEMA)
+        if unencodable:
+            yield table_of(
+                [(self.key_of(emit, row, problems[row]), b"", bad[row]) for row in unencodable], _SCHEMA
+            )
+
+
+def table_of(rows: Sequence[tuple[object, ...]], schema: pa.Schema) -> pa.Table:
+    return pa.table([list(column) for column in zip(*rows, strict=True)], schema=schema)

@@ -15,6 +15,7 @@ from omnifeed.connector.resync.record_reader import RecordReader
 from omnifeed.connector.sinks.topic_store import OMITTED_HEADER, SEQ_HEADER, StoredRecord
 from omnifeed.connector.state.checkpoint import Topic
 from omnifeed.feed import Op
+from omnifeed.store import Halt
 from tests.support.memory import InMemory
 from tests.support.parsing_comparer import comparer_class
 from tests.support.registry import StandInRegistry
@@ -260,3 +261,14 @@ def test_no_value_with_a_broken_envelope_passes_for_its_row(tmp_path, registry, 
         if found == image:
             assert finder.find(value) == (image, seq)
             assert connector.encoder.format.serializer.parse(value, TOPIC)["source"]["seq"] == seq
+
+
+def test_a_full_scratch_folder_halts_with_its_remedy(tmp_path, registry, monkeypatch):
+    path = tmp_path / "t.lance"
+    lance.write_dataset(pa.table({"id": [1]}), path)
+    connector = connector_for(path, "debezium", "keyed", registry)
+    connector.run()
+    monkeypatch.setattr(comparer, "_MEMORY", 1)
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda **_: open("/dev/full", "r+b"))  # noqa: SIM115
+    with pytest.raises(Halt, match=r"scratch folder while comparing.*TMPDIR"):
+        list(connector.comparison().differences())
