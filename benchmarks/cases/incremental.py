@@ -13,7 +13,7 @@ from benchmarks.cases.service import _consumer, _is_event
 from benchmarks.product import settings_of
 from benchmarks.results import Row
 from benchmarks.timing import expect
-from omnifeed.connector.sinks.kafka.checkpoints import require_checkpoint
+from omnifeed.connector.sinks.kafka.checkpoints import read_checkpoint, require_checkpoint
 from omnifeed.connector.sinks.kafka.clients import Clients
 from omnifeed.connector.sinks.kafka.control import Control
 from omnifeed.connector.sinks.kafka.topics import Topics
@@ -52,9 +52,7 @@ def _resnapshot(bench, rows, is_incremental):
         )
         with connector.start(bench.folder()) as child:
             child.wait_ready()
-            wait_until(
-                lambda: child.metric("events_total") == rows, "the first snapshot", _PATIENCE_SECONDS, 0.5
-            )
+            wait_until(lambda: _has_published(topics, rows), "the first snapshot", _PATIENCE_SECONDS, 0.5)
             with _consumer(chosen, "node.Beat") as consumer, ThreadPoolExecutor() as pool:
                 finished = pool.submit(_timed_request, topics)
                 writing = pool.submit(_write_until, graph, finished.done)
@@ -73,6 +71,11 @@ def _graph(path, rows):
     return graph
 
 
+def _has_published(topics, rows):
+    checkpoint = read_checkpoint(topics, settled=False)
+    return checkpoint and checkpoint.seq == rows and not checkpoint.unfinished
+
+
 def _timed_request(topics):
     ids = [id for id, stream in require_checkpoint(topics).streams.items() if stream.name == "Person"]
     with closing(Control(topics)) as control:
@@ -80,7 +83,7 @@ def _timed_request(topics):
     started = time.perf_counter()
 
     def is_done():
-        checkpoint = require_checkpoint(topics)
+        checkpoint = read_checkpoint(topics, settled=False)
         return request in checkpoint.requests and checkpoint.streams[ids[0]].is_settled
 
     wait_until(is_done, "the resnapshot", _PATIENCE_SECONDS, 0.25)

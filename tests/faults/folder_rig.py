@@ -40,7 +40,7 @@ class FolderRig(Rig):
         return (
             {name: int(line["commit"]["id"]) for name, line in lines.items()} == self.source.heads
             and not any(line["recheck"] for line in lines.values())
-            and all(stream["phase"] == "live" for stream in streams)
+            and all(stream["phase"] == "live" and not stream.get("incremental") for stream in streams)
         )
 
     def judge(self):

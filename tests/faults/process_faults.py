@@ -19,6 +19,7 @@ LARGE = 50  # People, which with their edges makes a commit of four transactions
 
 # What the checkpoint says while each kind of work is unfinished.
 IN_SNAPSHOT = rb'"open":\{"id":"snapshot:'
+IN_CHUNKS = rb'"incremental":\{'
 IN_COMMIT = rb'"open":\{"id":"(?!snapshot:|repair:)'
 
 
@@ -92,12 +93,12 @@ def kill_in_a_resnapshot(rig):
     return kill_inside(rig, IN_SNAPSHOT, ask, over, 6)
 
 
-def ask_for_a_resnapshot(rig, streams=None):
+def ask_for_a_resnapshot(rig, streams=None, where=None):
     """As `omnifeed resnapshot` does, which would also do the work itself when it found the connector dead."""
     streams = streams or [id for id, stream in rig.checkpoint()["streams"].items() if stream["selected"]]
     settings = load_settings(flags={"name": rig.name, "kafka.brokers": rig.cluster.brokers}, variables=False)
     with closing(Control(Topics(Clients(settings)))) as control:
-        return control.ask(Trigger.RESNAPSHOT_ASKED, streams)
+        return control.ask(Trigger.SOME_ROWS_ASKED if where else Trigger.RESNAPSHOT_ASKED, streams, where)
 
 
 def kill_in_a_views_install(rig):
