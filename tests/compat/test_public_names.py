@@ -37,7 +37,7 @@ USERS_OWN = {
 
 #: The public members of classes, besides dataclass fields. Any other is for omnifeed's own use.
 MEMBERS = {
-    store.Source: ("name", "head", "commits", "snapshot", "branches", "find", "parts"),
+    store.Source: ("name", "head", "commits", "snapshot", "branches", "find"),
     store.Snapshot: ("pin",),
     store.Table: ("type", "columns", "key", "rows"),
     store.Column: ("label",),
