@@ -66,7 +66,7 @@ class ImageFinder:
         column = np.fromiter(values, object, len(values))
         images, seqs = np.full(len(values), None, object), np.zeros(len(values), np.int64)
         left = np.arange(len(values))
-        while len(left) >= _MANY and (pattern := self.pattern(column[left[0]])):
+        while len(left) >= _MANY and (pattern := self.pattern(values[int(left[0])])):
             found_seqs = pattern.seqs(column[left].tolist())
             matches = found_seqs > 0
             matched, left = left[matches], left[~matches]
