@@ -40,6 +40,9 @@ def start(context: Context, failed: Callable[[str, OmnifeedError], None]) -> Non
                 _start_at(context, name, commit)
             except (Halt, UsageError) as halt:
                 failed(name, halt)
+    for name in context.partitions:
+        if not context.follows(name):  # Or after a crash it would pass for a table that appeared later.
+            _leave_out(context, name)
     store_rules(context)
     context.sequencer.flush()
 
@@ -95,12 +98,16 @@ def follow(context: Context, name: str) -> None:
 
 def unfollow(context: Context, name: str) -> None:
     if context.state.turns[name].stage is Stage.EXCLUDED:
-        stream = context.streams.get(name) or Stream(Kind.TABLE, name, name)
-        evidence = context.describer.newcomers.evidence_of_excluded(context.partitions.get(name), stream)
-        context.apply(TableLeftOut(name, evidence))
+        _leave_out(context, name)
     elif keys := context.source.default_keys:
         keys.kept.pop(name, None)  # A table that takes the dropped one's name gets its own key.
     context.apply(PartitionUnfollowed(name))
+
+
+def _leave_out(context: Context, name: str) -> None:
+    stream = context.streams.get(name) or Stream(Kind.TABLE, name, name)
+    evidence = context.describer.newcomers.evidence_of_excluded(context.partitions.get(name), stream)
+    context.apply(TableLeftOut(name, evidence))
 
 
 def apply_settings(context: Context, name: str, occasion: Occasion = Occasion.SETTINGS) -> None:

@@ -158,10 +158,11 @@ def test_a_cleanup_that_the_surviving_versions_explain_is_no_gap(docs, policy):
 
 
 def test_a_table_without_a_key_is_refused_unless_whole_rows_are_asked_for(docs):
+    write(docs, {"id": [1], "text": ["again"]})
     with pytest.raises(UsageError, match="none"):
         Replica(docs).pull()
     lance.dataset(docs).delete("id = 2")
-    _, deleted = subscribe(docs, follow=False, settings={"source": {"key": "none"}, "start": "beginning"})
+    _, _, deleted = subscribe(docs, follow=False, settings={"source": {"key": "none"}, "start": "beginning"})
     assert deleted.deletes.to_pylist() == [{"id": 2, "text": "b"}]
 
 
