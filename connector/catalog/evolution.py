@@ -14,6 +14,7 @@ from ..state.phases import Trigger, transition
 from .columns import SchemaChange, published
 from .filters import loses_a_column, written
 from .partitioning import typed_columns
+from .view_filters import own_filter
 
 log = logging.getLogger("omnifeed")
 
@@ -219,9 +220,25 @@ def _after_change_of_rows(old: Stream, new: Stream, situation: Situation) -> Str
         return transition(new, situation.keys_changed, ResyncReason.SELECTION)
     if situation.in_commit and loses_a_column(old, new):
         return transition(new, Trigger.DIFF_IMPOSSIBLE, ResyncReason.SCHEMA_CHANGE)
+    if _filter_sees_other_values(old, new, situation):
+        return transition(new, situation.keys_changed, ResyncReason.SELECTION)
     if not set(new.ops) <= set(old.ops):
         return transition(new, Trigger.KEYS_OUTDATED, ResyncReason.SELECTION)
     return None
+
+
+def _filter_sees_other_values(old: Stream, new: Stream, situation: Situation) -> bool:
+    """A view's own filter sees its rows as they are published, so rows may enter and leave when the rules change."""
+    if own_filter(new) is None:
+        return False
+    change = SchemaChange.between(old, new)
+    if situation.in_commit:
+        return bool(change.redaction_changed)
+    return change.outdates_rows or _is_rehashed(new, situation)
+
+
+def _is_rehashed(stream: Stream, situation: Situation) -> bool:
+    return situation.new_hash_key and Redaction.HASH in redactions_of(stream.columns).values()
 
 
 def _after_commit(old: Stream, new: Stream, change: SchemaChange, situation: Situation) -> Stream:
@@ -233,7 +250,7 @@ def _after_commit(old: Stream, new: Stream, change: SchemaChange, situation: Sit
 
 def _between_commits(new: Stream, change: SchemaChange, situation: Situation) -> Stream:
     """The settings have changed the columns, or a gap has."""
-    is_rehashed = situation.new_hash_key and Redaction.HASH in redactions_of(new.columns).values()
+    is_rehashed = _is_rehashed(new, situation)
     if not is_rehashed and not _needs_snapshot_between_commits(new, change, situation):
         return new
     if situation.has_topics and (change.withdraws_values or is_rehashed):
@@ -256,6 +273,10 @@ def _reason_between_commits(stream: Stream) -> ResyncReason:
 
 
 def _needs_snapshot_after_commit(old: Stream, new: Stream, change: SchemaChange, policy: str) -> bool:
+    if (
+        new.kind is Kind.VIEW and change.retyped
+    ):  # A schema record cannot say how the items of a list changed.
+        return True
     if policy != "auto":
         return policy == "resnapshot" and change.alters
     if new.kind is Kind.TABLE and "update" in new.ops:

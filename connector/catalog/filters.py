@@ -26,9 +26,19 @@ def written(stream: Stream) -> list[tuple[int, str]]:
 
 def loses_a_column(old: Stream, new: Stream) -> bool:
     """Whether a filter no longer reads a column that it did. Then rows that no commit touched may enter or leave."""
-    return any(
+    return not _operands(old) <= _operands(new) or any(
         not set(was.reads) <= set(now.reads) for was, now in zip(old.filters, new.filters, strict=True)
     )
+
+
+def _operands(stream: Stream) -> set[tuple[str, str, str | None]]:
+    """The properties that a document's includes read."""
+    return {
+        (column.name, operand.written, operand.id)
+        for column in stream.columns or ()
+        for operand in column.operands
+        if operand.exists
+    }
 
 
 def reads_another_column(old: Stream, new: Filter, table: Table, renamed: Mapping[str, str]) -> bool:

@@ -11,11 +11,11 @@ from ..state.checkpoint import Partitioning, Redaction, Stream, redactions_of
 from .columns import properties_of
 from .rules import Rules
 from .struct_fields import fields_of
+from .views import kind_of
 
 # The values of these types have no one spelling in a key, or are too large for one.
 _UNFIT = re.compile(r"float|blob|vector|list|map|struct|null")
 _VERBS = {Redaction.EXCLUDE: "excluded", Redaction.MASK: "masked", Redaction.HASH: "hashed"}
-_NODE_IN_VIEW = re.compile(r"n([0-9]+)_id")
 
 
 def bind_partitioning(stream: Stream, rules: Rules, commit: Commit) -> Partitioning | None:
@@ -45,8 +45,8 @@ def bind_partitioning(stream: Stream, rules: Rules, commit: Commit) -> Partition
 def node_of(stream: Stream, columns: Sequence[Path], ends: tuple[str, str] | None) -> str | None:
     """The node type whose ids choose the partition, if the columns are just those. `ends` are an edge's."""
     name = ".".join(columns[0]) if len(columns) == 1 else ""
-    if stream.path and (found := _NODE_IN_VIEW.fullmatch(name)):
-        return stream.path.types[2 * int(found[1])]
+    if stream.path:
+        return kind_of(stream.name, stream.path).node_in(name)
     return ends[name == "dst"] if ends and name in ("src", "dst") else None
 
 

@@ -169,6 +169,7 @@ class Rules:
         self.ops = tuple(op for op in ALL_OPS if op in select.ops)
         self.about_properties = any(rule.names_properties for rule in listed)
         self.has_views = bool(settings.views)
+        self.view_names = settings.view_names
         self._conditions = {Rule(WHERE, pattern).key: sql for pattern, sql in select.where.items()}
         self._views, self._views_only = settings.views.keys(), views_only
         self.selected_types = select.types
@@ -213,6 +214,11 @@ class Rules:
     def where(self, bound: Collection[str]) -> str | None:
         """The condition on a type's rows. If several rules name the type, a row must meet them all."""
         return all_of(self._conditions[key] for key in sorted(self._conditions) if key in bound) or None
+
+    def where_named(self, name: str) -> str | None:
+        """The condition that is written for just this name, unless it was found to mean a type in another letter case."""
+        key = Rule(WHERE, name).key
+        return None if self.ignores_case.get(key) else self._conditions.get(key)
 
     def publishes(self, stream: Stream) -> bool:
         return (

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from ..state.checkpoint import Stream
 from .rules import Rules
-from .views import as_inputs_are
+from .view_filters import has_same_condition
+from .views import kind_of
 
 
 def tightened(streams: Mapping[str, Stream], rules: Rules) -> dict[str, Stream]:
@@ -17,6 +18,8 @@ def tightened(streams: Mapping[str, Stream], rules: Rules) -> dict[str, Stream]:
 
 def has_another_filter(id: str, streams: Mapping[str, Stream], rules: Rules) -> bool:
     """Whether the settings filter the stream's rows otherwise than it was."""
+    if streams[id].path and not has_same_condition(streams[id], streams.values(), rules):
+        return True
     inputs = [streams[type] for type in streams[id].inputs(id) if type in streams]
     return any(rules.where(input.rules) != _written_filter(input) for input in inputs if not input.dropped)
 
@@ -34,5 +37,6 @@ def _tightened_type(stream: Stream, rules: Rules) -> Stream:
 
 def _tightened_view(view: Stream, types: Mapping[str, Stream]) -> Stream:
     assert view.path and view.columns
-    former = view.former_columns and as_inputs_are(view.former_columns, view.path, types)
-    return replace(view, columns=as_inputs_are(view.columns, view.path, types), former_columns=former)
+    kind, inputs = kind_of(view.name, view.path), [types.get(id) for id in view.path.types]
+    former = view.former_columns and kind.tightened(view.former_columns, inputs)
+    return replace(view, columns=kind.tightened(view.columns, inputs), former_columns=former)

@@ -1,12 +1,17 @@
 """The names of column types in schema records and checkpoints. They never change."""
 
+from collections.abc import Mapping
+from functools import lru_cache
+
 import orjson
 import pyarrow as pa
 
-from ...store.model import BLOB
+from ...store.model import BLOB, TIME
 from ..formats.json_encoder import is_bytes, is_sequence, is_text, is_vector
+from .struct_fields import fields_of
 
 _types = pa.types
+_GRAPH_TYPES = {"blob": BLOB, "date": pa.date32(), "timestamp(ms, UTC)": TIME}
 
 
 def type_name(type: pa.DataType) -> str:
@@ -35,5 +40,23 @@ def type_name(type: pa.DataType) -> str:
     if _types.is_map(type):
         return f"map<{type_name(type.key_type)}, {type_name(type.item_type)}>"
     if _types.is_struct(type):
-        return f"struct<{', '.join(f'{orjson.dumps(f.name).decode()}: {type_name(f.type)}' for f in type)}>"
+        return struct_name({field.name: type_name(field.type) for field in type})
     return str(type)
+
+
+def struct_name(fields: Mapping[str, str]) -> str:
+    return f"struct<{', '.join(f'{orjson.dumps(name).decode()}: {type}' for name, type in fields.items())}>"
+
+
+@lru_cache(maxsize=1024)
+def graph_type(name: str) -> pa.DataType:
+    """The Arrow type with this name, among those that a graph's properties and a view's columns can have."""
+    word, _, inner = name.removesuffix(">").partition("<")
+    if word == "list":
+        return pa.list_(graph_type(inner))
+    if word == "vector":
+        item, _, size = inner.rpartition(", ")
+        return pa.list_(graph_type(item), int(size))
+    if word == "struct":
+        return pa.struct([(field, graph_type(type)) for field, type in fields_of(name)])
+    return _GRAPH_TYPES[name] if name in _GRAPH_TYPES else pa.type_for_alias(name)

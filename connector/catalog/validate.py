@@ -126,7 +126,7 @@ def _check_new_rules(
         elif rule.names_properties:
             fold = _check_properties(rule, rules, types)
         else:
-            fold = _check_types(rule, source, types, views, streams)
+            fold = _check_types(rule, rules, source, types, views, streams)
         rules.ignores_case[rule.key] = fold
     if new and rules.partition_by:
         named = [type for type in types if rules.partition_rules(rules.bind_type({}, type.name))]
@@ -135,6 +135,7 @@ def _check_new_rules(
 
 def _check_types(
     rule: Rule,
+    rules: Rules,
     source: Source,
     types: Sequence[_Candidate],
     views: Collection[str],
@@ -146,11 +147,17 @@ def _check_types(
     names.update(s.name for s in streams.values() if not s.dropped and source.identity.table_in(s.partition))
     if rule.setting == TYPES:
         names.update(views)
+    if rule.setting == WHERE and rule.pattern in rules.view_names:  # Globs match no view.
+        return False
     for fold in (False, True):
         if matches(rule.pattern, names, fold):
             return fold
     if is_glob(rule.pattern) and not source.is_one_history():  # Its tables may be yet to come.
         return False
+    if rule.setting == WHERE and rules.view_names:
+        raise UsageError(
+            f"{_no_match(rule, 'types', names)} A view takes its exact name: {', '.join(sorted(rules.view_names))}."
+        )
     raise _no_match(rule, "types", names)
 
 

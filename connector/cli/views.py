@@ -20,4 +20,4 @@ def only_view(settings: Settings, name: str | None) -> Settings:
         known = f"Choose from: {', '.join(settings.views)}." if settings.views else "Define it under `views`."
         raise UsageError(f"The settings have no view {name!r}. {known}")
     select = settings.select.model_copy(update={"types": ()})
-    return settings.model_copy(update={"views": {alike[0]: settings.views[alike[0]]}, "select": select})
+    return settings.with_views(alike).model_copy(update={"select": select})

@@ -164,6 +164,7 @@ def _within_limit(
             shrunk[row], omitted[row] = fitted
         else:
             remedies = [] if omit else _remedies(format, one, info.advanced(row), room)
+            remedies = _limits_for(one) + remedies
             yield Oversized(
                 emit.type.name, _shown_key(one, info), int(sizes[row]), limit, start + row, remedies=remedies
             )
@@ -173,6 +174,20 @@ def _within_limit(
 
 def _shown_key(one: Emit, info: SourceInfo) -> str:
     return HIDDEN_KEY if info.hide_key else show_key(one.keys.columns)
+
+
+def _limits_for(one: Emit) -> list[str]:
+    """For a document, advises a limit on its largest list. No other column of a view holds a list of structs."""
+    sizes = {
+        name: rows[name].nbytes
+        for rows in (one.before, one.after)
+        if rows is not None and one.type.kind == "view"
+        for name, type in zip(rows.column_names, rows.schema.types, strict=True)
+        if pa.types.is_list(type) and pa.types.is_struct(type.value_type)
+    }
+    if not sizes:
+        return []
+    return [f"set a lower `limit` in views.{one.type.name}.include.{max(sizes, key=sizes.__getitem__)}"]
 
 
 def _remedies(format: Format, one: Emit, info: SourceInfo, room: int) -> list[str]:

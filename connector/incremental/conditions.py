@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 
 from ...feed.absent import leave_out
 from ...feed.emit import Emit
@@ -17,7 +16,7 @@ from ...store.filters import (
     resolve,
 )
 from ...store.model import Column, Snapshot
-from ..catalog.views import view_of
+from ..catalog.type_names import graph_type
 from ..scan.reads import Read
 from ..state.checkpoint import Stream
 
@@ -64,8 +63,4 @@ def _columns(id: str, stream: Stream, snapshot: Snapshot) -> list[Column]:
         raise BadFilter("its table is gone")
     if not stream.path:
         return list(snapshot.pins[id].open().columns)
-    columns = [Column("id", pa.string())]
-    for input in view_of(stream, stream.columns, stream.filters).inputs:
-        types = {column.name: column.type for column in snapshot.pins[input.type_id].open().columns}
-        columns += [Column(name, types[stored]) for stored, name in input.columns]
-    return columns
+    return [Column(column.name, graph_type(column.type)) for column in stream.columns or ()]

@@ -63,7 +63,7 @@ class Browser:
         checkpoint = None
         if without_views:
             checkpoint = _with_rules_about_views_checked(settings, source)
-            settings = settings.model_copy(update={"views": {}})
+            settings = settings.with_views(())
         settings = settings.model_copy(update={"on_gap": "stop", "on_schema_change": "announce"})
         metrics = metrics or Metrics(settings.connector, exported=False)
         self._pipeline = Pipeline(settings, source, checkpoint, sink or DiscardingSink(), metrics, options)

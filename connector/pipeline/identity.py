@@ -14,6 +14,8 @@ from ...store.remedies import RESET, Advice
 from ..catalog.default_keys import keep_keys
 from ..catalog.partitioning import repartitioned
 from ..catalog.rules import SHOW, Rules, partitions
+from ..catalog.view_filters import has_same_condition
+from ..catalog.view_types import is_defined_as
 from ..resync.policy import GapPolicy
 from ..settings.model import Settings
 from ..settings.values import DEFAULT_TOPIC
@@ -158,7 +160,7 @@ def has_same_settings(checkpoint: Checkpoint, settings: Settings) -> bool:
         former_template(checkpoint, settings) is None,
         rules.all.keys() == checkpoint.rules.keys(),
         rules.hash_key_id == checkpoint.hash_key_id,
-        _has_same_views(streams, settings),
+        _has_same_views(checkpoint, settings, rules),
         _has_same_blobs(streams, settings),
     )
     if not all(agreements) or any(repartitioned(checkpoint.streams, rules)):
@@ -168,9 +170,15 @@ def has_same_settings(checkpoint: Checkpoint, settings: Settings) -> bool:
     return _keyed_otherwise(checkpoint, settings.open_source()) is None
 
 
-def _has_same_views(streams: list[Stream], settings: Settings) -> bool:
-    published = {stream.name: stream.path.written for stream in streams if stream.path}
-    return published == {name: view.path for name, view in settings.views.items()}
+def _has_same_views(checkpoint: Checkpoint, settings: Settings, rules: Rules) -> bool:
+    views = [(stream, stream.path) for stream in _selected(checkpoint) if stream.path]
+    if {view.name for view, _ in views} != settings.views.keys():
+        return False
+    return all(
+        is_defined_as(path, settings.views[view.name])
+        and has_same_condition(view, checkpoint.streams.values(), rules)
+        for view, path in views
+    )
 
 
 def _has_same_blobs(streams: list[Stream], settings: Settings) -> bool:
@@ -300,9 +308,7 @@ def matched_by_name(checkpoint: Checkpoint, source: Source, commit: Commit, *, s
     keeps_public_ids = same and checkpoint.route != source.route and not source.knows_all_type_ids()
     updates: list[Update] = []
     for id, stream in checkpoint.streams.items():
-        columns = stream.columns and tuple(
-            replace(column, id=None, stable=False) for column in stream.columns
-        )
+        columns = stream.columns and tuple(column.without_ids() for column in stream.columns)
         path = stream.path and replace(
             stream.path, types=tuple(new_ids.get(type, type) for type in stream.path.types)
         )

@@ -3,8 +3,9 @@
 The catalog decides: `describer` what a stream now is, and `evolution` what the difference means for its topic.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 
 from ...feed.views.plan import view_id
 from ...store.address import scoped_id
@@ -13,13 +14,12 @@ from ...store.model import Commit, Kind, Partition, Snapshot
 from ..catalog.columns import schema_record
 from ..catalog.describer import Describer, TypeAt
 from ..catalog.evolution import Consumer, Occasion, Situation, evolve, is_starting, started, started_again
-from ..catalog.filters import for_view
 from ..catalog.partitioning import repartitioned
 from ..catalog.routes import route_of
 from ..catalog.rules import Rules
 from ..catalog.tightening import has_another_filter, tightened
 from ..catalog.view_paths import ViewPaths
-from ..catalog.views import rebound, view_columns
+from ..catalog.views import ViewDescriber, rebound
 from ..publishing.sequencer import Sequencer, now_ms
 from ..resync.recovery import Recovery
 from ..state.checkpoint import Phase, ResyncReason, Stream
@@ -61,9 +61,11 @@ class SchemaTracker:
             if stream := self._changed(name, id, type, occasion, reopen):
                 found[id] = stream
         if found or occasion is not Occasion.COMMIT:
-            found |= self._views(
-                name, snapshot, self._sequencer.checkpoint.streams_in(name) | found, occasion
+            streams = self._sequencer.checkpoint.streams_in(name) | found
+            describer = ViewDescriber(
+                self._settings, self._rules, streams, partial(_head, partition, snapshot)
             )
+            found |= self._views(name, snapshot, describer, occasion)
         # A dropped type comes first, since a new one may be about to take its topic.
         for id in sorted(found, key=lambda id: not found[id].dropped):
             self._change(
@@ -131,9 +133,10 @@ class SchemaTracker:
         return any(type.pin.type.id in rebound(*view, type.snapshot).types for view in views)
 
     def _views(
-        self, partition: str, snapshot: Snapshot, streams: Mapping[str, Stream], occasion: Occasion
+        self, partition: str, snapshot: Snapshot, describer: ViewDescriber, occasion: Occasion
     ) -> dict[str, Stream]:
         found: dict[str, Stream] = {}
+        streams = describer.streams
         paths = self.paths.of(partition)
         for id, view in streams.items():
             if view.kind is Kind.VIEW and view.selected and view.name not in paths:
@@ -143,22 +146,20 @@ class SchemaTracker:
                 paths[name] = rebound(name, paths[name], snapshot)
             id = scoped_id(partition, view_id(name))
             view = streams.get(id) or Stream(Kind.VIEW, name, partition)
-            found[id] = self._described_view(view, snapshot, streams, occasion)
+            found[id] = self._described_view(view, snapshot, describer, occasion)
         return found
 
     def _described_view(
-        self, view: Stream, snapshot: Snapshot, streams: Mapping[str, Stream], occasion: Occasion
+        self, view: Stream, snapshot: Snapshot, describer: ViewDescriber, occasion: Occasion
     ) -> Stream:
         path = self.paths.of(view.partition)[view.name]
-        view = replace(view, selected=True, path=path)
-        inputs = [streams.get(id) for id in path.types]
+        # Its columns go with its definition, so it takes a new one only when it can be described.
+        view = replace(view, selected=True, path=view.path if view.columns else path)
+        inputs = [describer.streams.get(id) for id in path.types]
         stale = [stream for stream in inputs if stream and stream.phase is Phase.STALE]
         if stale and occasion is not Occasion.HEAD:  # The columns of a stale input are not known.
             return transition(view, Trigger.DIFF_IMPOSSIBLE, stale[0].reason)
-        if view.columns is not None and not snapshot.pins.keys() >= set(path.types):
-            return view
-        listed = self._settings.views[view.name].properties is not None
-        return replace(view, columns=view_columns(view.name, listed, path, streams), filters=for_view(inputs))
+        return describer.described(view, path, snapshot)
 
     def _change(self, id: str, new: Stream, commit: Commit, occasion: Occasion) -> None:
         sequencer = self._sequencer
@@ -189,6 +190,10 @@ class SchemaTracker:
             consumer=self._consumer,
             has_topics=self._sequencer.topics is not None,
         )
+
+
+def _head(partition: Partition | None, snapshot: Snapshot) -> Snapshot:
+    return partition.snapshot(partition.head()) if partition else snapshot
 
 
 def _continued(old: Stream | None, partition: str, found: TypeAt) -> Stream:

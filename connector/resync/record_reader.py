@@ -172,9 +172,10 @@ class RecordReader:
     def treatments(self) -> dict[str, _Treatment]:
         """What today's rules do to each column."""
         columns = self._stream.columns or ()
-        partly = {
-            c.name: column_record(c) for c in published([c for c in columns if c.redactions and c.fields])
-        }
+        # An include lists nothing that it leaves out, so its old values are safe only if it is just as it was.
+        includes = {include.name for include in self._stream.path.includes} if self._stream.path else ()
+        nested = [c for c in columns if (c.redactions and c.fields) or c.name in includes]
+        partly = {column.name: column_record(column) for column in published(nested)}
         return {self._format.label(c.name, c.declared): partly.get(c.name, c.redaction) for c in columns}
 
     def treatments_at(self, seq: int | None) -> dict[str, Record]:
@@ -199,7 +200,7 @@ def is_treated(then: Record | None, now: _Treatment) -> bool:
     """Whether a value that was published as the column `then` hides all that today's rules do."""
     if isinstance(now, dict):
         return then is not None and all(
-            then.get(part) == now.get(part) for part in ("type", "treatment", "fields")
+            then.get(part) == now.get(part) for part in ("id", "type", "treatment", "fields")
         )
     return now is None or (then is not None and then["treatment"] == now)
 

@@ -13,7 +13,7 @@ from ..catalog.describer import Describer, TypeAt
 from ..catalog.filters import fits
 from ..publishing.sequencer import Sequencer
 from ..scan.scanner import Scanner
-from ..state.checkpoint import Stream
+from ..state.checkpoint import FINISHED_ROW, Stream
 from .comparison import Comparisons
 from .next_version import CommitChanges, NextVersion
 from .policy import GapPolicy, topic_can_tell
@@ -198,7 +198,8 @@ class UnchangedFinder:
         if not snapshot.pins.keys() >= set(inputs):
             return None
         tables = [snapshot.pins[type].open() for type in inputs]
-        if not all(fits(filter.sql, tables[filter.input]) for filter in stream.filters):
+        of_inputs = [filter for filter in stream.filters if filter.input != FINISHED_ROW]
+        if not all(fits(filter.sql, tables[filter.input]) for filter in of_inputs):
             return None
         if not stream.path:
             return self._describer.for_comparing(stream, TypeAt(partition, snapshot, snapshot.pins[id]))

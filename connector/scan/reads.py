@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from ...feed.emit import CHANGE_OPS, Op, ScanOptions
 from ...feed.structs import Path
-from ...feed.views.plan import View
+from ...feed.views.reading import AnyView
 from ...store.model import Commit, Role
 from ..catalog.rules import masks_key
-from ..catalog.views import view_of
-from ..state.checkpoint import Filter, Property, Redaction, Stream, condition, redactions_of
+from ..catalog.views import plan_of
+from ..state.checkpoint import FINISHED_ROW, Filter, Property, Redaction, Stream, condition, redactions_of
 from ..state.frozen import replace
 from .partition_keys import PartitionKeys
 
@@ -20,7 +20,7 @@ class Side:
 
     commit: Commit
     redactions: dict[Path, Redaction]
-    view: View | None
+    view: AnyView | None
     hide_key: bool = False  # Whether error messages must leave out the key.
 
 
@@ -65,7 +65,9 @@ def read_rows(
     id: str, stream: Stream, commit: Commit, options: ScanOptions, *, keys_only: bool = False
 ) -> Read:
     in_key = {path[0] for path in stream.partitioning.columns} if stream.partitioning else ()
-    columns = [c for c in stream.columns or () if c.name in in_key] if keys_only else stream.columns
+    columns = stream.columns
+    if keys_only and condition(stream.filters, FINISHED_ROW) is None:
+        columns = [column for column in columns or () if column.name in in_key]
     version = _side(commit, stream, columns, stream.filters)
     return Read(
         stream.partition,
@@ -86,6 +88,7 @@ def read_snapshot(id: str, stream: Stream, commit: Commit, options: ScanOptions)
 
 
 def scan_options(stream: Stream, options: ScanOptions) -> ScanOptions:
+    filtered = FINISHED_ROW if stream.path else 0  # The filters of a view's inputs are in its plan.
     return replace(
         options,
         ops=CHANGE_OPS if _partition_keys(stream) else _ops(stream),
@@ -95,8 +98,8 @@ def scan_options(stream: Stream, options: ScanOptions) -> ScanOptions:
         ignored_after=_excluded_fields(stream.columns),
         after_key=stream.resume_key,
         keep_bad_keys=options.keep_bad_keys and not stream.path,
-        where_before=None if stream.path else condition(stream.filters_before),
-        where_after=None if stream.path else condition(stream.filters),
+        where_before=condition(stream.filters_before, filtered),
+        where_after=condition(stream.filters, filtered),
     )
 
 
@@ -113,7 +116,7 @@ def _partition_keys(stream: Stream) -> PartitionKeys | None:
 def _side(
     commit: Commit, stream: Stream, columns: Sequence[Property] | None, filters: Sequence[Filter]
 ) -> Side:
-    view = view_of(stream, columns, filters) if stream.path else None
+    view = plan_of(stream.name, stream.path, tuple(columns or ()), tuple(filters)) if stream.path else None
     return Side(commit, redactions_of(columns), view, masks_key(stream))
 
 

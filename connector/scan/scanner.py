@@ -12,7 +12,7 @@ from ...feed.diff.size import Size, estimate_size
 from ...feed.diff.tables import diff_tables, table_rows
 from ...feed.emit import Emit, ScanOptions
 from ...feed.snapshots import open_rows
-from ...feed.views.rows import view_changes, view_rows
+from ...feed.views.reading import changes_of, rows_of
 from ...store.batches import release_memory
 from ...store.model import Commit, Cost, Partition, Snapshot
 from ..telemetry.metrics import Metrics
@@ -96,12 +96,21 @@ class Scanner:
             advising(read, partition),
             withholding_values(partition.name, read.after.commit, if_hidden=read.after.hide_key),
         ):
-            for batch in self._measured(self._hashing_redacted(read) if read.keyless else read, partition):
-                batch = self._redacted(read, batch)
+            for batch in self._finished(read, partition):
                 if read.partition_keys:
                     yield from read.partition_keys.apply(batch, read.options.max_rows)
                 else:
                     yield batch
+
+    def _finished(self, read: Read, partition: Partition) -> Iterator[Emit]:
+        """A view redacts its rows itself, since its filter must see no more than they show.
+
+        A row without a key is known by its hash, from which a hidden value could be guessed if it were included.
+        """
+        if read.after.view:
+            return self._measured(self._with_redactors(read), partition)
+        batches = self._measured(self._with_redactors(read) if read.keyless else read, partition)
+        return (self._redacted(read, batch) for batch in batches)
 
     def _measured(self, read: Read, partition: Partition) -> Iterator[Emit]:
         cost, view = Cost(is_cancelled=self.cursors.closing.is_set), read.after.view
@@ -137,8 +146,7 @@ class Scanner:
         self.prefetcher.close()
         self._compared = None
 
-    def _hashing_redacted(self, read: Read) -> Read:
-        """A row without a key is known by its hash, from which a hidden value could be guessed if it were included."""
+    def _with_redactors(self, read: Read) -> Read:
         before = read.before and Redactor.of(read.before.redactions, self._hash_key)
         after = Redactor.of(read.after.redactions, self._hash_key)
         return replace(read, options=replace(read.options, redact_before=before, redact_after=after))
@@ -156,7 +164,7 @@ class Scanner:
         before, after = self.snapshots(partition, read.before.commit, read.after.commit)
         if read.before.view and read.after.view:
             return (
-                view_changes((read.before.view, before), (read.after.view, after), read.options, cost),
+                changes_of((read.before.view, before), (read.after.view, after), read.options, cost),
                 cost,
                 "pruned",
             )
@@ -181,7 +189,7 @@ def _size(read: Read, partition: Partition | None) -> Size:
 
 def _rows(read: Read, snapshot: Snapshot, cost: Cost) -> Iterator[Emit]:
     if read.after.view:
-        return view_rows(read.after.view, snapshot, read.options, cost)
+        return rows_of(read.after.view, snapshot, read.options, cost)
     table, options = open_rows(snapshot.pins.get(read.stream)), read.options
     if table and read.keys_only:
         added = {path[0] for path in read.partition_keys.added} if read.partition_keys else set[str]()

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from ...store.errors import UsageError
 from .files import FromFiles, open_logins, read_files, with_contents
-from .model import Section, Settings, ViewSettings
+from .model import IncludeSettings, Section, Settings, ViewSettings
 from .values import SECRET_NAME, Secret, Text
 
 log = logging.getLogger("omnifeed")
@@ -272,6 +272,11 @@ def _canonical_value(value: Any, model: type[Section], name: str, prefix: str) -
         return {"url": value}
     if name == "views" and isinstance(value, dict):
         return {view: _canonical(item, ViewSettings, f"views.{view}.") for view, item in value.items()}
+    if name == "include" and isinstance(value, dict):
+        return {
+            field: _canonical(item, IncludeSettings, f"{prefix}include.{field}.")
+            for field, item in value.items()
+        }
     return value
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 
@@ -22,6 +23,7 @@ from ...store.login import Login
 from ...store.model import MAIN, Source, tidy_branch
 from ...store.open import SourceOptions, open_with, source_name
 from ...store.storage import normalize
+from .include_values import AggregateCall, OrderTerm
 from .values import (
     DEFAULT_TOPIC,
     Brokers,
@@ -41,11 +43,13 @@ from .values import (
 )
 
 MAX_VIEWS = 100
+MAX_INCLUDES = 100
 UNSET = "unset"  # In `kafka.topic_config`, this value leaves a setting to the brokers.
 MAX_WORKERS = 256
 # One connector cannot feed more workers than this, and each job under way holds a batch in its memory.
 MOST_AHEAD = 8
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")
+_FIELD_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,99}(?<!_)")
 
 # Exactly-once delivery depends on these client settings, so a user may set only the values listed.
 _FIXED_CLIENT_SETTINGS: dict[str, tuple[str, ...]] = {
@@ -116,9 +120,41 @@ class Select(Section):
         return self.hash_key.get_secret_value().encode() if self.hash_key else b""
 
 
+_Path = Annotated[Names, Field(min_length=1, max_length=3)]
+
+
+class IncludeSettings(Section):
+    path: _Path
+    where: Condition | None = None
+    order_by: Annotated[tuple[OrderTerm, ...], Listed] = ()
+    limit: Annotated[int, Field(ge=1, lt=1 << 31)] | None = None
+    aggregate: AggregateCall | None = None
+
+
 class ViewSettings(Section):
-    path: Annotated[Names, Field(min_length=1, max_length=3)]
+    path: _Path = ()
+    root: Text | None = None
+    include: Annotated[dict[str, IncludeSettings], Field(max_length=MAX_INCLUDES)] = {}
     properties: Names | None = None
+
+    @field_validator("include")
+    @classmethod
+    def _legal_names(cls, include: dict[str, IncludeSettings]) -> dict[str, IncludeSettings]:
+        for name in include:
+            if name == "id" or not _FIELD_NAME.fullmatch(name):
+                raise ValueError(
+                    f"{name[:100]!r} cannot name a field. Use any name but `id` that has up to 100 letters, digits and "
+                    "`_`, starts with a letter, and does not end with `_`"
+                )
+        return include
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        if bool(self.path) == (self.root is not None):
+            raise ValueError("give either a `path`, for a row per walk, or a `root`, for a document per node")
+        if self.include and self.path:
+            raise ValueError("`include` is for documents; write `root: TYPE` in place of `path`")
+        return self
 
 
 class AwsMskIam(Section):
@@ -230,6 +266,7 @@ class Settings(Section):
     kafka: KafkaSettings = KafkaSettings()
     metrics: MetricsSettings = MetricsSettings()
     _logins: dict[str, Login[Any]] = {}
+    _views_left_out: frozenset[str] = frozenset()
     _key_is_optional: bool = False
     _key_is_required: bool = False
 
@@ -276,6 +313,17 @@ class Settings(Section):
     @property
     def poll_seconds(self) -> float:
         return self.poll_interval or (1.0 if "://" in self.uri else 0.1)
+
+    def with_views(self, names: Collection[str]) -> Self:
+        """Without the other views. Rules may still name those."""
+        settings = self.model_copy(update={"views": {name: self.views[name] for name in names}})
+        settings._views_left_out = self.view_names.difference(names)
+        return settings
+
+    @property
+    def view_names(self) -> frozenset[str]:
+        """Of all the views that were defined."""
+        return self._views_left_out.union(self.views)
 
     def with_optional_key(self) -> Self:
         """For the commands that leave nothing in Kafka. They read a table without a key if it has none."""

@@ -1,7 +1,7 @@
 """The checkpoint: all that a connector needs in order to resume. `codec` decides how it is stored."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Annotated, Literal
 
@@ -64,6 +64,19 @@ class StructField:
 
 
 @dataclass(frozen=True)
+class Operand:
+    """A property that a document's include reads: as it is `written` there, and as one version of its type has it."""
+
+    written: str
+    on_edge: bool
+    name: str
+    type: str
+    id: str | None = None
+    stable: bool = False
+    exists: bool = True  # False before the property is added. Then the rest describes it as it will be.
+
+
+@dataclass(frozen=True)
 class Property:
     """A column of a stream. `rules` are the selection rules bound to it, which follow it through renames."""
 
@@ -77,6 +90,12 @@ class Property:
     rules: tuple[str, ...] = ()
     redaction: Redaction | None = None
     fields: tuple[StructField, ...] = ()
+    operands: tuple[Operand, ...] = ()  # Of a document's include.
+
+    def without_ids(self) -> "Property":
+        """For a source in which the ids mean something else, so that only names can be matched."""
+        operands = tuple(replace(operand, id=None, stable=False) for operand in self.operands)
+        return replace(self, id=None, stable=False, operands=operands)
 
     @property
     def all_rules(self) -> tuple[str, ...]:
@@ -107,11 +126,36 @@ class Topic:
 
 
 @dataclass(frozen=True)
+class Include:
+    """A field of a document, as the settings have it."""
+
+    name: str
+    path: tuple[str, ...]
+    where: str | None = None
+    order_by: tuple[str, ...] = ()
+    limit: int | None = None
+    aggregate: str | None = None
+
+
+@dataclass(frozen=True)
 class ViewPath:
-    """A view's path as the settings have it, and the id of the type at each of its positions."""
+    """A view's definition as the settings have it, and the id of the type at each of its positions.
+
+    A path view has its path in `written`. A document has a `root`, and then the edges and nodes of each include.
+    """
 
     written: tuple[str, ...]
     types: tuple[str, ...]
+    root: str | None = None
+    includes: tuple[Include, ...] = ()
+
+    def placed_includes(self) -> Iterator[tuple[Include, range]]:
+        """Each include, and the positions of its edges and nodes."""
+        start = 1
+        for include in self.includes:
+            stop = start + 2 * len(include.path)
+            yield include, range(start, stop)
+            start = stop
 
 
 @dataclass(frozen=True)
@@ -140,6 +184,10 @@ class Incremental:
     progress: Progress = Progress()
 
 
+#: The `Filter.input` of a view's own filter.
+FINISHED_ROW = -1
+
+
 @dataclass(frozen=True)
 class Filter:
     """A condition of `select.where`: as the settings have it, and in the `sql` that fits one version's columns."""
@@ -147,7 +195,7 @@ class Filter:
     written: str
     sql: str
     reads: tuple[str, ...] = ()  # What identifies each column that `sql` reads.
-    input: int = 0  # In a view, the position of the type that it filters.
+    input: int = 0  # In a view, the position of the type that it filters, or `FINISHED_ROW`.
 
 
 def condition(filters: Iterable[Filter], input: int = 0) -> str | None:

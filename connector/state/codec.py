@@ -20,9 +20,11 @@ from .checkpoint import (
     Checkpoint,
     Evidence,
     Filter,
+    Include,
     Incremental,
     Offset,
     OpenTransaction,
+    Operand,
     Partitioning,
     Progress,
     Property,
@@ -64,7 +66,10 @@ _NAMES: dict[type, dict[str, str]] = {
     Progress: _names("order rows published resumed_ms resumed_at shards"),
     Incremental: _names("reason deletes is_whole where last_key progress"),
     Topic: _names("name id partitions"),
-    Property: _names("name type nullable role id stable declared rules treatment fields", treatment="redaction"),
+    Property: _names(
+        "name type nullable role id stable declared rules treatment fields operands", treatment="redaction"
+    ),
+    Operand: _names("written on_edge name type id stable exists"),
     StructField: _names("path rules treatment", treatment="redaction"),
     Filter: _names("written sql reads input"),
     Partitioning: _names("columns rules node node_topic node_key_prefix"),
@@ -72,7 +77,8 @@ _NAMES: dict[type, dict[str, str]] = {
     Verdicts: _names("files public hidden rules"),
     Branch: _names("id seq complete recent merged"),
     Merge: _names("source branch_id target commit version"),
-    ViewPath: _names("written types"),
+    ViewPath: _names("written types root includes"),
+    Include: _names("name path where order_by limit aggregate"),
 }  # fmt: skip
 
 #: The stored fields that hold a value of one of those classes, or a list of them.
@@ -94,7 +100,8 @@ _NESTED: dict[type, dict[str, type]] = {
         "incremental": Incremental,
     },
     Incremental: {"progress": Progress},
-    Property: {"fields": StructField},
+    Property: {"fields": StructField, "operands": Operand},
+    ViewPath: {"includes": Include},
     Evidence: {"verdicts": Verdicts},
 }
 

@@ -29,6 +29,7 @@ from .includes import Field
 from .inputs import ViewInputs
 from .paths import affected_starts
 from .plan import Input, View
+from .recent import RecentLookups
 from .room import NoRoom, Room
 from .rows import ID
 
@@ -43,7 +44,8 @@ def document_changes(
     before: tuple[Document, Snapshot], after: tuple[Document, Snapshot], options: ScanOptions, cost: Cost
 ) -> Iterator[Emit]:
     """Documents are compared once they are redacted, so a change to a masked value is no change."""
-    old, new = _Builder(*before, cost, may_hold=0), _Builder(*after, cost, may_hold=0)
+    recent = RecentLookups()
+    old, new = (_Builder(*side, cost, recent, may_hold=0) for side in (before, after))
     compared = pair_columns(old.document.columns, new.document.columns)
 
     def images(ids: pa.Table, room: Room) -> Images:
@@ -59,7 +61,7 @@ def document_changes(
 
 
 def document_rows(document: Document, snapshot: Snapshot, options: ScanOptions, cost: Cost) -> Iterator[Emit]:
-    builder = _Builder(document, snapshot, cost, may_hold=_HELD_SHARES * options.sort_bytes)
+    builder = _Builder(document, snapshot, cost, RecentLookups(), may_hold=_HELD_SHARES * options.sort_bytes)
 
     def images(roots: pa.Table, room: Room) -> Images:
         count, order = roots.num_rows, contiguous(roots["id"]).cast(pa.binary())
@@ -80,21 +82,31 @@ def _affected_roots(
     before: tuple[Document, Snapshot], after: tuple[Document, Snapshot], options: ScanOptions, cost: Cost
 ) -> Iterator[pa.Table]:
     """Their ids as `ORDER`, in any order and with repeats."""
-    for old, new in dict.fromkeys(zip(_paths(before[0]), _paths(after[0]), strict=True)):
+    for old, new in zip(_ways(before[0]), _ways(after[0]), strict=True):
         sides = ViewInputs(old, before[1], cost), ViewInputs(new, after[1], cost)
-        # The root is the first input of every path, and only its own path looks at its changes.
-        for position in range(1, len(new.inputs)) or [0]:
-            for ids in affected_starts(position, *sides, options):
-                order = pc.unique(ids).cast(pa.binary())
-                if options.after_key is not None:
-                    order = order.filter(pc.greater(order, pa.scalar(options.after_key)))
-                yield pa.table({ORDER: order})
+        for ids in affected_starts(len(new.inputs) - 1, *sides, options):
+            order = ids.cast(pa.binary())
+            if options.after_key is not None:
+                order = order.filter(pc.greater(order, pa.scalar(options.after_key)))
+            yield pa.table({ORDER: order})
 
 
-def _paths(document: Document) -> list[View]:
-    """The root alone, and the path of each include, with the columns on which the document depends."""
-    steps = [(), *(include.steps_with_operands() for include in document.includes)]
-    return [View(document.name, (document.root, *each)) for each in steps]
+def _ways(document: Document) -> list[View]:
+    """The way from the root to each input, which has the columns that the document depends on.
+
+    Includes that begin alike share their ways, so an input is compared once for all of them.
+    """
+    columns = {(_bare(document.root),): document.root.columns}
+    for include in document.includes:
+        way = (_bare(document.root),)
+        for step in include.steps_with_operands():
+            way = (*way, _bare(step))
+            columns[way] = (*columns.get(way, ()), *step.columns)
+    return [View(document.name, (*way[:-1], replace(way[-1], columns=each))) for way, each in columns.items()]
+
+
+def _bare(input: Input) -> Input:
+    return replace(input, columns=())
 
 
 def _in_fitting_batches(
@@ -130,8 +142,11 @@ def _too_large(view: str) -> Halt:
 class _Builder:
     """Builds documents at one snapshot. It holds whole inputs in memory while they take less than `may_hold` bytes."""
 
-    def __init__(self, document: Document, snapshot: Snapshot, cost: Cost, may_hold: float) -> None:
+    def __init__(
+        self, document: Document, snapshot: Snapshot, cost: Cost, recent: RecentLookups, may_hold: float
+    ) -> None:
         self.document, self._pins, self._cost, self._may_hold = document, snapshot.pins, cost, may_hold
+        self._recent = recent
         self._tables: dict[str, LanceTable | None] = {}
         self._hops: dict[tuple[Input, Input], Hop | None] = {}
         self._shown = [stored for stored, _ in document.root.columns]
@@ -153,7 +168,7 @@ class _Builder:
     def by_id(self, ids: pa.Array, room: Room) -> tuple[pa.Table | None, Mask]:
         """The document of each id, with a row of nulls for one that has none, and which have one."""
         table = self._table(self.document.root)
-        rows = table and Rows(table, self.document.root, (), self._cost)
+        rows = table and self._rows(table, self.document.root, ())
         found = rows and rows.by_id(ids)
         if not rows or not found:
             return None, np.zeros(len(ids), bool)
@@ -190,8 +205,8 @@ class _Builder:
         ending = [
             each for each in self.document.includes if _pairs(each)[-1] == pair and self._has_rows(each)
         ]
-        edges = Rows(edge_table, pair[0], _read(ending, on_edge=True), self._cost)
-        nodes = Rows(node_table, pair[1], _read(ending, on_edge=False), self._cost)
+        edges = self._rows(edge_table, pair[0], _read(ending, on_edge=True))
+        nodes = self._rows(node_table, pair[1], _read(ending, on_edge=False))
         if self._may_hold:
             of_edges, of_nodes = _shown(ending, -2), _shown(ending, -1)
             size = edges.bytes_to_hold(of_edges) + nodes.bytes_to_hold(of_nodes)
@@ -199,6 +214,10 @@ class _Builder:
                 self._may_hold -= size
                 return HeldHop(edges, nodes, of_edges, of_nodes)
         return LookedUpHop(edges, nodes)
+
+    def _rows(self, table: LanceTable, input: Input, carried: Iterable[str]) -> Rows:
+        recent = self._recent.of(input.type_id, self._pins[input.type_id].state)
+        return Rows(table, input, carried, recent, self._cost)
 
     def _has_rows(self, include: Include) -> bool:
         return all(map(self._table, include.steps))
@@ -214,7 +233,7 @@ class _Builder:
 
 def _pairs(include: Include) -> list[tuple[Input, Input]]:
     """Each edge of the path with the node after it, whatever they show."""
-    steps = [replace(step, columns=()) for step in include.steps]
+    steps = [_bare(step) for step in include.steps]
     return list(zip(steps[::2], steps[1::2], strict=True))
 
 

@@ -23,6 +23,7 @@ from ..diff.lookup import find_rows
 from ..sort.merge import Indices, coalesce_batches
 from .groups import BATCH_ROWS, Groups
 from .plan import Input
+from .recent import Recall
 from .room import Room
 
 #: The column that tells where `Rows.fetch` finds a row. No property can have this name.
@@ -32,12 +33,18 @@ PLACE = "(place)"
 class Rows:
     """The rows of one input that pass its filter. They are read with their keys and the `carried` columns."""
 
-    def __init__(self, table: LanceTable, input: Input, carried: Iterable[str], cost: Cost) -> None:
-        self.input, self._table, self._cost = input, table, cost
+    def __init__(
+        self, table: LanceTable, input: Input, carried: Iterable[str], recent: Recall, cost: Cost
+    ) -> None:
+        self.input, self._table, self._recent, self._cost = input, table, recent, cost
         self._carried = list(dict.fromkeys(["id", input.near, input.far, *carried]))
 
     def matching(self, by: str, values: pa.Array) -> Iterator[pa.Table]:
         """The rows whose `by` is among the distinct `values`."""
+        question = (by, self.input.where, *self._carried)
+        return self._recent(question, values, lambda: self._look_up(by, values))
+
+    def _look_up(self, by: str, values: pa.Array) -> Iterator[pa.Table]:
         columns = self._columns_to_read(self._carried)
         found = find_rows(self._table, self._columns([by]), [values], columns, self._cost)
         return coalesce_batches(self._passing(found, self._carried), BATCH_ROWS)

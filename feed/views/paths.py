@@ -17,7 +17,7 @@ from ..emit import CHANGE_OPS, ScanOptions
 from ..sort.merge import coalesce_batches
 from .groups import BATCH_ROWS, Groups
 from .inputs import ViewInputs
-from .plan import HalfJoin, UpdatePath, position_name
+from .plan import HalfJoin, UpdatePath, edges_back_from, position_name
 
 # A partial row has the ids of the edges joined so far, and the node ids at its two open ends.
 _LEFT, _RIGHT = "left", "right"
@@ -46,7 +46,7 @@ def affected_starts(
     """
     changes = coalesce_batches(_input_changes(position, before, after, options), BATCH_ROWS)
     starts = (pc.unique(rows[_LEFT]) for rows in changes)
-    for edge in reversed(range(1, position, 2)):
+    for edge in edges_back_from(position):
         starts = _walked_back(starts, edge, after)
     return starts
 

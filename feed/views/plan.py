@@ -42,6 +42,11 @@ def position_name(position: int) -> str:
     return f"{'e' if position % 2 else 'n'}{position // 2}"
 
 
+def edges_back_from(position: int) -> list[int]:
+    """The positions of the edges between this input and the first node, the nearest first."""
+    return list(reversed(range(1, position, 2)))
+
+
 @dataclass(frozen=True)
 class HalfJoin:
     """A strict half join sees its input as it was before the commit; a non-strict one, after."""
