@@ -43,10 +43,16 @@ def command(settings: Settings, names: tuple[str, ...], where: str | None) -> No
     if refilled := refill_deleted_topics(settings, topics, checkpoint):
         print_text(f"Published again: {_names(refilled, streams)}.")
     if rest := [id for id in chosen if id not in refilled]:
-        trigger = Trigger.RESNAPSHOT_ASKED if where is None else Trigger.SOME_ROWS_ASKED
-        done = have_done(settings, topics, trigger, rest, where)
-        some = "" if where is None else "the matching rows of "
-        print_text(f"{'Published again' if done else 'Requested'}: {some}{_names(rest, streams)}.")
+        _ask(settings, topics, rest, _names(rest, streams), where)
+
+
+def _ask(settings: Settings, topics: Topics, ids: list[str], names: str, where: str | None) -> None:
+    if where is None:
+        done = have_done(settings, topics, Trigger.RESNAPSHOT_ASKED, ids)
+    else:
+        done = have_done(settings, topics, Trigger.SOME_ROWS_ASKED, ids, where)
+        names = f"the matching rows of {names}"
+    print_text(f"{'Published again' if done else 'Requested'}: {names}.")
 
 
 def _chosen(names: Sequence[str], streams: Mapping[str, Stream]) -> list[str]:

@@ -23,10 +23,13 @@ class ChangedRows:
         self._rows: Emit | None = None
         self.horizon: bytes | None = None
 
+    def is_beyond_horizon(self, key: bytes) -> bool:
+        return self.horizon is not None and key > self.horizon
+
     def add(self, changes: Iterable[Emit]) -> None:
         """Takes the net changes of some more commits, in key order."""
         for batch in changes:
-            if self.horizon is not None and batch.order[0].as_py() > self.horizon:
+            if self.is_beyond_horizon(batch.order[0].as_py()):
                 return
             keys = batch.order.cast(pa.binary())
             self._keys = pc.unique(pa.concat_arrays([self._keys, keys]))
@@ -56,7 +59,7 @@ class ChangedRows:
             self._keep(pc.less_equal(self._keys, _scalar(horizon)))
 
     def _size(self) -> int:
-        images = self._rows and self._rows.after
+        images = self._rows.after if self._rows else None
         return self._keys.nbytes + (images.nbytes if images else 0)
 
     def _keep(self, wanted: pa.Array) -> None:

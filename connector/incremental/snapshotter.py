@@ -132,9 +132,8 @@ class Snapshotter:
             self._drop_condition(id, stream, "it fails on a row")
             return
         last_key = pinned.continuation.key if pinned else left.last_key
-        horizon = pin.since.horizon
-        if horizon is not None and last_key is not None and last_key > horizon:
-            last_key, more = horizon, True
+        if pinned and pin.since.is_beyond_horizon(pinned.continuation.key):
+            last_key, more = pin.since.horizon, True
             self.unpin(stream.partition)
         if pinned or not more:
             self._publish_chunk(id, rows, last_key, is_last=not more)

@@ -70,7 +70,7 @@ def retired(stream: Stream) -> Stream:
         columns=None,
         former_columns=None,
         rules=stream.rules if stream.evidence else {},  # The table may only have been renamed.
-        partial=False,
+        partial=stream.incremental is not None and stream.incremental.deletes,  # Then some keys are left.
         filters=(),
         former_filters=(),
         partitioning=None,

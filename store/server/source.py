@@ -243,10 +243,7 @@ class Server(Partition):
     def _try_download(self, is_needed: Callable[[Type], bool]) -> _Anchor | None:
         """Downloads a baseline. Returns None if the schema changed meanwhile, so that its columns are in doubt."""
         schemas = self._schema_history.observe().schemas
-        only = [schema for schema in schemas.values() if is_needed(schema.type)]
-        # The cursor of a baseline is bound to its filter, so only a whole one can lead past a commit that is refused.
-        if len(only) == len(schemas) or not (only and self._feed.can_start_after(self.head().id)):
-            only = []
+        only = self._to_ask_for(list(schemas.values()), is_needed)
         try:
             baseline = Baseline(schemas.values(), self._download_baseline(only))
         except SchemaMismatch:
@@ -262,6 +259,15 @@ class Server(Partition):
         if not self._feed.can_start_after(served.at):  # The head has moved on meanwhile.
             return self._try_download(_every_type)
         return _Anchor(served, baseline, frozenset(schema.id for schema in only))
+
+    def _to_ask_for(self, schemas: list[TypeSchema], is_needed: Callable[[Type], bool]) -> list[TypeSchema]:
+        """An empty list means all.
+
+        A baseline's cursor is bound to its filter, so only a whole one can lead past a commit that is refused.
+        """
+        needed = [schema for schema in schemas if is_needed(schema.type)]
+        is_a_part = 0 < len(needed) < len(schemas)
+        return needed if is_a_part and self._feed.can_start_after(self.head().id) else []
 
     def _pin(
         self, commit: Commit, at_commit: SchemaAtCommit, schema: TypeSchema, baseline: Baseline | None
