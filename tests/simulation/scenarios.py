@@ -42,7 +42,8 @@ class Trouble(Scenario):
 class CrashEverywhere(Trouble):
     """Each instance gets one write further than the last, so one run crashes at every write of every transaction.
 
-    The count starts again after each commit. So the writes of each recovery are crashed at too.
+    The count starts again after each commit that publishes something, so each recovery's writes are crashed at too.
+    A checkpoint alone is no progress: an instance that resumes a snapshot commits one every time.
     """
 
     is_short = True
@@ -50,16 +51,20 @@ class CrashEverywhere(Trouble):
     def __init__(self) -> None:
         super().__init__()
         self._allowed = self._made = 0
+        self._has_published = False
 
     def befall(self, write, run):
         if write.kind is Kind.MARKER:
             return None
         if self._made == self._allowed:
             self._allowed, self._made = self._allowed + 1, 0
+            self._has_published = False
             self.struck += 1
             return Fault.CRASH
         self._made += 1
-        if write.kind is Kind.COMMIT:
+        if write.kind is Kind.APPEND and not write.subject.endswith((".checkpoint", ".control")):
+            self._has_published = True
+        if write.kind is Kind.COMMIT and self._has_published:
             self._allowed = self._made = 0
         return None
 
