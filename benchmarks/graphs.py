@@ -148,33 +148,52 @@ def wide(rows, changed):
     return _authored(f"wide-{rows}-{changed}", Generator, writes, "embedding")
 
 
+def _employers(folder, persons, companies, sources, targets):
+    """An indexed graph, in which each person in `sources` works at that company in `targets`."""
+    named = {"name": pa.string()}
+    graph = GraphWriter(
+        folder / GRAPH,
+        {"Person": named, "Company": named},
+        {"WorksAt": ("Person", "Company", {"role": pa.string()})},
+    )
+    jobs = people.rows(range(len(sources)))
+    tables = {
+        "Person": people.rows(range(persons)),
+        "Company": people.rows(range(companies)),
+        "WorksAt": pa.table(
+            {"id": jobs["id"], "src": people.keys(sources), "dst": people.keys(targets), "role": jobs["name"]}
+        ),
+    }
+    schemas = {name: dataset.schema for name, dataset in graph.datasets.items()}
+    graph.commit(append={n: t.select(schemas[n].names).cast(schemas[n]) for n, t in tables.items()})
+    graph.optimize()
+    return graph
+
+
 def employment(persons, companies, edges):
     def write(folder):
-        named = {"name": pa.string()}
-        graph = GraphWriter(
-            folder / GRAPH,
-            {"Person": named, "Company": named},
-            {"WorksAt": ("Person", "Company", {"role": pa.string()})},
-        )
-        random, jobs = np.random.default_rng(0), people.rows(range(edges))
-        tables = {
-            "Person": people.rows(range(persons)),
-            "Company": people.rows(range(companies)),
-            "WorksAt": pa.table(
-                {
-                    "id": jobs["id"],
-                    "src": people.keys(random.integers(persons, size=edges)),
-                    "dst": people.keys(random.integers(companies, size=edges)),
-                    "role": jobs["name"],
-                }
-            ),
-        }
-        schemas = {name: dataset.schema for name, dataset in graph.datasets.items()}
-        graph.commit(append={n: t.select(schemas[n].names).cast(schemas[n]) for n, t in tables.items()})
-        graph.optimize()
-        yield "loaded", graph._manifest.version
+        random = np.random.default_rng(0)
+        sources, targets = random.integers(persons, size=edges), random.integers(companies, size=edges)
+        yield "loaded", _employers(folder, persons, companies, sources, targets)._manifest.version
 
     return _cached(f"generator-employment-{persons}-{companies}-{edges}", write)
+
+
+def staffed(rows, commits, staff=10):
+    """About so many rows in all, with one job for each person. Each commit gives one a name that sorts first."""
+
+    def write(folder):
+        companies, random = rows // (2 * staff + 1), np.random.default_rng(0)
+        persons = companies * staff
+        graph = _employers(
+            folder, persons, companies, np.arange(persons), random.permutation(persons) // staff
+        )
+        yield "loaded", graph._manifest.version
+        for number in random.choice(persons, commits, replace=False):
+            graph.commit(upsert={"Person": [{"id": people.key(number), "name": "A new name"}]})
+            yield "rename", graph._manifest.version
+
+    return _cached(f"generator-staffed-{rows}-{commits}-{staff}", write)
 
 
 class Playback:

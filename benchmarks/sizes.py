@@ -41,6 +41,7 @@ class Sizes:
     wide_tables: int = 2_000
     idle_seconds: float = 10
     idle_polls: int = 100_000
+    document_edges: int = 1_000_000
     dense: tuple[int, int, int] = (10_000, 1_000, 200_000)  # People, companies and edges.
     sparse: tuple[int, int, int] = (200_000, 100_000, 20_000)
 
@@ -90,6 +91,7 @@ QUICK = Sizes(
     wide_tables=20,
     idle_seconds=1,
     idle_polls=1_000,
+    document_edges=2_000,
     dense=(100, 10, 2_000),
     sparse=(2_000, 1_000, 200),
 )

@@ -3,6 +3,7 @@
 from benchmarks.cases.avro import avro_narrow, avro_vectors
 from benchmarks.cases.bulk import catch_up, s3, stdout, vectors
 from benchmarks.cases.comparing import gap_growth, gap_narrow, gap_vectors, verify
+from benchmarks.cases.documents import document_commit, document_hub_memory, document_install
 from benchmarks.cases.filters import filtered
 from benchmarks.cases.folders import many_tables, many_tables_s3, many_wide_tables, turns
 from benchmarks.cases.growth import (
@@ -41,6 +42,7 @@ SECTIONS = {
     "avro": _named(avro_vectors, avro_narrow),
     "graphs": _named(
         *(one_row, scale, history, stdout, vectors, catch_up, s3, s3_requests, log_start, wide, views),
+        *(document_commit, document_install, document_hub_memory),
         *(rows_memory, vectors_memory, blobs_memory, kafka, latency, idle),
     ),
     "tables": _named(
