@@ -89,6 +89,44 @@ def cleanup_in_a_large_commit(rig):
     return _outrun(rig, rig.connector.resume)
 
 
+def cleanup_after_one_write(rig):
+    """Only the next version survives, so nothing may be lost."""
+    name = _down_with_one_table(rig)
+    rig.source.apply(name, lambda table: table.update(_first_row(table), values_sql={"n": "n + 1"}))
+    return _cleaned_up(rig, name, "nothing is lost")
+
+
+def cleanup_past_a_tag(rig):
+    name = _down_with_one_table(rig)
+    rig.source.apply(name, lambda table: table.tags.create("kept", table.version))
+    for _ in range(2):
+        rig.source.apply(name, lambda table: table.update(_first_row(table), values_sql={"n": "n + 1"}))
+    struck = _cleaned_up(rig, name, "their net change is published")
+    rig.source.apply(name, lambda table: table.tags.delete("kept"))
+    return struck
+
+
+def _down_with_one_table(rig):
+    rig.catch_up()
+    rig.kill()
+    return rig.random.choice(sorted(rig.source.heads))
+
+
+def _first_row(table):
+    return f"id = {table.head(1)['id'][0]}"
+
+
+def _cleaned_up(rig, name, words):
+    """Keeps the head and any tagged version. It has struck only if the connector says these words."""
+    spare_tags = {"retain_versions": 1, "error_if_tagged_old_versions": False}
+    rig.source.apply(name, lambda table: table.to_lance().cleanup_old_versions(timedelta(0), **spare_tags))
+    rig.source.finish()
+    rig.start()
+    rig.source.write()
+    rig.catch_up()
+    return words in rig.connector.output()
+
+
 def cleanups_race_the_reads(rig):
     """The writers never rest and keep almost no version, so files vanish while the connector reads them."""
     rig.at_rest()

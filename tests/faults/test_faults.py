@@ -75,6 +75,8 @@ def test_when_three_brokers_lose_a_leader_and_the_coordinator(make_rig):
 
 def test_a_busy_lancedb_folder_needs_no_operator(make_rig, kafka):
     faults = [
+        folder.cleanup_after_one_write,
+        folder.cleanup_past_a_tag,
         folder.cleanup_in_a_large_commit,
         folder.cleanups_race_the_reads,
         process.kill_in_a_split_commit,
