@@ -18,13 +18,7 @@ def reconcile_before_commit(context: Context, name: str, before: Snapshot, chang
     partition, stale = context.partitions[name], context.checkpoint.streams_in(name, Phase.STALE)
     if not stale or not partition.can_compare_any_commits() or context.checkpoint.offsets[name].bridge:
         return False
-    ready = [
-        id
-        for id, stream in stale.items()
-        if not set(stream.inputs(id)).isdisjoint(changed)
-        and context.recovery.goes_on_from_survivor(id, before.commit)
-        and _can_be_read(partition, before, stream.inputs(id))
-    ]
+    ready = [id for id in stale if _could_follow(context, id, before, changed)]
     if not ready:
         return False
     if not _go_together(context, name, stale):
@@ -38,6 +32,14 @@ def reconcile_before_commit(context: Context, name: str, before: Snapshot, chang
     reconcile_at(context, name, before, stale)
     context.apply(SettingsApplied(name))
     return True
+
+
+def _could_follow(context: Context, id: str, before: Snapshot, changed: Collection[str]) -> bool:
+    stream = context.streams[id]
+    inputs = stream.inputs(id)
+    if set(inputs).isdisjoint(changed) or not context.recovery.goes_on_from_survivor(id, before.commit):
+        return False
+    return _can_be_read(context.partitions[stream.partition], before, inputs)
 
 
 def _go_together(context: Context, name: str, stale: Mapping[str, Stream]) -> bool:

@@ -102,10 +102,13 @@ class _RowComparer:
         if outdated.any() and not self._key:
             raise BadKeys(self._type.name, "has other columns than the table")
         rows = pa.table({name: columns[name] for name in self._compared})
+        return _sortable(self._order_of_held(rows), outdated, rows)
+
+    def _order_of_held(self, rows: pa.Table) -> pa.Array:
         order = encode_keys(rows.select(self._key).columns) if self._key else row_hashes(rows)
         if order.null_count:
             raise BadKeys(self._type.name, "has a row whose key is null")
-        return _sortable(order, outdated, rows)
+        return order
 
     def _wanted(self, batch: Emit) -> pa.Table:
         assert batch.after is not None

@@ -58,7 +58,8 @@ class _Replay:
         require(len(set(keys)) == len(keys), "once", f"{place} has a key twice")
         require(version in self._versions, "source", f"{place} is from a version that was never made")
         require(version - is_commit >= (self._at or 0), "order", f"{place} goes back from {self._at}")
-        if is_commit:
+        is_net_diff = self._gaps and events[0]["source"].get("reason") == "gap"
+        if is_commit and not is_net_diff:
             self.arrive(version - 1)
         elif not self._gaps:
             reason = events[0]["source"].get("reason")

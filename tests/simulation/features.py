@@ -160,6 +160,26 @@ class Gaps(Plain):
         assert any(event["source"].get("reason") == "gap" for event in published.events()), "no gap was met"
 
 
+class NextVersion(Plain):
+    """Nothing is lost, so the check is the strict one, under `on_gap: stop`."""
+
+    operations = ("write_and_clean_up",)
+
+
+class GapsWithSurvivors(Gaps):
+    def __init__(self, policy: str, operation: str) -> None:
+        super().__init__(policy)
+        self.operations = (operation,)
+
+    def check(self, published, history):
+        super().check(published, history)
+        across = [event for event in published.events() if event["source"].get("reason") == "gap"]
+        assert all(event["op"] != "r" for event in across), "a table was published again"
+        for event in across:
+            source = event["source"]
+            assert int(source["commit_id"]) < max(history.versions[source["table"]]), "it skipped to the head"
+
+
 class SchemaChanges(Plain):
     operations = (
         "upsert",
@@ -230,6 +250,9 @@ FEATURES = {
     "routing": Routing(),
     "gaps_compared": Gaps("diff"),
     "gaps_snapshot": Gaps("resnapshot"),
+    "gaps_next_version": NextVersion(),
+    "gaps_first_survivor": GapsWithSurvivors("diff", "clean_up_the_oldest"),
+    "gaps_tagged": GapsWithSurvivors("resnapshot", "clean_up_past_a_tag"),
     "schema_changes": SchemaChanges(),
     "requests": Requests(),
     "graph": GraphWithView(),

@@ -72,7 +72,28 @@ class Table:
         """Removes versions that no connector has seen, and the one that it stands at."""
         for operation in ("upsert", "delete"):
             self.play(operation)
-        self._dataset.cleanup_old_versions(timedelta(0), retain_versions=1, delete_unverified=True)
+        self._keep(1)
+
+    def write_and_clean_up(self):
+        """Leaves only the version that follows the connector's."""
+        self.play("upsert")
+        self._keep(1)
+
+    def clean_up_the_oldest(self):
+        """Leaves a commit after the first version that survives."""
+        for _ in range(3):
+            self.play("upsert")
+        self._keep(2)
+
+    def clean_up_past_a_tag(self):
+        version = self._dataset.version
+        self._dataset.tags.create(f"v{version}", version)
+        self.clean_up_the_oldest()
+
+    def _keep(self, versions):
+        self._dataset.cleanup_old_versions(
+            timedelta(0), retain_versions=versions, delete_unverified=True, error_if_tagged_old_versions=False
+        )
 
     def add_null_column(self):
         self._dataset.add_columns(pa.field(f"c{next(self._numbers)}", pa.int64()))

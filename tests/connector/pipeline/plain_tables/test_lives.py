@@ -99,7 +99,7 @@ def test_a_cleanup_past_the_checkpoint_is_a_gap(path, connector, tagged):
     connector.once(settings=HEALING)
     write(path, {"id": [4]})
     connector.once()
-    assert published(connector) == "r1 r2 d1 r2 r3 c4"
+    assert published(connector) == ("r1 r2 d1 c3 c4" if tagged else "r1 r2 d1 r2 r3 c4")
 
 
 def test_the_beginning_of_a_cleaned_table_is_a_gap(path):
