@@ -245,3 +245,24 @@ def test_a_field_that_the_table_lacks_is_a_difference(tmp_path):
     write(tmp_path / "t.lance", {"id": [1], "contact": [{"city": "Oslo"}]})
     shown = pa.table({"id": [1], "contact": [{"city": "Oslo", "email": "a@example.com"}]})
     assert [change["op"] for change in changes_between(tmp_path / "t.lance", shown, ["id"])] == ["update"]
+
+
+def test_batches_shown_as_they_were_given_equal_the_table_whatever_its_types(tmp_path):
+    columns = {
+        "id": [1, 2],
+        "image": lance.blob_array([b"pixels", None]),
+        "kind": pa.array(["a", "b"]).dictionary_encode(),
+        "meta": pa.array(['{"a":1}', None], pa.json_()),
+        "roles": pa.array([[("a", 1)], []], pa.map_(pa.string(), pa.int8())),
+        "score": [float("nan"), -0.0],
+    }
+    path = tmp_path / "t.lance"
+    schema = pa.table(columns).schema.set(1, lance.blob_field("image"))
+    write(path, pa.table(columns, schema), data_storage_version="2.2")
+    replica = Replica(path, GO_ON)
+    held = pa.concat_tables(batch.upserts for batch in replica.pull())
+    replica.read_back = lambda _: held
+    lance.dataset(path).update_config({"a": "1"})
+    lance.dataset(path).delete("id = 2")
+    clean(path)
+    assert changed(replica.pull()) == "-2"
