@@ -7,6 +7,7 @@ from datetime import timedelta
 from tests.faults.folders import RETENTION_SECONDS
 from tests.faults.kafka_faults import configure
 from tests.faults.process_faults import (
+    IN_CHUNKS,
     IN_COMMIT,
     IN_SNAPSHOT,
     LARGE,
@@ -34,6 +35,29 @@ def kill_in_snapshots_and_commits(rig):
 
     struck = kill_inside(rig, IN_SNAPSHOT + b"|" + IN_COMMIT, ask, over)
     rig.wait(over, "the resnapshot ended")
+    return struck
+
+
+def kill_in_incremental_snapshots(rig):
+    """One table is published again in chunks, and another by a condition, while commits come to all."""
+    rig.catch_up()
+    rig.kill()
+    rig.settings["snapshot.incremental"], asked = True, []
+
+    def ask():
+        whole, some = rig.random.sample(sorted(rig.source.heads), 2)
+        asked.append(ask_for_a_resnapshot(rig, [whole]))
+        asked.append(ask_for_a_resnapshot(rig, [some], "id IS NOT NULL"))
+        for _ in range(2):
+            rig.source.write(LARGE)
+
+    def over():
+        return rig.caught_up() and set(asked) <= set(rig.checkpoint()["requests"])
+
+    struck = kill_inside(rig, IN_CHUNKS, ask, over)
+    rig.wait(over, "the incremental snapshots ended")
+    rig.kill()
+    del rig.settings["snapshot.incremental"]
     return struck
 
 

@@ -69,13 +69,18 @@ ON_A_SERVER = [
     server.server_cuts_replies,
     server.server_cleanup,
 ]
-ON_TABLES = [folder.kill_in_snapshots_and_commits, folder.kill_in_a_new_tables_load, folder.one_table_held]
 CLEANUPS = [
     folder.cleanup_while_down,
     folder.cleanup_in_a_large_commit,
     folder.cleanups_race_the_reads,
     folder.cleanup_after_one_write,
     folder.cleanup_past_a_tag,
+]
+ON_TABLES = [
+    folder.kill_in_snapshots_and_commits,
+    folder.kill_in_incremental_snapshots,
+    folder.kill_in_a_new_tables_load,
+    folder.one_table_held,
 ]
 UPGRADES = [upgrades.upgrade_in_a_snapshot, upgrades.upgrade_in_a_large_commit, upgrades.upgrade_at_rest]
 BEFORE_AN_UPGRADE = [process.kill_in_a_split_commit, kafka.commit_reply_dropped, kafka.connections_cut]

@@ -129,7 +129,7 @@ class Simulation:
         streams = require_checkpoint(topics).streams
         ids = [id for id, stream in streams.items() if stream.name == request.name]
         with patch.object(self.model.writes, "hook", lambda _: None), closing(control.Control(topics)) as own:
-            own.ask(request.trigger, ids)
+            own.ask(request.trigger, ids, request.where)
 
     def _require_no_open_transaction(self) -> None:
         for name, topic in self.model.topics.items():

@@ -218,6 +218,33 @@ class Requests(Plain):
         assert len(snapshots) == len(history) - 1, "each request must give one snapshot"
 
 
+class IncrementalSnapshot(Plain):
+    """Only the second act has the request, so that the third one's commits can come between the chunks."""
+
+    def __init__(self, request: Ask, matches=lambda row: True) -> None:
+        self._request, self._matches = request, matches
+
+    def history(self, root, seed, *, short=False):
+        history = table_history(root, seed, ("insert", "upsert", "delete"), names="a", acts=2 if short else 3)
+        history.requests[1].append(self._request)
+        return history
+
+    def chosen(self, history):
+        return {"snapshot.incremental": True}
+
+    def check(self, published, history):
+        super().check(published, history)
+        chunks = [event for event in published.events() if event["source"]["snapshot"] == "incremental"]
+        sent = [event["after"]["id"] for event in chunks]
+        assert sent == sorted(set(sent)), "a row was sent twice"
+        assert all(self._matches(event["after"]) for event in chunks), "a row does not match"
+        lasting = [
+            {row["id"] for row in rows if self._matches(row)} for rows in history.versions["a"].values()
+        ]
+        since = max(int(chunks[0]["source"]["commit_id"]) - 4, 0)  # The pin is at most one act older.
+        assert set(sent) >= set.intersection(*lasting[since:]), "a row was not sent"
+
+
 class GraphWithView(Plain):
     def history(self, root, seed, *, short=False):
         return graph_history(root, seed, commits=2, acts=2 if short else 3)
@@ -255,5 +282,9 @@ FEATURES = {
     "gaps_tagged": GapsWithSurvivors("resnapshot", "clean_up_past_a_tag"),
     "schema_changes": SchemaChanges(),
     "requests": Requests(),
+    "incremental": IncrementalSnapshot(Ask(Trigger.RESNAPSHOT_ASKED, "a")),
+    "some_rows": IncrementalSnapshot(
+        Ask(Trigger.SOME_ROWS_ASKED, "a", "id % 3 != 0"), lambda row: row["id"] % 3
+    ),
     "graph": GraphWithView(),
 }

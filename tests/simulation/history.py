@@ -146,6 +146,7 @@ class Ask(NamedTuple):
 
     trigger: Trigger
     name: str
+    where: str | None = None
 
 
 @dataclass

@@ -43,7 +43,10 @@ class Replay:
         assert version - is_commit >= self._at, f"version {version} comes again after {self._at}"
         is_republished = first["source"].get("reason") in ("schema_change", "resnapshot")
         if is_republished:
-            assert len(transaction) == len(self._versions[version]), "a new snapshot must have every row"
+            is_whole = len(transaction) == len(self._versions[version])
+            assert is_whole or first["source"]["snapshot"] == "incremental", (
+                "a new snapshot must have every row"
+            )
             self._arrive(version)
         elif not self._gaps:
             assert is_commit or version == 1, f"a snapshot of version {version} replaces changes"
