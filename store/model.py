@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
 
+from .branch_list import BranchList
 from .errors import Gap, UsageError
 from .lineage import Layout, Lineage, Path, Trail
 from .remedies import LOG, Advice, Command
@@ -423,6 +424,10 @@ class Partition(Source):
 
     def is_one_history(self) -> bool:
         return True
+
+    @abstractmethod
+    def branch_list(self) -> BranchList:
+        """The branches beside this one, for following them too. Each call makes a new list, with caches of its own."""
 
     def transaction_id(self, commit: Commit) -> str | None:
         """The commit's id, if that is used nowhere else. A version number is."""

@@ -23,7 +23,7 @@ log = logging.getLogger("omnifeed")
 def keep_keys(source: Source, checkpoint: Checkpoint) -> None:
     """Has the source's tables fall back on the keys that their topics have."""
     if source.default_keys is not None:
-        streams = checkpoint.streams.values()
+        streams = checkpoint.trunk_streams.values()
         source.default_keys.kept.update({s.partition: s.key for s in streams if _has_settled_key(s)})
 
 

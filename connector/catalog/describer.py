@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from ...feed.structs import Path
+from ...store.address import is_branch
 from ...store.errors import Gap, Halt, UsageError
 from ...store.model import Commit, Partition, Pin, Snapshot, Source, Table
 from ..settings.model import Settings
@@ -88,7 +89,7 @@ class Describer:
     def with_selection(self, stream: Stream, found: TypeAt) -> Stream:
         """Rules are written with today's names, and must hide the same things in older versions."""
         rules, type = self._rules, found.pin.type
-        if self._source.identity.table_in(stream.partition):
+        if self._source.identity.table_in(stream.partition) and not is_branch(stream.partition):
             self.newcomers.require_inherited_rules(stream)
         head = found.head if rules.all else None
         bound = rules.bind_type(stream.rules, (head or found).pin.type.name, former=type.name)
@@ -138,7 +139,9 @@ class Describer:
         return later if had_rules <= {column.name for column in later.columns or ()} else None
 
     def _with_inherited_rules(self, stream: Stream, found: TypeAt, occasion: Occasion) -> Stream:
-        streams = self._checkpoint().streams
+        if is_branch(stream.partition):  # It has them from its trunk.
+            return stream
+        streams = self._checkpoint().trunk_streams
         if occasion is Occasion.HEAD and stream.selected:
             self.newcomers.admit(found.partition, streams)
         return self.newcomers.with_inherited_rules(stream, found.partition, streams)

@@ -176,6 +176,7 @@ class Rules:
         #: Whether any rule keeps tables, rows or values back.
         self.restrict = any(rule.restricts or rule.setting == EXCLUDE_TYPES for rule in listed)
         self._references = settings.blobs == "reference"
+        self.branches = settings.source.branches
         #: By table, the time up to which its columns are what their names say, in microseconds since 1970.
         self.reviewed = {
             name: (time - _EPOCH) // timedelta.resolution for name, time in select.reviewed.items()

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 
+from ...store.address import is_branch
 from ...store.errors import UsageError
 from ...store.model import Kind, Source
 from ..state.checkpoint import Stream
@@ -65,11 +66,12 @@ class TopicChooser:
         self._streams = streams
         preferred = topic_name(self._template, stream.kind, stream.name, id, taken=())
         if self._unusual or self._used[_collides_as(preferred)]:
-            return choose_topic(self._template, self._connector, id, stream, streams)
+            own = {other: s for other, s in streams.items() if not is_branch(s.partition)}
+            return choose_topic(self._template, self._connector, id, stream, own)
         return preferred, None
 
     def _count(self, stream: Stream | None, step: int) -> None:
-        if stream is None:
+        if stream is None or is_branch(stream.partition):
             return
         if stream.topic:
             self._used[_collides_as(stream.topic.name)] += step

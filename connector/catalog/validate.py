@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from ...feed.structs import Path
-from ...store.errors import UsageError
+from ...store.errors import Halt, NoBranch, UsageError
 from ...store.model import Partition, Pin, Role, Source, Table
 from ..state.checkpoint import Property, Stream
 from .columns import properties_of
@@ -58,7 +59,7 @@ class _Candidate:
         """It also refuses a rule that would hide a key."""
         if rule.hides or is_glob(pattern):
             columns = self.rules.bind_columns(self.name, {rule.key: pattern}, self._columns_for(pattern))
-            return any(column.all_rules for column in columns) or self._had_a_match(rule, pattern, fold)
+            return any(column.all_rules for column in columns) or self._matches_elsewhere(rule, pattern, fold)
         return (pattern.casefold() if fold else pattern) in self._spellings[fold]
 
     def _columns_for(self, pattern: str) -> Sequence[Property]:
@@ -74,6 +75,22 @@ class _Candidate:
             for name in {column.name, column.declared or column.name}:
                 found.setdefault(name.partition(".")[0].casefold(), []).append(column)
         return found
+
+    def _matches_elsewhere(self, rule: Rule, pattern: str, fold: bool) -> bool:
+        if self._had_a_match(rule, pattern, fold):
+            return True
+        return rule.hides and any(matches_path(pattern, path, fold) for path in self._paths_on_branches())
+
+    def _paths_on_branches(self) -> Iterator[Path]:
+        """A rule may hide a column that only a followed branch of a plain table has."""
+        if not (self.rules.branches and self.partition.field_history):
+            return
+        branches = self.partition.branch_list()
+        for name in branches.names():
+            if any(matches(pattern, [name], False) for pattern in self.rules.branches):
+                with suppress(Halt, NoBranch):
+                    history = branches.open(name).partition.field_history
+                    yield from history.all_paths() if history else ()
 
     def _had_a_match(self, rule: Rule, pattern: str, fold: bool) -> bool:
         """In a table whose history the operator has reviewed, a rule may hide a column of an older version."""

@@ -151,7 +151,9 @@ def _topic_checks(topics: Topics, checkpoint: Checkpoint | None, begun: Checkpoi
 
 
 def _keyless_topics(checkpoint: Checkpoint) -> set[str]:
-    return {stream.topic.name for stream in checkpoint.streams.values() if stream.topic and not stream.key}
+    return {
+        stream.topic.name for stream in checkpoint.trunk_streams.values() if stream.topic and not stream.key
+    }
 
 
 def _against(settings: Settings, url: str, commits: int) -> Results:

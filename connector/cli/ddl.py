@@ -66,7 +66,9 @@ def _stored(settings: Settings) -> Checkpoint | None:
 
 
 def _published(checkpoint: Checkpoint) -> list[Stream]:
-    streams = [stream for stream in checkpoint.streams.values() if stream.selected and not stream.dropped]
+    streams = [
+        stream for stream in checkpoint.trunk_streams.values() if stream.selected and not stream.dropped
+    ]
     for stream in streams:
         if stream.columns is None:
             log.warning(

@@ -79,7 +79,7 @@ def _start(written: str) -> str:
 
 
 def _place(source: Source, checkpoint: Checkpoint | None, move: Move) -> str:
-    offsets = checkpoint.offsets if checkpoint else {}
+    offsets = checkpoint.trunk_offsets if checkpoint else {}
     moved = (name for name in offsets if move.tables is None or name in move.tables)
     labels = [commit_label(source, name, offsets[name].commit.id) for name in islice(moved, 10)]
     return ", ".join(labels) or "nowhere"

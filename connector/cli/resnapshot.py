@@ -35,7 +35,7 @@ def command(settings: Settings, names: tuple[str, ...], where: str | None) -> No
         )
     topics = Topics(Clients(settings))
     checkpoint = require_checkpoint(topics)
-    streams = {id: stream for id, stream in checkpoint.streams.items() if stream.selected}
+    streams = {id: stream for id, stream in checkpoint.trunk_streams.items() if stream.selected}
     chosen = _chosen(names, streams)
     if where is not None:
         where = where.removeprefix("\ufeff").strip()

@@ -11,10 +11,12 @@ from typing import Any
 
 import click
 
+from ...store.address import Address
 from ...store.errors import OmnifeedError, Unreachable
 from ...store.model import Source
 from ...store.remedies import Advice, Command
 from ..catalog.namespaces import left_out_notice, limit_namespaces
+from ..ops.branch_status import branches_with_lag, followed_branches
 from ..ops.caught_up import Target
 from ..pipeline.identity import check_identity
 from ..runtime.lag import Unmerged, heads_of, measure_lag
@@ -72,9 +74,20 @@ def _print_for_people(status: dict[str, Any]) -> None:
         (f"comparison of {each['type']}", f"{each['stage']}, {each['done']:,} of about {each['expected']:,}")
         for each in status.pop("comparisons")
     ]
+    branches = [_branch_row(each) for each in status.pop("branches")]
     status["checkpoint"], status["head"] = _commits(status["checkpoint"]), _commits(status["head"])
     rows = [(key.replace("_", " "), value) for key, value in status.items() if value is not None]
-    print_table((), [*rows, *snapshots, *comparisons])
+    print_table((), [*rows, *snapshots, *comparisons, *branches])
+
+
+def _branch_row(branch: dict[str, Any]) -> tuple[str, str]:
+    behind = branch["commits_behind"]
+    parts = [
+        f"at {branch['checkpoint']}" if branch["checkpoint"] else "not started",
+        *([] if behind is None else [f"{behind:,} behind"]),
+        *([] if branch["complete"] else ["some commits were missed"]),
+    ]
+    return f"branch {Address(branch['source'], branch['table'], branch['branch'])}", ", ".join(parts)
 
 
 def _commits(commits: dict[str, str] | str | None) -> str | None:
@@ -129,6 +142,7 @@ def _status(settings: Settings, topics: Topics, owner: Owner | None, found: Vita
         "seq": None,
         "unfinished": [],
         "snapshots": [],
+        "branches": [],
         "comparisons": list(found.comparisons),
         "owner": owner and {"host": owner.host, "pid": owner.pid, "time": moment(owner.ts_ms * 1000)},
         "left_out": None,
@@ -145,12 +159,13 @@ def _status(settings: Settings, topics: Topics, owner: Owner | None, found: Vita
 
 
 def _about_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
-    commits = {name: offset.commit.id for name, offset in checkpoint.offsets.items()}
+    commits = {name: offset.commit.id for name, offset in checkpoint.trunk_offsets.items()}
     transactions = [offset.transaction.id for offset in checkpoint.offsets.values() if offset.transaction]
     pending = [stream for stream in checkpoint.streams.values() if not stream.is_settled]
     return {
         "checkpoint": checkpoint.source.by_partition(commits) if commits else None,
         "seq": checkpoint.seq,
+        "branches": followed_branches(checkpoint),
         "unfinished": transactions + [_pending_work(stream) for stream in pending],
         "snapshots": [_snapshot(stream, progress) for stream in pending if (progress := _progress(stream))],
     }
@@ -176,6 +191,7 @@ def _about_source(
     unmerged = Unmerged.in_source(source, checkpoint)
     yield "commits_behind", unmerged.added_to(measure_lag(source, checkpoint)).commits
     yield "unmerged", unmerged.message
+    yield "branches", branches_with_lag(settings, source, checkpoint)
 
 
 def _wait(

@@ -84,7 +84,7 @@ def _require_all_compared(findings: list[Finding]) -> None:
 def _print_json(
     checkpoint: Checkpoint, findings: list[Finding], repaired: list[str], *, is_merged: bool
 ) -> None:
-    commits = {name: offset.commit.id for name, offset in checkpoint.offsets.items()}
+    commits = {name: offset.commit.id for name, offset in checkpoint.trunk_offsets.items()}
     described = [
         {k: v for k, v in asdict(f).items() if k != "stream"} | {"repaired": f.stream in repaired}
         for f in findings

@@ -12,6 +12,7 @@ from ..catalog.validate import check_rules
 from ..runtime.lag import describe_unmerged, measure_lag, unmerged_writes
 from ..settings.model import Settings
 from ..state.checkpoint import Checkpoint, Offset
+from .branch_status import BranchHeads
 
 log = logging.getLogger("omnifeed")
 
@@ -26,15 +27,18 @@ class Target:
         self._partitions, self._unmerged = partitions, unmerged_writes(partitions, None)
         self._has_named_unmerged = False
         self._rules: Rules | None = None
+        self._branches = BranchHeads(settings, source)
 
     def is_reached_by(self, checkpoint: Checkpoint) -> bool:
         if _has_pending_work(checkpoint):
+            return False
+        if not self._branches.are_reached_by(checkpoint):
             return False
         if any(self.not_followed(checkpoint)) or self._waits_for_merge(checkpoint):
             return False
         if not measure_lag(self._source, checkpoint).commits:
             return True
-        offsets = checkpoint.offsets
+        offsets = checkpoint.trunk_offsets
         dropped = offsets.keys() - self._heads.keys() - self._source.partitions().keys()
         return not dropped and all(
             _has_reached(offsets[name], head) for name, head in self._heads.items() if name in offsets
@@ -42,7 +46,7 @@ class Target:
 
     def not_followed(self, checkpoint: Checkpoint) -> Iterator[str]:
         """The selected tables, types and views that the connector has not begun to publish."""
-        streams = checkpoint.streams.values()
+        streams = checkpoint.trunk_streams.values()
         published = {stream.name for stream in streams if stream.selected}
         yield from (view for view in self._settings.views if view not in published)
         for name, rules in self._candidates(checkpoint).items():
@@ -51,7 +55,7 @@ class Target:
 
     def _candidates(self, checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
         """The tables or types that the settings might select, each with the rules that are bound to it."""
-        streams = checkpoint.streams.values()
+        streams = checkpoint.trunk_streams.values()
         if not self._source.is_one_history():
             bound = {stream.name: stream.rules for stream in streams}
             return {name: bound.get(name, {}) for name in self._source.partitions() if name in self._heads}

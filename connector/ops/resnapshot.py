@@ -101,7 +101,9 @@ def refill_deleted_topics(settings: Settings, topics: Topics, checkpoint: Checkp
 
 def _with_deleted_topics(checkpoint: Checkpoint, topics: Topics) -> list[str]:
     expected = {
-        id: stream.topic for id, stream in checkpoint.streams.items() if stream.selected and stream.topic
+        id: stream.topic
+        for id, stream in checkpoint.trunk_streams.items()
+        if stream.selected and stream.topic
     }
     found = topics.describe([topic.name for topic in expected.values()])()
     return [id for id, topic in expected.items() if _is_deleted(topic, found.get(topic.name))]

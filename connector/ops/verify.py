@@ -73,7 +73,7 @@ class Verifier:
         check_comparable(checkpoint, settings, source)
         keep_keys(source, checkpoint)
         rules = Rules(settings, checkpoint.rules)
-        self._streams = {id: stream for id, stream in checkpoint.streams.items() if stream.selected}
+        self._streams = {id: stream for id, stream in checkpoint.trunk_streams.items() if stream.selected}
         metrics, letters = Metrics(settings.connector), topics.own(dead_letters.TOPIC)
         as_published = settings.model_copy(update={"format": checkpoint.format})
         self._encoder = Encoder(as_published, metrics, self._limit, RegistryAccess.READ, workers)
@@ -171,7 +171,7 @@ class Verifier:
         anchor = self._source.only_readable_commit()
 
         def is_readable(checkpoint: Checkpoint) -> bool:
-            return anchor is None or anchor in [offset.commit for offset in checkpoint.offsets.values()]
+            return anchor is None or anchor in [offset.commit for offset in checkpoint.trunk_offsets.values()]
 
         checkpoint = eventually(
             lambda: require_checkpoint(self._topics),

@@ -60,8 +60,9 @@ class Context:
         self.rules = rules = _checked_rules(settings, source, checkpoint, options)
         if topics := sequencer.topics:
             require_same_partitioning(
-                checkpoint.streams, rules, lambda name: not topics.is_empty(Topic(name))
+                checkpoint.trunk_streams, rules, lambda name: not topics.is_empty(Topic(name))
             )
+        self.listed: Mapping[str, Partition] = {}  # What the source had at the last poll.
         self.scan_options = _scan_options(settings, options)
         self.scanner = Scanner(rules.hash_key, metrics, {}, cursors, self._encoded_ahead)
         self.describer = Describer(settings, source, rules, lambda: sequencer.checkpoint)
@@ -103,7 +104,7 @@ class Context:
     def list_partitions(self) -> None:
         """A turn that is under way keeps its partition, even if the source no longer lists it."""
         busy = {name: self.partitions[name] for name in self.state.turns if name in self.partitions}
-        listed = self.source.partitions()
+        self.listed = listed = self.source.partitions()
         # A listing that has not changed stays the same object, which tells the poller so at no cost.
         self.scanner.partitions = {**listed, **busy} if busy else listed
         count = len(self.partitions)
@@ -113,6 +114,11 @@ class Context:
                 f"The settings select {count:,} tables of {self.source.name}, and one connector follows at most "
                 f"{MAX_TABLES:,}. Divide them among several connectors with select.types.",
             )
+
+    def read_from(self, name: str, partition: Partition) -> None:
+        """For a partition that the source does not list. It is kept for as long as it has a turn."""
+        busy = {other: self.partitions[other] for other in self.state.turns if other in self.partitions}
+        self.scanner.partitions = {**self.listed, **busy, name: partition}
 
     def forget(self, partition: str) -> None:
         """Drops what is cached of a partition, so that a retry sees what the operator has fixed."""
@@ -174,7 +180,7 @@ def _checked_rules(settings: Settings, source: Source, checkpoint: Checkpoint, o
     if source.default_keys is not None:
         source.default_keys.choose = partial(choose_key, rules, required=settings.requires_key)
     require_graph_files(settings, source)
-    check_rules(rules, source, settings.views, checkpoint.streams)
+    check_rules(rules, source, settings.views, checkpoint.trunk_streams)
     check_template(settings.topic_template, settings.connector, source)
     return rules
 

@@ -84,9 +84,9 @@ def is_same_source(checkpoint: Checkpoint, source: Source) -> bool:
     was, now = checkpoint.source, source.identity
     if was.kind != now.kind or (was.domain and now.domain and was.domain != now.domain):
         return False
-    if was.id == now.id and source.is_in_place(checkpoint.location, checkpoint.offsets):
+    if was.id == now.id and source.is_in_place(checkpoint.location, checkpoint.trunk_offsets):
         return True
-    return source.is_moved_from({name: offset.commit for name, offset in checkpoint.offsets.items()})
+    return source.is_moved_from({name: offset.commit for name, offset in checkpoint.trunk_offsets.items()})
 
 
 def check_identity(checkpoint: Checkpoint, settings: Settings, source: Source) -> None:
@@ -121,7 +121,7 @@ def _require_mounted(checkpoint: Checkpoint, settings: Settings, source: Source)
 
 def _require_same_history(checkpoint: Checkpoint, settings: Settings, source: Source) -> None:
     # A table of a folder may be replaced while the rest goes on, so the pipeline deals with those.
-    for name, offset in checkpoint.offsets.items():
+    for name, offset in checkpoint.trunk_offsets.items():
         if source.fails_alone(name):
             continue
         try:
@@ -163,7 +163,7 @@ def has_same_settings(checkpoint: Checkpoint, settings: Settings) -> bool:
         _has_same_views(checkpoint, settings, rules),
         _has_same_blobs(streams, settings),
     )
-    if not all(agreements) or any(repartitioned(checkpoint.streams, rules)):
+    if not all(agreements) or any(repartitioned(checkpoint.trunk_streams, rules)):
         return False
     if not all(_has_same_rows(stream, rules) for stream in streams if not stream.path):
         return False
@@ -176,7 +176,7 @@ def _has_same_views(checkpoint: Checkpoint, settings: Settings, rules: Rules) ->
         return False
     return all(
         is_defined_as(path, settings.views[view.name])
-        and has_same_condition(view, checkpoint.streams.values(), rules)
+        and has_same_condition(view, checkpoint.trunk_streams.values(), rules)
         for view, path in views
     )
 
@@ -291,7 +291,7 @@ def _how_keyed(stream: Stream) -> str:
 
 
 def _selected(checkpoint: Checkpoint) -> list[Stream]:
-    return [stream for stream in checkpoint.streams.values() if stream.selected]
+    return [stream for stream in checkpoint.trunk_streams.values() if stream.selected]
 
 
 # Adopting another source.
@@ -303,11 +303,13 @@ def matched_by_name(checkpoint: Checkpoint, source: Source, commit: Commit, *, s
     Ids cannot be compared between two routes to the `same` graph, or between two graphs.
     """
     ids = {(pin.type.kind, pin.type.name): id for id, pin in source.snapshot(commit).pins.items()}
-    new_ids = {id: ids.get((s.kind, s.name), id) for id, s in checkpoint.streams.items() if not s.dropped}
+    new_ids = {
+        id: ids.get((s.kind, s.name), id) for id, s in checkpoint.trunk_streams.items() if not s.dropped
+    }
     # A server reveals a type's id only when that type changes. Until then, records keep showing the id from the files.
     keeps_public_ids = same and checkpoint.route != source.route and not source.knows_all_type_ids()
     updates: list[Update] = []
-    for id, stream in checkpoint.streams.items():
+    for id, stream in checkpoint.trunk_streams.items():
         columns = stream.columns and tuple(column.without_ids() for column in stream.columns)
         path = stream.path and replace(
             stream.path, types=tuple(new_ids.get(type, type) for type in stream.path.types)

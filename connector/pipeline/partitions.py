@@ -59,7 +59,7 @@ def _start_at(context: Context, name: str, commit: Commit) -> None:
 def resume(context: Context) -> None:
     source, was = context.source, context.checkpoint.source
     if context.checkpoint.route != source.route:
-        for name, offset in context.checkpoint.offsets.items():
+        for name, offset in context.checkpoint.trunk_offsets.items():
             context.apply(
                 *matched_by_name(context.checkpoint, source, offset.open_commit or offset.commit, same=True)
             )
@@ -84,7 +84,7 @@ def _upgrade_bookmark(context: Context, name: str, commit: Commit) -> None:
 def follow(context: Context, name: str) -> None:
     """A new table is published from its first version if all are still there, and otherwise from a snapshot."""
     partition = context.partitions[name]
-    context.describer.newcomers.admit(partition, context.streams)
+    context.describer.newcomers.admit(partition, context.checkpoint.trunk_streams)
     is_new = all(stream.dropped for stream in context.checkpoint.streams_in(name).values())
     origin = partition.origin()
     if is_new and partition.oldest_readable() is None:

@@ -32,6 +32,7 @@ from ..turns.fair_turns import FairTurns
 from ..turns.holds import Holds
 from ..turns.watcher import Watcher
 from . import partitions
+from .branches.follower import BranchFollower
 from .context import Context, batch_rows
 from .history import History
 from .options import Options
@@ -53,7 +54,7 @@ def check_start(
     """Refuses settings that do not fit the source. `is_filled` says whether a topic holds records."""
     context = Context(settings, source, checkpoint, DiscardingSink(), Metrics(settings.connector), Options())
     if checkpoint and is_filled:
-        require_same_partitioning(checkpoint.streams, context.rules, is_filled)
+        require_same_partitioning(checkpoint.trunk_streams, context.rules, is_filled)
     if checkpoint is None and settings.start.startswith("after:"):
         start_commits(context, settings.start)
 
@@ -77,10 +78,12 @@ class Pipeline:
     ) -> None:
         """Raises `UsageError` for rules and views that do not fit the source. Publishes and creates nothing."""
         options = options or Options()
-        takes_turns = options.take_turns and not source.is_one_history()
+        has_several = bool(settings.source.branches) or not source.is_one_history()
+        takes_turns = options.take_turns and has_several
         cursors = BackgroundCursors(batch_rows(settings)) if takes_turns else None
         self._context = context = Context(settings, source, checkpoint, sink, metrics, options, cursors)
         self._poller = Poller(context, watcher)
+        self._branches = BranchFollower(context)
         self._holds = Holds(
             context.sequencer,
             source,
@@ -113,6 +116,7 @@ class Pipeline:
         started = clock.monotonic()
         for name, halt in self._poller.poll(requests, follow).items():
             self._holds.hold(name, halt)
+        self._branches.poll()
         self._holds.release_missing(context.partitions)
         if self._turns:
             self._turns.polled(clock.monotonic() - started)
@@ -164,7 +168,7 @@ class Pipeline:
         sequencer = self._context.sequencer
         before = sequencer.checkpoint
         try:
-            perform(self._context, task)
+            self._branches.perform(task, perform)
         except NotReady:
             assert sequencer.checkpoint is before, (
                 f"{task} is planned again, so it must not change the checkpoint."

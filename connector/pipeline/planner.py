@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from ...feed.emit import ScanOptions
 from ...feed.snapshots import place
+from ...store.address import is_branch
 from ..scan.reads import read_changes, read_rows, read_snapshot
 from ..sharding.coordinator import needs_shards
 from ..state.checkpoint import Checkpoint, Offset, Phase, Stream
@@ -16,6 +17,8 @@ from .tasks import Task
 def plan(state: State, options: ScanOptions, *, one_commit_each: bool = False) -> Task | None:
     """The next task, or None once all that the last poll found is published."""
     for turn in state.turns.values():
+        if is_branch(turn.partition):
+            return _plan_branch(state, turn, options, one_commit_each=one_commit_each)
         if task := _plan_membership(state, turn):
             return task
         offset = state.checkpoint.offsets[turn.partition]
@@ -27,6 +30,21 @@ def plan(state: State, options: ScanOptions, *, one_commit_each: bool = False) -
     if not state.rules_stored:
         return tasks.StoreRules()
     return ready_request(state)
+
+
+def _plan_branch(state: State, turn: Turn, options: ScanOptions, *, one_commit_each: bool) -> Task:
+    """A branch has only commits: no snapshot, and nothing to reconcile."""
+    name = turn.partition
+    if turn.stage is Stage.BRANCH_DUE:
+        return tasks.LookAtBranch(name)
+    offset = state.checkpoint.offsets[name]
+    if offset.open_commit:
+        return _plan_commit(state.checkpoint, turn, offset, options)
+    if turn.next_commit is None or (one_commit_each and turn.published):
+        return tasks.EndTurn(name)
+    if name not in state.configured:
+        return tasks.ApplySettings(name)
+    return tasks.BeginCommit(name, turn.next_commit)
 
 
 def _plan_membership(state: State, turn: Turn) -> Task | None:

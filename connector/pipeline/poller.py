@@ -49,18 +49,18 @@ class Poller:
         for name, hold in state.held.items():
             if hold.retry_at > now:
                 names.discard(name)
-            elif name in context.partitions:  # Its files or its topic may have been fixed, without a commit.
+            elif name in context.listed:  # Its files or its topic may have been fixed, without a commit.
                 names.add(name)
         if context.options.only_partitions is not None:
             names &= context.options.only_partitions
         return names - state.turns.keys()
 
     def _note_listing(self) -> None:
-        listing = self._context.partitions
+        listing = self._context.listed
         known, self._listing = self._listing, listing
         if known is listing or known == listing:
             return
-        self._unlisted = self._context.checkpoint.offsets.keys() - listing.keys()
+        self._unlisted = self._context.checkpoint.trunk_offsets.keys() - listing.keys()
         self._quiet.follow(listing)
 
     def _is_to_be_taken(self, request: Request) -> bool:

@@ -56,7 +56,7 @@ def check_move(
 ) -> None:
     """Refuses a move that cannot work. `is_filled` says whether a topic holds records."""
     context = _context(settings, source, old, DiscardingSink(), move)
-    require_same_partitioning(context.streams, context.rules, is_filled)
+    require_same_partitioning(context.checkpoint.trunk_streams, context.rules, is_filled)
     if unselected := [name for name in move.tables or () if not context.follows(name)]:
         raise UsageError(
             f"The settings do not select {unselected[0]}. Change select.types or select.exclude_types."
@@ -107,7 +107,7 @@ def move_checkpoint(
 
 
 def _move_partitions(context: Context, move: Move, *, is_first: bool) -> None:
-    offsets, targets = context.checkpoint.offsets, start_commits(context, move.to)
+    offsets, targets = context.checkpoint.trunk_offsets, start_commits(context, move.to)
     for name in sorted(move.tables or {*offsets, *targets}):
         was, target = offsets.get(name), targets.get(name)
         if was:
@@ -124,7 +124,7 @@ def _take_up(context: Context, name: str, commit: Commit, move: Move, *, is_firs
     """For a partition that has no offset."""
     partition, topics = context.partitions[name], context.sequencer.topics
     if not is_first:
-        context.describer.newcomers.admit(partition, context.streams)
+        context.describer.newcomers.admit(partition, context.checkpoint.trunk_streams)
     elif move.to == "snapshot" and partition.can_rename_types() and topics:
         announced = _announced(context.settings, topics, name, partition.snapshot(commit))
         context.apply(*(StreamDescribed(id, stream) for id, stream in announced.items()))
@@ -163,7 +163,7 @@ def _with_type_ids_of(source: Source, old: Checkpoint, move: Move) -> Checkpoint
 def _leaving_topics(checkpoint: Checkpoint, template: str) -> Iterator[Update]:
     """Each stream that the settings select then starts as a new one does, with a topic and a schema record."""
     yield TemplateChanged(template)
-    for id, stream in checkpoint.streams.items():
+    for id, stream in checkpoint.trunk_streams.items():
         if stream.dropped:
             stream = retired(transition(stream, Trigger.CANCELLED))
         elif stream.selected:

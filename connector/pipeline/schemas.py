@@ -11,7 +11,7 @@ from ...feed.views.plan import view_id
 from ...store.address import scoped_id
 from ...store.errors import Gap
 from ...store.model import Commit, Kind, Partition, Snapshot
-from ..catalog.columns import schema_record
+from ..catalog.columns import SchemaChange, schema_record
 from ..catalog.describer import Describer, TypeAt
 from ..catalog.evolution import Consumer, Occasion, Situation, evolve, is_starting, started, started_again
 from ..catalog.partitioning import repartitioned
@@ -112,6 +112,8 @@ class SchemaTracker:
             stream = self._describer.with_selection(stream, type)
             return self._with_columns(stream, type, occasion, reopen)
         except Gap as gap:
+            if route_of(name).is_log:
+                raise
             if old is None and self._is_harmless_to_miss(name, type, occasion):
                 return None
             return self._recovery.lost(stream, gap, type.commit)
@@ -164,6 +166,21 @@ class SchemaTracker:
     def _change(self, id: str, new: Stream, commit: Commit, occasion: Occasion) -> None:
         sequencer = self._sequencer
         old, situation = sequencer.streams.get(id), self._situation(new, commit, occasion)
+        route = route_of(new.partition)
+        if route.is_log:
+            new, change = self._evolved_log(id, old, new, situation)
+        else:
+            new, change = self._evolved(id, old, new, situation)
+        if change:
+            record = schema_record(id, new, change, commit, sequencer.checkpoint.seq + 1, now_ms())
+            key = {**dict(route.key_prefix), "id": record["type"]["id"]}
+            sequencer.announce(route.schemas, key, record | route.origin)
+        sequencer.apply(StreamDescribed(id, new))
+
+    def _evolved(
+        self, id: str, old: Stream | None, new: Stream, situation: Situation
+    ) -> tuple[Stream, SchemaChange | None]:
+        sequencer, occasion = self._sequencer, situation.occasion
         if is_starting(old, new):
             new = self.topics.with_key_prefix(new)
             new = started(old, new, *self.topics.topic_for(id, new), situation)
@@ -172,12 +189,21 @@ class SchemaTracker:
         new, change = evolve(old, new, situation)
         if self._consumer is Consumer.TABLES:
             new = started_again(old, new)
-        if change:
-            record = schema_record(id, new, change, commit, sequencer.checkpoint.seq + 1, now_ms())
-            route = route_of(new.partition)
-            key = {**dict(route.key_prefix), "id": record["type"]["id"]}
-            sequencer.announce(route.schemas, key, record | route.origin)
-        sequencer.apply(StreamDescribed(id, new))
+        return new, change
+
+    def _evolved_log(
+        self, id: str, old: Stream | None, new: Stream, situation: Situation
+    ) -> tuple[Stream, SchemaChange | None]:
+        """A log gets no snapshot. It leaves the live phase only for the rest of a commit that it cannot follow."""
+        if new.selected:
+            new = replace(self.topics.with_key_prefix(new), topic=self.topics.log_for(id, new))
+        new, change = evolve(old, new, replace(situation, has_topics=False))
+        is_left_out = (situation.in_commit and new.phase is Phase.STALE) or (
+            old and old.phase is not Phase.LIVE
+        )
+        if new.phase is not Phase.LIVE and not is_left_out:
+            new = transition(new, Trigger.CANCELLED)
+        return new, change
 
     def _situation(self, stream: Stream, commit: Commit, occasion: Occasion) -> Situation:
         checkpoint = self._sequencer.checkpoint

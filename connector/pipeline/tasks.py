@@ -114,6 +114,10 @@ class ReplaceTable(PartitionTask):
     """Applies `on_gap` to a plain table that was dropped or recreated."""
 
 
+class LookAtBranch(PartitionTask):
+    """Publishes that a branch was created or deleted, or lists its new commits."""
+
+
 class EndTurn(PartitionTask):
     """The partition has nothing left to do until the next poll."""
 
@@ -131,4 +135,4 @@ class Waiting:
 CommitTask = BeginCommit | ReadChanges | AbandonRead | EndCommit
 SnapshotTask = BeginSnapshot | Correct | ReadRows | OpenShards | AwaitShards | CloseShards | EndSnapshot
 OffsetTask = Follow | Unfollow | ApplySettings | ListCommits | SeekHead | ReconcileStale | ReplaceTable
-Task = CommitTask | SnapshotTask | PublishChunk | OffsetTask | EndTurn | StoreRules | Request
+Task = CommitTask | SnapshotTask | PublishChunk | OffsetTask | LookAtBranch | EndTurn | StoreRules | Request

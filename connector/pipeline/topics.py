@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from ...store.address import scoped_id, unscoped_id
 from ...store.errors import Halt, Reason, Unreachable
 from ...store.model import Kind, Partition, Snapshot
+from ..catalog.branch_topics import branch_topic, require_not_shared
 from ..catalog.partitioning import bind_partitioning, filled_otherwise, node_of
-from ..catalog.routes import KeyPrefix, route_of
+from ..catalog.routes import BRANCH_TOPICS, KeyPrefix, route_of
 from ..catalog.rules import Rules
 from ..catalog.topic_names import TopicChooser
 from ..publishing.sequencer import Sequencer
@@ -22,6 +24,11 @@ class TopicAssigner:
     def __init__(self, template: str, sequencer: Sequencer, rules: Rules) -> None:
         self._sequencer, self._rules = sequencer, rules
         self._chooser = TopicChooser(template, sequencer.connector)
+        suffixes = BRANCH_TOPICS if sequencer.settings.source.branches else ()
+        self._kept_for_branches = [f"{sequencer.connector}.{suffix}" for suffix in suffixes]
+        if suffixes:
+            require_not_shared(self._kept_for_branches, sequencer.checkpoint.trunk_streams)
+        self._logs: dict[str, Topic] = {}
         self._unopened: dict[str, str] | None = None  # The topics that are yet to be created, by stream.
 
     @contextmanager
@@ -58,6 +65,22 @@ class TopicAssigner:
     def _key_prefix(self, partition: str) -> KeyPrefix:
         return route_of(partition).key_prefix
 
+    def log_for(self, id: str, stream: Stream) -> Topic:
+        """The topic that a type's streams on every branch share."""
+        name, store = (
+            stream.topic.name if stream.topic else self._log_name(id, stream),
+            self._sequencer.topics,
+        )
+        if name not in self._logs:
+            require_not_shared([name], self._sequencer.checkpoint.trunk_streams)
+            self._logs[name] = store.open_log(name) if store else Topic(name)
+        return self._logs[name]
+
+    def _log_name(self, id: str, stream: Stream) -> str:
+        address = route_of(stream.partition).address
+        trunk = self._sequencer.streams.get(scoped_id(address.trunk.name, unscoped_id(id)))
+        return branch_topic(self._sequencer.connector, address.source, stream, trunk and trunk.topic)
+
     def topic_for(self, id: str, stream: Stream) -> tuple[Topic, bool]:
         """Its own topic, a dropped type's, or a new one; and whether that may hold rows already."""
         store, streams = self._sequencer.topics, self._sequencer.streams
@@ -65,6 +88,7 @@ class TopicAssigner:
             topic = store.adopt(stream.topic, keyless=not stream.key) if store else stream.topic
             return topic, streams[id].partial or streams[id].selected
         name, dropped_id = self._chooser.choose(id, stream, streams)
+        require_not_shared([*self._logs, *self._kept_for_branches], {id: replace(stream, topic=Topic(name))})
         if store is None:
             return Topic(name), False
         if dropped_id:
@@ -110,15 +134,17 @@ class TopicAssigner:
         node = node_of(stream, rule.columns, ends)
         if node is None or node not in snapshot.pins:
             return rule
-        topic, prefix = self._topic_name(node, snapshot), self._key_prefix(stream.partition)
+        topic, prefix = self._topic_name(node, stream.partition, snapshot), self._key_prefix(stream.partition)
         return replace(rule, node=node, node_topic=topic, node_key_prefix=prefix)
 
-    def _topic_name(self, id: str, snapshot: Snapshot) -> str:
+    def _topic_name(self, id: str, partition: str, snapshot: Snapshot) -> str:
         """The topic that a node type has, or will get if it is published."""
         streams, type = self._sequencer.streams, snapshot.pins[id].type
-        node = streams.get(id) or Stream(type.kind, type.name, "")
+        node = streams.get(id) or Stream(type.kind, type.name, partition)
         if node.topic:
             return node.topic.name
+        if route_of(partition).is_log:
+            return self._log_name(id, node)
         name, dropped_id = self._chooser.choose(id, node, streams)
         inherited = dropped_id and self._sequencer.topics and streams[dropped_id].topic
         return inherited.name if inherited else name

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from itertools import islice
 
 from ...store import clock
+from ...store.address import address_of, is_branch
 from ...store.errors import Halt, NoSource, OmnifeedError, Reason
 from ..secrets import scrub
 from ..state.halted import Halted
 from ..state.state import Hold
 from ..telemetry.metrics import Metrics
+from ..turns.holds import halted_alone
 
 log = logging.getLogger("omnifeed")
 
@@ -53,11 +55,15 @@ class Health:
         was, self.halt, self._logged = self.halt, None, None
         tables = {name: _halted(held[name].error) for name in sorted(held)}
         if first := next(iter(tables), None):
-            message = f"The table {first} has halted, and the other tables go on. {tables[first].message}"
-            self.halt = Halted(tables[first].reason, message, dict(islice(tables.items(), _NAMED_TABLES)))
+            message = f"{halted_alone(first)} {tables[first].message}"
+            self.halt = Halted(
+                tables[first].reason,
+                message,
+                {_shown(name): halt for name, halt in islice(tables.items(), _NAMED_TABLES)},
+            )
         self.unready = self.halt and f"halted: {self.halt.reason}"
         if self.halt != was:
-            self._metrics.halted(None, {name: halt.reason for name, halt in tables.items()})
+            self._metrics.halted(None, {_label(name): halt.reason for name, halt in tables.items()})
         return self.halt != was
 
 
@@ -69,3 +75,12 @@ def _reason_of(error: OmnifeedError) -> Reason:
     if isinstance(error, Halt):
         return error.reason
     return Reason.NO_SOURCE if isinstance(error, NoSource) else Reason.SETTINGS
+
+
+def _shown(partition: str) -> str:
+    return str(address_of(partition)) if is_branch(partition) else partition
+
+
+def _label(partition: str) -> str:
+    """Branches come and go without end, so they share one series."""
+    return f"{address_of(partition).trunk}@*" if is_branch(partition) else partition

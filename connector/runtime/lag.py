@@ -32,7 +32,7 @@ def unfollowed(checkpoint: Checkpoint) -> set[str]:
     """The tables of a folder that the connector leaves out. One that was dropped is followed again if it returns."""
     return {
         stream.partition
-        for stream in checkpoint.streams.values()
+        for stream in checkpoint.trunk_streams.values()
         if not (stream.selected or stream.partition in checkpoint.offsets)
         and not (stream.dropped and selected_by(checkpoint.rules, stream.partition))
     }
@@ -51,7 +51,7 @@ def heads_of(source: Source) -> dict[str, Commit]:
 
 def measure_lag(source: Source, checkpoint: Checkpoint, among: Collection[str] | None = None) -> Lag:
     """`among` limits the partitions that are looked at. A dropped, replaced or unreadable table counts as one commit."""
-    partitions, offsets = source.partitions(), checkpoint.offsets
+    partitions, offsets = source.partitions(), checkpoint.trunk_offsets
     names = (partitions.keys() | offsets.keys() if among is None else set(among)) - unfollowed(checkpoint)
 
     def lag_of(name: str) -> tuple[int, int | None]:

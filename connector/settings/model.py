@@ -84,9 +84,14 @@ class Section(BaseModel):
     )
 
 
+def _tidy_patterns(patterns: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(tidy_branch, patterns))
+
+
 class SourceSettings(Section):
     uri: Text | None = None
     branch: Annotated[str, AfterValidator(tidy_branch)] = MAIN
+    branches: Annotated[Names, AfterValidator(_tidy_patterns)] = ()
     key: Names | dict[str, Names] = ()
     storage_options: Options = Field(default={}, repr=False)
     token: Secret | None = None

@@ -35,6 +35,10 @@ class TopicStore(ABC):
         """
         return [(topic, not self.is_empty(topic)) for topic in map(Topic, names)]
 
+    def open_log(self, name: str) -> Topic:
+        """Creates a topic for the changes of branches, if it is missing. It is never compacted or read back."""
+        return Topic(name)
+
     def adopt(self, topic: Topic, *, keyless: bool = False) -> Topic:
         """A topic that is about to be reconciled, as it is now: it may have been deleted meanwhile."""
         return topic

@@ -15,6 +15,7 @@ class Branch:
     complete: bool = True  # False once one of its commits could not be published.
     recent: tuple[str, ...] = ()  # The ids of its own latest commits, the newest last.
     merged: str | None = None  # The last of its commits that a merge has taken.
+    head: int = 0  # The version of the newest commit that it is known to have had.
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ _NAMES: dict[type, dict[str, str]] = {
     Partitioning: _names("columns rules node node_topic node_key_prefix"),
     Evidence: _names("version created_at shape ids verdicts hidden_names spent_rules names"),
     Verdicts: _names("files public hidden rules"),
-    Branch: _names("id seq complete recent merged"),
+    Branch: _names("id seq complete recent merged head"),
     Merge: _names("source branch_id target commit version"),
     ViewPath: _names("written types root includes"),
     Include: _names("name path where order_by limit aggregate"),

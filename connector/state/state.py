@@ -31,6 +31,8 @@ class Stage(Enum):
     TO_HEAD = auto()  # It has stale streams, and publishes the commits up to where they can be reconciled.
     AT_HEAD = auto()  # Its stale streams are being reconciled.
     DROPPED = auto()  # Its table is gone, and the keys in its topic are being deleted.
+    BRANCH_DUE = auto()  # It is a branch that may be new, have commits, or be gone.
+    BRANCH = auto()  # It is a branch, and publishes the commits that were found.
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ...feed.emit import Emit
+from ...store.address import address_of
 from ...store.model import ROW_HASH, Commit, Kind, Type
 from ..sinks.position import Heading, encode_position
 from ..sinks.subscriber import Delivery
@@ -24,14 +25,21 @@ class Batch:
     kind: Kind
     #: The commit that made the changes, or at which a snapshot's rows were read.
     commit: Commit
-    #: Whether the consumer must first drop all that it holds of this type.
+    #: The name of the graph, table or folder.
+    source: str
+    #: The branch that is followed. On one of `source.branches`, batches hold only the changes since its fork.
+    branch: str
+    #: Whether the consumer must first drop all that it holds of this type, from this source and branch.
     truncate: bool
     #: Whether this is the last batch of its commit, of any type.
     ends_commit: bool
 
-    def __init__(self, delivery: Delivery, ack: Callable[[], None]) -> None:
+    def __init__(self, delivery: Delivery, ack: Callable[[], None], source: str) -> None:
         heading = delivery.heading
         self.type, self.kind, self.commit = heading.type, heading.kind, heading.commit
+        address = address_of(heading.partition)
+        self.source = address.source or source
+        self.branch = address.branch or delivery.position.checkpoint.source.branch
         self.truncate, self.ends_commit = delivery.truncate, bool(delivery.ends_commit)
         self._rows = _no_rows(heading) if delivery.rows is None else _as_given(delivery.rows)
         self._position, self._ack = delivery.position, ack

@@ -12,6 +12,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from ...feed.emit import Emit, ScanOptions
+from ...store.address import is_branch
 from ...store.model import Type
 from ..settings.model import Settings
 from ..sinks.held_rows import CannotCompare, ConsumerIsBehind, HeldRows
@@ -101,7 +102,9 @@ class ReadBackSink(SubscriberSink, HeldRows):
     def _shown(self, heading: Heading) -> Iterator[pa.Table] | None:
         """The function is given only a name, so it is not asked for one that several streams have."""
         assert self.committed
-        for stream in self.committed.streams.values():
+        if is_branch(heading.partition):  # The function shows the rows of the main branch.
+            return None
+        for stream in self.committed.trunk_streams.values():
             is_namesake = stream.selected and stream.name == heading.type
             if is_namesake and Heading.of(stream, heading.commit).name != heading.name:
                 log.warning("Several types are named %s, so `read_back` is not asked for it.", heading.type)

@@ -167,7 +167,8 @@ class _Reader:
 
     def _ready(self) -> Generator[Batch, None, None]:
         while not self._closed.is_set() and (delivery := self._sink.take()):
-            yield Batch(delivery, self._acks.hand_out(delivery) if self._acks else _refuse_ack)
+            ack = self._acks.hand_out(delivery) if self._acks else _refuse_ack
+            yield Batch(delivery, ack, self._source.name)
 
     def _new_runner(self) -> Runner:
         settings, follow = self._settings, self._follow

@@ -124,6 +124,9 @@ class Metrics:
         self._to_compare = family(
             Gauge, "comparison_expected", "Rows or records that a comparison's stage expects.", "type stage"
         )
+        self._branches = family(Gauge, "branches", "Branches that are followed beside the main one.")
+        lives = ("created", "merged", "deleted")
+        self._lives = family(Counter, "branch_events", "Records of the branches' lives.", "event", lives)
         self._source = family(Gauge, "source_info", "What is followed, and how.", "kind route")
         family(Gauge, "build_info", "The release.", "version").of(VERSION).set(1)
 
@@ -203,6 +206,12 @@ class Metrics:
         self._stages.of(stage).observe(seconds)
         if stage != "poll":
             self.batches += 1
+
+    def count_branches(self, count: int) -> None:
+        self._branches.of().set(count)
+
+    def branch_event(self, event: str) -> None:
+        self._lives.of(event).inc()
 
     def gap(self, type: str, outcome: str) -> None:
         self._gaps.of(type, outcome).inc()

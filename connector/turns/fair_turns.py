@@ -113,6 +113,8 @@ class FairTurns:
         ):  # It has nothing to lose by waiting, so it goes on only between two scans.
             return scan is None and not self._cursors.is_waiting(partition)
         if self._began.get(partition, ("", 0))[0] != open.id:
+            turns = self._sequencer.state.turns
+            self._began = {name: began for name, began in self._began.items() if name in turns}
             self._began[partition] = open.id, clock.monotonic()
         if scan is None:
             return True

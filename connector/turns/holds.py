@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 from ...store import clock
+from ...store.address import address_of, is_branch
 from ...store.errors import Halt, OmnifeedError, Replaced, Unreachable, UsageError
 from ...store.model import Source
 from ...store.remedies import Target
@@ -49,7 +50,7 @@ class Holds:
                 and partition in state.held
                 and _has_moved_on(partition, state, self._sequencer.state)
             ):
-                log.info("The table %s goes on.", partition)
+                log.info("The %s goes on.", described(partition))
                 self._sequencer.apply(Released(partition))
 
     def release_missing(self, partitions: Collection[str]) -> None:
@@ -58,7 +59,7 @@ class Holds:
         missing = [
             name for name in state.held if name not in partitions and name not in state.checkpoint.offsets
         ]
-        self._sequencer.apply(*map(Released, missing))
+        self._sequencer.apply(*(Released(name) for name in missing if not is_branch(name)))
 
     def hold(self, partition: str, error: OmnifeedError) -> None:
         """Raises the error if the others cannot go on without this partition."""
@@ -71,11 +72,7 @@ class Holds:
         if last:
             delay = max(next_delay(last.delay), (now - last.retry_at) / _RETRYING_SHARE)
         if last is None or str(last.error) != str(error):
-            log.error(
-                "The table %s has halted, and the other tables go on. %s (omnifeed keeps trying.)",
-                partition,
-                error,
-            )
+            log.error("%s %s (omnifeed keeps trying.)", halted_alone(partition), error)
         self._sequencer.apply(Held(partition, Hold(error, now + delay, delay)))
         self._forget(partition)
 
@@ -83,7 +80,7 @@ class Holds:
         if isinstance(error, Replaced) and self._policy.goes_on:
             # The table was dropped after the poll. The next poll applies `on_gap` to it.
             raise Unreachable(f"{error.statement} Try again once it is in place.") from error
-        if partition and (table := self._source.identity.table_in(partition)):
+        if partition and (table := address_of(partition).table):
             error.narrow_to(Target(table))
         if partition is None or not self._can_hold(partition):
             raise error
@@ -92,6 +89,15 @@ class Holds:
 
     def _can_hold(self, partition: str) -> bool:
         return self._enabled and self._source.fails_alone(partition)
+
+
+def described(partition: str) -> str:
+    return f"{'branch' if is_branch(partition) else 'table'} {address_of(partition)}"
+
+
+def halted_alone(partition: str) -> str:
+    others = "everything else goes" if is_branch(partition) else "the other tables go"
+    return f"The {described(partition)} has halted, and {others} on."
 
 
 def _has_moved_on(partition: str, before: State, after: State) -> bool:

@@ -20,7 +20,9 @@ _RETIRED = "omnigraph.retired_manifest_branch"
 _TOMBSTONE = "omnigraph.tombstone"
 _ENTRY = "omnigraph.branch."
 _PAIR = r"(\d+):([0-9a-f]{32})"
-_ENTRY_VALUE = re.compile(rf"1\|(?P<identifier>{_PAIR}(:{_PAIR})*)\|[^|]+\|\d+\|\d+\|[^|]+")
+_ENTRY_VALUE = re.compile(
+    rf"1\|(?P<identifier>{_PAIR}(:{_PAIR})*)\|(?P<parent>[^|]+)\|(?P<fork>\d+)\|\d+\|[^|]+"
+)
 
 
 def branch_name(ref_name: str) -> str:
@@ -50,15 +52,19 @@ class Branches:
     def _live_refs(self, only: str | None) -> list[Ref]:
         # An upgrade lists the branches in main and then removes the ref files, so those are read first.
         in_files = self._refs_in_files(only)
-        main = self._newest(None)
-        if main and format_of(main) >= _LISTED_BY_MAIN:
-            return [ref for ref in _listed(main) if _is_wanted(ref.name, only) and self._is_ready(ref)]
+        main = self.newest(None)
+        if main and lists_branches(main):
+            return [ref for ref in listed_by(main) if is_wanted(ref.name, only) and self.is_ready(ref)]
         return in_files
 
     def _refs_in_files(self, only: str | None) -> list[Ref]:
-        names = [name for name in ref_names(self._storage, self._root) if _is_wanted(name, only)]
-        refs = [read_ref(self._storage, self._root, name) for name in names]
-        return [ref for ref in refs if ref and _RETIRED not in ref.metadata]
+        names = [name for name in ref_names(self._storage, self._root) if is_wanted(name, only)]
+        return list(filter(None, map(self.in_file, names)))
+
+    def in_file(self, ref_name: str) -> Ref | None:
+        """None if the ref has no file, or is that of a deleted branch."""
+        ref = read_ref(self._storage, self._root, ref_name)
+        return ref if ref and _RETIRED not in ref.metadata else None
 
     def still_exists(self, ref: Ref, newest: Version | None = None) -> bool:
         """A cheap check that the branch exists, using its `newest` version if known. False means unknown."""
@@ -76,23 +82,27 @@ class Branches:
         refs = [f"{folder}{slash}{name}" for name in reversed(names)]
         return [ref for ref in refs if branch_name(ref) == branch]
 
-    def _is_ready(self, ref: Ref) -> bool:
+    def is_ready(self, ref: Ref) -> bool:
         """Whether a listed branch can be read. It is listed before it has files, and briefly after its deletion."""
-        newest = self._newest(ref.name)
+        newest = self.newest(ref.name)
         return newest is not None and _TOMBSTONE not in newest.config
 
-    def _newest(self, ref_name: str | None) -> Version | None:
+    def newest(self, ref_name: str | None) -> Version | None:
         dataset = self.dataset(ref_name)
         number = dataset.latest()
         return dataset.read(number) if number else None
 
 
-def _is_wanted(ref_name: str, only: str | None) -> bool:
+def lists_branches(main: Version) -> bool:
+    return format_of(main) >= _LISTED_BY_MAIN
+
+
+def is_wanted(ref_name: str, only: str | None) -> bool:
     name = branch_name(ref_name)
     return name not in _HIDDEN and only in (None, name)
 
 
-def _listed(main: Version) -> list[Ref]:
+def listed_by(main: Version) -> list[Ref]:
     refs: list[Ref] = []
     for key, value in sorted(main.config.items()):
         if not key.startswith(_ENTRY) or value == "-":
@@ -103,5 +113,6 @@ def _listed(main: Version) -> list[Ref]:
         # The identifier is encoded as in a ref file, so that the witness stays the same after the upgrade that
         # removes those files.
         pairs = [[int(version), token] for version, token in re.findall(_PAIR, entry["identifier"])]
-        refs.append(Ref(key.removeprefix(_ENTRY), digest(orjson.dumps({"version_mapping": pairs}))))
+        witness = digest(orjson.dumps({"version_mapping": pairs}))
+        refs.append(Ref(key.removeprefix(_ENTRY), witness, {}, entry["parent"], int(entry["fork"])))
     return refs

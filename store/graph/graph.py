@@ -23,6 +23,7 @@ from ..lance.refs import Ref
 from ..model import MAIN, Commit, CommitLike, Identity, Partition, Snapshot, choose_commit, tidy_branch
 from ..storage import Storage
 from . import surviving
+from .branch_list import GraphBranchList
 from .branches import Branches, branch_name
 from .format_version import unexpected_layout
 from .manifest_reader import ManifestReader
@@ -34,13 +35,14 @@ _RETAINED_COMMITS = 10_000
 
 
 class Graph(Partition):
-    def __init__(self, storage: Storage, name: str, branch: str) -> None:
+    def __init__(self, storage: Storage, name: str, branch: str, ref: Ref | None = None) -> None:
+        """The branch's `ref`, if it is known, saves listing them all."""
         self.name, self.remote = name, storage.remote
         self._storage = storage
         self._lock = threading.RLock()
         self._branch = branch
         self._branches = Branches(storage)
-        self._ref = None if branch == MAIN else self._find_ref(branch)
+        self._ref = None if branch == MAIN else ref or self._find_ref(branch)
         self.identity = self._start()
 
     def head(self) -> Commit:
@@ -95,6 +97,31 @@ class Graph(Partition):
     def branches(self) -> dict[str, Commit]:
         with self._lock:
             return {name: reader.state(number).commit for name, reader, number in self._every_branch()}
+
+    def branch_list(self) -> GraphBranchList:
+        return GraphBranchList(self._storage.fresh(), self._newest_of_main, self._on_branch)
+
+    def fork(self) -> Commit:
+        """For a branch other than main, the commit that it was made from."""
+        assert self._ref
+        version = self._ref.parent_version
+        with self._lock:
+            with suppress(Gap):
+                return self._reader.state(version).commit
+            return [commit for commit in self._since(1) if commit.version <= version][-1]
+
+    def _on_branch(self, ref: Ref) -> Graph:
+        return Graph(self._storage, self.name, branch_name(ref.name), ref)
+
+    def _newest_of_main(self) -> Version:
+        """If it follows main, as of the last poll."""
+        with self._lock:
+            if self._ref is None:
+                with suppress(Gap):
+                    return self._reader.dataset.version(self._number)
+            if newest := self._branches.newest(None):
+                return newest
+        raise Unreachable(f"The graph at {self._storage.root} is not there any more. Check the volume.")
 
     def find(self, name: str | int) -> Commit:
         """Finds a commit by id, branch name or id prefix. Other branches' histories are read only as a last
@@ -216,9 +243,19 @@ class Graph(Partition):
             raise unexpected_layout(
                 self._storage.root, f"version {commit.version} does not hold commit {commit.id}"
             )
+        if state := self._state_at_fork(commit):
+            return state
         if state := self._reader.archived_state(self._number, commit.id):
             return state
         raise Gap(f"The version of branch {commit.branch} that held commit {commit.id} no longer exists.")
+
+    def _state_at_fork(self, commit: Commit) -> ManifestState | None:
+        """A branch's first version is a copy of its parent's, and can outlast that."""
+        with suppress(Gap):
+            state = self._ref and self._reader.state(self._ref.parent_version)
+            if state and state.commit.id == commit.id:
+                return state
+        return None
 
     def _check_branch(self, newest: Version | None) -> None:
         if self._ref is None or (newest and self._branches.still_exists(self._ref, newest)):

@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote
 import orjson
 
 from ..errors import corrupt
+from ..model import MAIN
 from ..storage import Storage
 
 
@@ -18,6 +19,9 @@ class Ref:
     name: str
     witness: str
     metadata: dict[str, str] = field(default_factory=dict, compare=False)
+    #: The branch that it was made from, and the version there.
+    parent: str = field(default=MAIN, compare=False)
+    parent_version: int = field(default=0, compare=False)
 
 
 def ref_names(storage: Storage, root: str) -> list[str]:
@@ -25,8 +29,12 @@ def ref_names(storage: Storage, root: str) -> list[str]:
     return [unquote(name.removesuffix(".json")) for name in names if name.endswith(".json")]
 
 
+def ref_path(root: str, name: str) -> str:
+    return f"{root}/_refs/branches/{quote(name, safe='')}.json"
+
+
 def read_ref(storage: Storage, root: str, name: str) -> Ref | None:
-    path = f"{root}/_refs/branches/{quote(name, safe='')}.json"
+    path = ref_path(root, name)
     data = storage.read(path)
     if data is None:
         return None
@@ -34,7 +42,8 @@ def read_ref(storage: Storage, root: str, name: str) -> Ref | None:
         contents = orjson.loads(data)
         # Branches made before Lance gave them identifiers are told apart by when they were made.
         identifier = contents.get("identifier") or [contents["parentVersion"], contents["createAt"]]
-        return Ref(name, digest(orjson.dumps(identifier)), dict(contents.get("metadata") or {}))
+        parent = contents.get("parentBranch") or MAIN, int(contents.get("parentVersion", 0))
+        return Ref(name, digest(orjson.dumps(identifier)), dict(contents.get("metadata") or {}), *parent)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise corrupt(f"Cannot decode the branch file {path}: {error}") from error
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 import pyarrow as pa
@@ -12,7 +13,7 @@ from ..errors import Gap, NoBranch, Replaced
 from ..lance import stand_in
 from ..lance.dataset import DETACHED, Dataset, Version
 from ..lance.latest_version import LatestVersionPoller
-from ..lance.refs import read_ref, ref_names
+from ..lance.refs import Ref, read_ref, ref_names
 from ..lance.table import LanceTable
 from ..lance.written import written_fragments
 from ..model import (
@@ -32,6 +33,7 @@ from ..model import (
 )
 from ..remedies import LOG, Advice
 from ..storage import Storage
+from .branch_list import TableBranchList
 from .keys import ROW_ID, Keys, TableKey
 from .lineage import PlainFieldHistory
 
@@ -49,6 +51,7 @@ class PlainTable(Partition):
         self._type = Type(Kind.TABLE, name if in_folder else "table", name, public_id=name)
         self._storage, self._branch = storage, branch
         self._key = TableKey(name, keys, self._dataset, in_folder=in_folder)
+        self._on_branch = partial(PlainTable, storage, name, keys=keys, in_folder=in_folder)
         self._lock = threading.RLock()
         self._datasets: dict[str, Dataset] = {MAIN: Dataset(storage, storage.root)}
         self._poller = LatestVersionPoller(self._dataset(branch))
@@ -171,6 +174,18 @@ class PlainTable(Partition):
         }
         heads = {name: self._read(dataset, dataset.latest() or 0) for name, dataset in datasets.items()}
         return {name: head for name, head in heads.items() if head}
+
+    def branch_list(self) -> TableBranchList:
+        return TableBranchList(self._storage, self._on_branch)
+
+    def fork(self, ref: Ref) -> Commit:
+        """For a branch, the version that it was made from. Its own copy of that, and its parent's, may be gone."""
+        number = ref.parent_version
+        for branch in (self._branch, ref.parent):
+            with suppress(NoBranch):
+                if commit := self._read(self._dataset(branch), number):
+                    return commit
+        return Commit(str(number), number, self.head().created_at, branch=self._branch)
 
     def find(self, name: str | int) -> Commit:
         """Reads a version by its number without listing the history, which can be very long."""

@@ -121,6 +121,13 @@ class History:
             start = self._position(after.id)
             return self._commits[start + 1 :]
 
+    def fork(self) -> Commit:
+        """The newest commit that was not made on this branch."""
+        commit = self.head()
+        while commit.branch == self._branch and commit.parent_id:
+            commit = self.commit(commit.parent_id)
+        return commit
+
     def has(self, id: str) -> bool:
         with self._lock:
             return id in self._indices

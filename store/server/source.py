@@ -17,6 +17,7 @@ from ..login import Login
 from ..model import MAIN, Commit, CommitLike, Kind, Partition, Pin, ServedTable, Snapshot, Type
 from ..retry import retry_while_none
 from .baseline import Baseline, Download
+from .branch_list import ServerBranchList
 from .changes import ChangeFeed, CommitChanges, Refusal
 from .history import History
 from .http import Client, RequestRejected
@@ -63,6 +64,7 @@ class Server(Partition):
         """Set `needs_type_ids` if snapshot records show `Type.public_id`. `TypeIds.look_for` explains the risk."""
         self.name, self._needs_type_ids = name, needs_type_ids
         self._client = Client(root, token, ca_file, timeout)
+        self._on_branch = partial(Server, root, name, token=token, ca_file=ca_file, timeout=timeout)
         self._history = History(self._client, name, branch)
         self._client.opened = True
         self.identity = self._history.identity
@@ -128,6 +130,13 @@ class Server(Partition):
 
     def limit_whole_reads(self, is_needed: Callable[[Type], bool]) -> None:
         self._is_needed = is_needed
+
+    def branch_list(self) -> ServerBranchList:
+        return ServerBranchList(self._client, self._history, self._on_branch)
+
+    def fork(self) -> Commit:
+        """For a branch other than main, the commit that it was made from."""
+        return self._history.fork()
 
     def anchor(self) -> Commit:
         return self._anchor_for(self._is_needed)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from ....store.address import is_branch
 from ...state.checkpoint import Stream, Topic
 from ...state.frozen import differences
 
@@ -21,7 +22,7 @@ class ExpectedTopics:
         return [topic for name in sorted(names) for topic in self._by_name.get(name, ())]
 
     def _count(self, stream: Stream | None, step: int) -> None:
-        if stream and stream.topic:
+        if stream and stream.topic and not is_branch(stream.partition):  # A log may be made again.
             counts = self._by_name.setdefault(stream.topic.name, Counter())
             counts[stream.topic] += step
             if not counts[stream.topic]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ....store import clock
 from ....store.errors import OmnifeedError
+from ...catalog.branch_topics import is_branch_topic
 from ...formats import dead_letters
 from ...formats.events import DeadLetterMessage, Events, Message
 from ...state.checkpoint import Checkpoint, Topic
@@ -182,13 +183,16 @@ class Publisher:
         written = {*self._written, self._topics.own("checkpoint")}
         expected = self._expected.named(written, checkpoint.streams)
         own = {topic.name: topic for topic in self._own if topic.name in written}
+        logs = sorted(name for name in written if is_branch_topic(self._topics.clients.name, name))
         if not written <= self._placed:
             self._transactions.flush(_FLUSH_SECONDS)
-        answer = self._topics.describe(list({topic.name: None for topic in (*expected, *own.values())}))
+        answer = self._topics.describe(
+            list(dict.fromkeys([*(topic.name for topic in expected), *own, *logs]))
+        )
         self._transactions.flush(_FLUSH_SECONDS)
         found = answer()
         self._topics.require_same(expected, found)
-        if any(found.get(name) != topic for name, topic in own.items()):
+        if any(found.get(name) != topic for name, topic in own.items()) or not found.keys() >= set(logs):
             raise Renew("One of the connector's own topics was deleted or changed.")
         self._placed |= written
         if self._expected_end is not None:

@@ -92,6 +92,9 @@ class KafkaSink(ShardedSink, TopicStore):
         # A crash can leave only aborted records. Taking those for rows would replace a table's changes by a snapshot.
         return [(topic, topic.name in used and not self.is_empty(topic)) for topic in topics]
 
+    def open_log(self, name: str) -> Topic:
+        return self._topics.open_log(name)
+
     def adopt(self, topic: Topic, *, keyless: bool = False) -> Topic:
         return self._topics.adopt(topic, keyless=keyless)
 

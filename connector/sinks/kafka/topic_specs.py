@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ...catalog.routes import BRANCH_TOPICS
 from ...formats import dead_letters
 from ...settings.model import UNSET, Settings
 
@@ -12,6 +13,7 @@ _DAY = 86_400_000
 _COMPACT = {"cleanup.policy": "compact"}
 _DELETE = {"cleanup.policy": "delete"}
 FOR_EVER = _DELETE | {"retention.ms": "-1", "retention.bytes": "-1"}
+_TWO_WEEKS = {"retention.ms": str(14 * _DAY)}
 _RECENT_EVENTS = {"min.compaction.lag.ms": str(7 * _DAY), "delete.retention.ms": str(7 * _DAY)}
 # Kafka compacts only closed segments, so small ones keep a start quick. Confluent Cloud refuses any under 50 MiB.
 _SMALL_SEGMENTS = {"segment.ms": str(_DAY), "segment.bytes": str(64 << 20)}
@@ -62,6 +64,9 @@ class TopicSpecs:
             chosen,
         )
         shared = {key: value for key, value in chosen.items() if not any(part in key for part in _KEEPING)}
+        every_change = "compaction would remove a branch's changes"
+        sizes = {key: value for key, value in chosen.items() if key == "max.message.bytes"}
+        self.log = self._spec(kafka.partitions, _DELETE, every_change, _TWO_WEEKS, shared | sizes)
         history = (
             "`verify` and `reset` read a type's earlier columns and names from it. If no topic can be kept for ever, "
             "create it yourself with the longest retention"
@@ -70,11 +75,13 @@ class TopicSpecs:
             "checkpoint": (_COMPACT, "Kafka could otherwise delete the checkpoint", _SMALL_SEGMENTS),
             "control": (_COMPACT, "Kafka could otherwise delete a waiting request", _SMALL_SEGMENTS),
             "schema": (FOR_EVER, history, {}),
-            "transaction": (_DELETE, "compaction would remove markers", {"retention.ms": str(14 * _DAY)}),
+            "transaction": (_DELETE, "compaction would remove markers", _TWO_WEEKS),
         }
         if settings.on_bad_row == "dead_letter":
             need = "`verify` reads every dead letter. With `on_bad_row: stop` there is no such topic"
             own[dead_letters.TOPIC] = (FOR_EVER, need, {})
+        if settings.source.branches:
+            own |= dict.fromkeys(BRANCH_TOPICS, (_DELETE, every_change, _TWO_WEEKS))
         #: The connector's own topics, by the last part of their names.
         self.own = {
             suffix: self._spec(1, needed, need, tuning, shared)

@@ -104,6 +104,11 @@ class Topics:
         self.learn_limits(names)
         return topics
 
+    def open_log(self, name: str) -> Topic:
+        (topic,) = self._open({name: self._specs.log})
+        self.learn_limits([name])
+        return topic
+
     def require_kept(self, topic: Topic) -> None:
         config = self.configs([topic.name]).get(topic.name, {})
         if wrong := [

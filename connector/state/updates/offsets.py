@@ -181,6 +181,7 @@ class Rewound(Update):
         return edit_checkpoint(
             state,
             seq=max(checkpoint.seq, self.at_least),
+            branch_seq=max(checkpoint.branch_seq, self.at_least),
             serial=max(checkpoint.serial, self.at_least),
             newest=newest,
             replay_until=newest,

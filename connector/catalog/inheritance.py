@@ -1,0 +1,37 @@
+"""Keeps a trunk's rules with its values on a branch. Rules are written for the trunk, whose columns may have other names."""
+
+from dataclasses import replace
+
+from ..state.checkpoint import Stream
+from .fields import Fields, with_rules
+from .rules import hides
+
+
+def inherited(parent: Stream, partition: str) -> Stream:
+    """What is known of a type's columns, for a branch that has yet to publish it."""
+    return Stream(
+        parent.kind,
+        parent.name,
+        partition,
+        parent.public_id,
+        rules=parent.rules,
+        key=parent.key,
+        columns=parent.columns,
+        filters=parent.filters,
+        evidence=parent.evidence,
+    )
+
+
+def with_new_rules(stream: Stream, trunk: Stream) -> Stream:
+    """Adds the rules that the trunk has got since, and binds those that hide a column to the one of the same id."""
+    new = {key: pattern for key, pattern in trunk.rules.items() if key not in stream.rules}
+    if not new or stream.columns is None:
+        return replace(stream, rules=stream.rules | new)
+    names = {column.id: column.name for column in stream.columns}
+    own_names = {column.name: names.get(column.id) for column in trunk.columns or ()}
+    rules = dict(Fields(stream.columns).rules)
+    for (name, *inside), keys in Fields(trunk.columns or ()).rules.items():
+        path = (own_names[name] or name, *inside)
+        if path in rules:
+            rules[path] = (*rules[path], *(key for key in keys if key in new and hides(key)))
+    return replace(stream, rules=stream.rules | new, columns=with_rules(stream.columns, rules))

@@ -1,0 +1,183 @@
+"""Finds the branches that may have work: those that are new, have changed or have gone. It publishes nothing.
+
+A branch is known here by its partition's name, and the partition that it is followed beside is its trunk.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from cachetools import LRUCache
+
+from ...store import clock
+from ...store.address import address_of
+from ...store.branch_list import BranchList, OpenBranch, Tip
+from ...store.concurrently import for_each
+from ...store.errors import Halt
+from ...store.model import Partition
+from ...store.scoped import scoped
+from ..catalog.patterns import matches
+from .rota import Rota
+
+_OPEN_BRANCHES = 16
+_IDLE_PER_POLL_ON_A_DISK = 64
+_IDLE_PER_REMOTE_POLL = 8
+_REMOTE_REST_SECONDS = 10.0
+_WAIT_SECONDS = 1.0
+
+
+@dataclass
+class _Trunk:
+    partition: Partition
+    branches: BranchList
+    listing: Mapping[str, object] = field(default_factory=dict)
+
+
+@dataclass
+class _Watched:
+    trunk: _Trunk
+    branch: str
+    seen: Tip | None = None  # Up to here, its work has been found.
+
+
+class BranchWatch:
+    def __init__(self, patterns: Sequence[str], followed: str, *, remote: bool) -> None:
+        """`followed` is the branch that the trunks are on."""
+        self._patterns, self._followed, self._remote = patterns, followed, remote
+        self._partitions: Mapping[str, Partition] = {}
+        self._trunks: dict[str, _Trunk] = {}
+        self._watched: dict[str, _Watched] = {}
+        self._open = LRUCache[str, OpenBranch](_OPEN_BRANCHES)
+        per_poll = _IDLE_PER_REMOTE_POLL if remote else _IDLE_PER_POLL_ON_A_DISK
+        self._trunk_rota = Rota(per_poll)
+        self._rota = Rota(per_poll, _REMOTE_REST_SECONDS if remote else 0.0)
+        #: Those that are to be looked at, in order.
+        self.due: dict[str, None] = {}
+        self._waiting: dict[str, float] = {}
+        self._own_commits: dict[str, tuple[str, dict[str, int]]] = {}
+
+    def poll(self, partitions: Mapping[str, Partition], follows: Callable[[str], bool]) -> None:
+        new = self._take_trunks(partitions, follows)
+        self._list(dict.fromkeys([*new, *self._trunk_rota.take()]))
+        self._compare_tips([name for name in self._rota.take() if name not in self.due])
+        now = clock.monotonic()
+        self._stop_waiting([name for name, since in self._waiting.items() if now - since > _WAIT_SECONDS])
+
+    def look_at_all(self, trunk: str) -> None:
+        """Without regard to how long they have been idle."""
+        self.list_again(trunk)
+        own = self._trunks.get(trunk)
+        self._compare_tips([name for name, watched in self._watched.items() if watched.trunk is own])
+
+    def list_again(self, trunk: str) -> None:
+        self._list([trunk] if trunk in self._trunks else [])
+
+    def watches(self, trunk: str) -> bool:
+        return trunk in self._trunks
+
+    def matches(self, branch: str) -> bool:
+        return branch != self._followed and any(matches(each, [branch], False) for each in self._patterns)
+
+    def tip(self, name: str) -> Tip | None:
+        watched = self._watched.get(name)
+        return watched and watched.trunk.branches.tip(watched.branch)
+
+    def open(self, name: str, tip: Tip) -> OpenBranch:
+        """Its partition has the type ids that go with `name`."""
+        known = self._open.get(name)
+        if known is None or tip.id not in (None, known.id):
+            watched = self._watched[name]
+            found = watched.trunk.branches.open(watched.branch)
+            known = self._open[name] = replace(found, partition=scoped(found.partition, name))
+        return known
+
+    def own_commits(self, name: str) -> tuple[str, Mapping[str, int]] | None:
+        """The branch's id, and the version of each commit since its fork. None if it is gone."""
+        tip = self.tip(name)
+        if tip and name not in self._own_commits:
+            branch = self.open(name, tip)
+            commits = branch.partition.commits(branch.fork)
+            self._own_commits[name] = branch.id, {commit.id: commit.version for commit in commits}
+        return self._own_commits.get(name) if tip else None
+
+    def forget_own_commits(self) -> None:
+        self._own_commits = {}
+
+    def close(self, name: str) -> None:
+        """Drops what is cached of the branch, and has it looked at in full when it is next due."""
+        self._open.pop(name, None)
+        self._own_commits.pop(name, None)
+        self.mark_seen(name, None)
+
+    def mark_seen(self, name: str, tip: Tip | None) -> None:
+        if watched := self._watched.get(name):
+            watched.seen = tip
+
+    def make_due(self, name: str) -> None:
+        self._waiting.pop(name, None)
+        self.due[name] = None
+
+    def wait(self, name: str) -> None:
+        """It is due again when another partition has got further, or else in a moment."""
+        self._waiting[name] = clock.monotonic()
+
+    def wake_waiting(self) -> None:
+        self._stop_waiting(list(self._waiting))
+
+    @property
+    def unsettled(self) -> Collection[str]:
+        """Those that are due or waiting."""
+        return self.due.keys() | self._waiting.keys()
+
+    def _stop_waiting(self, names: Collection[str]) -> None:
+        for name in names:
+            self.make_due(name)
+
+    def _take_trunks(self, partitions: Mapping[str, Partition], follows: Callable[[str], bool]) -> list[str]:
+        """Returns those that are new."""
+        known, self._partitions = self._partitions, partitions
+        if not self._patterns or known is partitions or known == partitions:
+            return []
+        for name, trunk in list(self._trunks.items()):
+            if partitions.get(name) is not trunk.partition:
+                self._take_listing(name, {})
+                self._trunk_rota.remove([name])
+                del self._trunks[name]
+        new = [name for name in partitions if name not in self._trunks and follows(name)]
+        for name in new:
+            self._trunks[name] = _Trunk(partitions[name], partitions[name].branch_list())
+            self._trunk_rota.changed(name)
+        return new
+
+    def _list(self, trunks: Collection[str]) -> None:
+        listings = for_each(trunks, lambda name: self._trunks[name].branches.names(), remote=self._remote)
+        for name, listing in listings.items():
+            if listing is not self._trunks[name].listing:
+                self._take_listing(name, listing)
+                self._trunk_rota.changed(name)
+
+    def _take_listing(self, trunk_name: str, listing: Mapping[str, object]) -> None:
+        trunk, address = self._trunks[trunk_name], address_of(trunk_name)
+        before, trunk.listing = trunk.listing, listing
+        changed = {branch for branch, _ in before.items() ^ listing.items()}
+        for branch in sorted(filter(self.matches, changed)):
+            name = address.on_branch(branch).name
+            self.close(name)
+            self.make_due(name)
+            if branch in listing:
+                self._watched[name] = _Watched(trunk, branch)
+                self._rota.changed(name)
+            else:
+                del self._watched[name]
+                self._rota.remove([name])
+
+    def _compare_tips(self, names: Collection[str]) -> None:
+        for name, has_changed in for_each(names, self._has_changed, remote=self._remote).items():
+            if has_changed and name not in self._waiting:
+                self.make_due(name)
+                self._rota.changed(name)
+
+    def _has_changed(self, name: str) -> bool:
+        with suppress(Halt):  # Its turn meets the same error, and holds it alone.
+            return self.tip(name) != self._watched[name].seen
+        return True

@@ -1,0 +1,53 @@
+"""A graph's branches, for following them all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from ..branch_list import OpenBranch
+from ..errors import NoBranch
+from ..lance.branch_list import LanceBranchList
+from ..lance.dataset import Version
+from ..lance.refs import Ref
+from ..storage import Storage
+from .branches import Branches, branch_name, is_wanted, listed_by, lists_branches
+
+if TYPE_CHECKING:
+    from .graph import Graph
+
+
+class GraphBranchList(LanceBranchList):
+    def __init__(self, storage: Storage, main: Callable[[], Version], open: Callable[[Ref], Graph]) -> None:
+        """`main` gives the newest known version of main's manifest."""
+        super().__init__(storage, f"{storage.root}/__manifest")
+        self._branches, self._main, self._open = Branches(storage), main, open
+        self._config: Mapping[str, str] | None = None
+        self._in_main: dict[str, Ref] = {}
+
+    def open(self, name: str) -> OpenBranch:
+        ref = self._live_ref(name)
+        if ref is None:
+            raise NoBranch(f"The branch {name!r} has been deleted.")
+        graph = self._open(ref)
+        fork = graph.fork()
+        return OpenBranch(ref.witness, graph, fork, fork.branch)
+
+    def _branch_of(self, ref_name: str) -> str | None:
+        return branch_name(ref_name) if is_wanted(ref_name, None) else None
+
+    def _list(self) -> Mapping[str, tuple[str, ...]]:
+        main = self._main()
+        if not lists_branches(main):
+            return super()._list()
+        if main.config is self._config or main.config == self._config:
+            self._config = main.config
+            return self._refs
+        self._in_main = {ref.name: ref for ref in listed_by(main)}
+        self._config = main.config
+        return self._by_branch(list(self._in_main))
+
+    def _read_if_live(self, ref_name: str) -> Ref | None:
+        if ref := self._in_main.get(ref_name):
+            return ref if self._branches.is_ready(ref) else None
+        return self._branches.in_file(ref_name)
