@@ -43,3 +43,14 @@ def rows(numbers, edition=0, extra=None):
     elif extra == "photo":
         columns[extra] = blob_array([random.bytes(BLOB_BYTES) for _ in numbers])
     return pa.table(columns)
+
+
+def padded(numbers, size):
+    """Rows whose values take `size` bytes on average, most of them in a `note` of random letters."""
+    table = rows(numbers)
+    texts = sum(
+        pc.sum(pc.binary_length(table[name])).as_py() or 0 for name in ("id", "city", "handle", "name")
+    )
+    length = size - round(texts / len(table)) - NARROW["age"].byte_width
+    letters = np.random.default_rng(0).integers(ord("a"), ord("z") + 1, len(table) * length, np.uint8)
+    return table.append_column("note", pa.array(letters.view(f"S{length}")).cast(pa.string()))

@@ -26,10 +26,25 @@ _STYLE = {
 
 
 def draw(folder, rows):
-    rows = [row for row in rows if row.plot]
-    with matplotlib.rc_context(_STYLE):
-        for name, figure in (("cost", _cost(rows)), ("throughput", _throughput(rows))):
-            figure.savefig(folder / f"performance-{name}.svg", transparent=True, metadata={"Date": None})
+    """Returns the title and the file of each plot. One for which there are no rows is deleted."""
+    by_size = [row for row in rows if row.plot and row.plot[1] is not None]
+    rates = [row for row in rows if row.plot and row.plot[1] is None]
+    drawn = []
+    for title, file, plot, own in (
+        (
+            "Time per one-row commit against the number of rows in the table",
+            "performance-cost.svg",
+            _cost,
+            by_size,
+        ),
+        ("Throughput of omnifeed and its peers", "performance-throughput.svg", _throughput, rates),
+    ):
+        (folder / file).unlink(missing_ok=True)
+        if any(row.theirs for row in own):
+            with matplotlib.rc_context(_STYLE):
+                plot(own).savefig(folder / file, transparent=True, metadata={"Date": None})
+            drawn.append((title, file))
+    return drawn
 
 
 def _cost(rows):
@@ -58,7 +73,7 @@ def _cost(rows):
 
 def _throughput(rows):
     panels = defaultdict(dict)
-    for row in (row for row in rows if row.plot[1] is None):
+    for row in rows:
         panels[f"{row.plot[0]}, {row.unit}"] |= {OURS: row.ours} | (
             {row.peer: row.theirs} if row.theirs else {}
         )

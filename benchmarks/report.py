@@ -6,7 +6,8 @@ from math import floor, log10
 from rich.console import Console
 from rich.table import Table
 
-_HEADINGS = ("Work", "omnifeed", "Peer", "Ratio", "Target", "Result")
+_HEADINGS = ("Work", "omnifeed", "Peer", "Ratio (control)", "Target", "Result")
+_RESULTS = re.compile("(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 
 
 def number(value):
@@ -26,6 +27,8 @@ def cells(row):
         ratio = f"{number(row.ours / row.theirs)}× as many"
     elif row.theirs is not None:
         ratio = f"{number(1 / row.speed)}× the time" if row.at_most else f"{number(row.speed)}× as fast"
+    if ratio and row.control is not None:
+        ratio += f" (±{row.control:.0%})"
     if row.at_least or row.at_most:
         target = f"at least {row.at_least:g}×" if row.at_least else f"at most {row.at_most:g}×"
     elif row.has_target:
@@ -43,26 +46,43 @@ def show(title, rows):
     console.print(table)
 
 
-def write_tables(page, section, cases):
-    """Replaces what stands between the markers of a section of the page. A peer that was not run gets no row."""
-    rows = [
-        row
-        for case in cases
-        for row in case["rows"]
-        if row.listed and (row.theirs is not None or not row.peer)
-    ]
-    targets, others = ([cells(row) for row in rows if row.has_target is wanted] for wanted in (True, False))
-    machines, dates = (sorted({case[key] for case in cases}) for key in ("machine", "date"))
-    parts = [
-        f"Measured with `make bench` on {' and '.join(dates)}, on {'; '.join(machines)}.",
-        _markdown(_HEADINGS, targets),
-        *(["These have no target:", _markdown(_HEADINGS[:4], others)] if others else []),
-    ]
-    between = re.compile(f"(?<=<!-- results: {section} -->\n).*?(?=<!-- end of results -->)", re.DOTALL)
-    text, found = between.subn(lambda _: "\n\n".join(parts) + "\n", page.read_text(), count=1)
+def write_results(page, sections, pictures=()):
+    """Replaces all that stands between the page's markers, so that no figure of an earlier run is left.
+
+    `sections` has each section's cases by name, with None for one that has no results.
+    """
+    parts = [f"![{title}]({file})" for title, file in pictures]
+    missing = []
+    for section, cases in sections.items():
+        missing += [name for name, case in cases.items() if case is None]
+        if measured := [case for case in cases.values() if case]:
+            parts += [f"### {section.capitalize()}", _conditions(measured), *_tables(measured)]
+    if missing:
+        parts.append(f"These cases were not run: {', '.join(f'`{name}`' for name in missing)}.")
+    text, found = _RESULTS.subn(lambda _: "\n\n".join(parts) + "\n", page.read_text())
     if not found:
-        raise SystemExit(f"{page} has lost the markers round the results of {section}. Put them back.")
+        raise SystemExit(f"{page} has lost the markers round its results. Put them back.")
     page.write_text(text)
+
+
+def _conditions(cases):
+    machines, dates = (sorted({case[key] for case in cases}) for key in ("machine", "date"))
+    text = f"Measured with `make bench` on {' and '.join(dates)}, on {'; '.join(machines)}."
+    replaced = sorted({size for case in cases for size in case.get("replaced", ())})
+    if replaced:
+        text += f" Some cases ran with other sizes: {', '.join(f'`{size}`' for size in replaced)}."
+    return text
+
+
+def _tables(cases):
+    """A peer that was not run gets no row."""
+    listed = [row for case in cases for row in case["rows"] if row.listed]
+    rows = [row for row in listed if row.theirs is not None or not row.peer]
+    if targets := [cells(row) for row in rows if row.has_target]:
+        yield _markdown(_HEADINGS, targets)
+    if others := [cells(row) for row in rows if not row.has_target]:
+        yield "These have no target:"
+        yield _markdown(_HEADINGS[:4], others)
 
 
 def _markdown(headings, rows):

@@ -17,6 +17,7 @@ class Row:
 
     `at_least` bounds how many times as fast omnifeed is, `at_most` how many times as long it takes,
     and `under` or `up_to` its own figure. `plot` places the row in a plot: the panel, and the table's size.
+    `control` is the share by which omnifeed differed from itself in the same run.
     """
 
     work: str
@@ -30,6 +31,7 @@ class Row:
     up_to: float | None = None
     plot: tuple[str, int | None] | None = None
     listed: bool = True
+    control: float | None = None
 
     @property
     def has_target(self):
@@ -56,14 +58,14 @@ class Results:
         self.path = Path(path)
 
     def load(self):
-        """{case: its machine, date, seconds and rows}"""
+        """{case: its machine, date, seconds, rows, and the sizes that were replaced}"""
         cases = json.loads(self.path.read_text()) if self.path.exists() else {}
         return {name: case | {"rows": [Row(**row) for row in case["rows"]]} for name, case in cases.items()}
 
-    def save(self, name, rows, seconds):
+    def save(self, name, rows, seconds, replaced):
         today = f"{datetime.now(UTC):%Y-%m-%d}"
         case = {"machine": _machine(), "date": today, "seconds": round(seconds, 1), "rows": rows}
-        self._write(self.load() | {name: case})
+        self._write(self.load() | {name: case | {"replaced": replaced}})
 
     def forget(self, name):
         self._write({other: case for other, case in self.load().items() if other != name})

@@ -1,5 +1,6 @@
 """Keeps the benchmark running: its cases that need no child process, at tiny sizes, and its tables."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ from benchmarks.peers import BareLoop
 from benchmarks.product import serving
 from benchmarks.results import ENGINE, Results, Row
 from benchmarks.sizes import QUICK
-from benchmarks.timing import Mismatch, Sample, race
+from benchmarks.timing import Mismatch, Sample, race, spread
 from tests.support.kafka import read_topic
 
 TINY = replace(
@@ -31,7 +32,7 @@ def test_cases_run_and_their_merged_results_replace_the_table(tmp_path):
     run(["one-row", "history"], TINY, results)
     run(["vectors", "views", "plain-delete"], TINY, results)
     page.write_text(manual := (DOCS / page.name).read_text())
-    report.write_tables(page, "graphs", results.load().values())
+    report.write_results(page, {"graphs": results.load(), "tables": {"turns": None}})
 
     text = page.read_text()
     for work in (
@@ -43,6 +44,8 @@ def test_cases_run_and_their_merged_results_replace_the_table(tmp_path):
         assert work in text
     rewritten = text.partition("<!-- end of results -->")[0]
     assert f"{ENGINE}: " not in rewritten and "One-row insert, 200,000 rows" not in rewritten
+    assert "### Tables" not in text and "These cases were not run: `turns`." in text
+    assert re.search(r"768-float vector .* as fast \(±\d+%\)", text)
     assert text.partition("<!-- end of results -->")[2] == manual.partition("<!-- end of results -->")[2]
 
 
@@ -70,6 +73,15 @@ def test_the_bare_loop_and_the_service_deliver(kafka, monkeypatch):
 )
 def test_a_verdict_follows_the_direction_of_its_unit(row, ratio, result):
     assert report.cells(row)[3::2] == (ratio, result)
+
+
+def test_the_control_is_how_much_omnifeed_differs_from_itself():
+    turns = iter([1.0, 1.2])
+    sides = {"ours": lambda: Sample(next(turns), 3), "peer": lambda: Sample(2.0, 3)}
+    seconds = race(sides, 3, TINY)
+    assert seconds == {"ours": 1.1, "peer": 2.0}
+    assert seconds.spreads == {"ours": pytest.approx(0.2), "peer": None}
+    assert spread([1.0] * 9 + [50.0]) == 0
 
 
 def test_sides_that_disagree_are_not_compared():

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
-from statistics import median
 
 import lance
 
@@ -10,7 +9,7 @@ from benchmarks import people
 from benchmarks.cases.service import count_events
 from benchmarks.product import running, serving
 from benchmarks.results import Row
-from benchmarks.timing import expect, rotated, timed
+from benchmarks.timing import Figures, expect, rates, rotated, timed
 from tests.support.registry import StandInRegistry
 
 AVRO, JSON = "debezium-avro", "debezium"
@@ -36,7 +35,7 @@ def avro_vectors(bench):
     """
     rate = _into_kafka(bench, bench.sizes.vector_rows, "embedding")
     work = f"Avro rows with a {people.DIMENSIONS}-float vector into Kafka"
-    yield Row(work, "rows/s", rate[AVRO], _PEER, rate[JSON], at_least=3)
+    yield Row(work, "rows/s", rate[AVRO], _PEER, rate[JSON], at_least=3, control=rate.spreads[AVRO])
 
 
 def avro_narrow(bench):
@@ -46,9 +45,19 @@ def avro_narrow(bench):
     `one-row`, 30 of each kind on 10,000 rows.
     """
     rate = _into_kafka(bench, bench.sizes.bulk_rows)
-    yield Row("Narrow Avro rows into Kafka", "rows/s", rate[AVRO], _PEER, rate[JSON], at_least=1)
+    yield Row(
+        "Narrow Avro rows into Kafka",
+        "rows/s",
+        rate[AVRO],
+        _PEER,
+        rate[JSON],
+        at_least=1,
+        control=rate.spreads[AVRO],
+    )
     for kind, ms in _one_row(bench).items():
-        yield Row(f"One-row {kind} as Avro", "ms", ms[AVRO], _PEER, ms[JSON], at_most=1.2)
+        yield Row(
+            f"One-row {kind} as Avro", "ms", ms[AVRO], _PEER, ms[JSON], at_most=1.2, control=ms.spreads[AVRO]
+        )
 
 
 def _into_kafka(bench, rows, extra=None):
@@ -69,7 +78,7 @@ def _into_kafka(bench, rows, extra=None):
                 seconds[name].append(sample.seconds)
         for name, own in chosen.items():
             expect(f"The topic of {name}", count_events(own, "table.t"), turns * rows)
-    return {name: rows / median(each[1:]) for name, each in seconds.items()}
+    return rates(_after_warm_up(seconds), rows)
 
 
 def _one_row(bench):
@@ -89,4 +98,8 @@ def _one_row(bench):
                 for name, connector in rotated(connectors.items(), turn):
                     expect(name, (sample := timed(connector.poll)).changes, 1)
                     times[kind][name].append(sample.seconds * 1000)
-    return {kind: {name: median(ms[1:]) for name, ms in sides.items()} for kind, sides in times.items()}
+    return {kind: _after_warm_up(sides) for kind, sides in times.items()}
+
+
+def _after_warm_up(times):
+    return Figures.medians_of({name: each[1:] for name, each in times.items()})

@@ -39,9 +39,18 @@ def stdout(bench):
             feed = _feed(stack, ExistingCluster(graph.folder))
             sides[ENGINE] = partial(_drain, feed, "beginning")
         rate = rates(race(sides, changes, bench.sizes), changes)
-    work = "Bulk changes to standard output"
+    work, control = "Bulk changes to standard output", rate.spreads[OURS]
     for peer, target in ((ENGINE, 6), (DELTA, 1.3), (FULL, None)):
-        yield Row(work, "changes/s", rate[OURS], peer, rate.get(peer), at_least=target, plot=(work, None))
+        yield Row(
+            work,
+            "changes/s",
+            rate[OURS],
+            peer,
+            rate.get(peer),
+            at_least=target,
+            plot=(work, None),
+            control=control,
+        )
 
 
 def vectors(bench):
@@ -64,8 +73,10 @@ def vectors(bench):
         "orjson": partial(timed, bare),
     }
     rate = rates(race(sides, rows, bench.sizes.repeated()), rows)
-    work = f"Rows with a {people.DIMENSIONS}-float vector"
-    yield Row(work, "rows/s", rate[OURS], "orjson on NumPy arrays", rate["orjson"], at_least=0.8)
+    work, control = f"Rows with a {people.DIMENSIONS}-float vector", rate.spreads[OURS]
+    yield Row(
+        work, "rows/s", rate[OURS], "orjson on NumPy arrays", rate["orjson"], at_least=0.8, control=control
+    )
 
 
 def catch_up(bench):
@@ -90,9 +101,18 @@ def catch_up(bench):
         with ExitStack() as stack:
             feed = _feed(stack, ExistingCluster(graph.folder))
             rate[ENGINE] = _rate_of(ENGINE, written, (_engine_poll(feed, backlog, at) for at in starts))
-    work = f"Catching up on {count:,} one-row commits"
+    work, control = f"Catching up on {count:,} one-row commits", rate.spreads[OURS]
     for peer, target in ((ENGINE, 5), (DELTA, 2)):
-        yield Row(work, "commits/s", rate[OURS], peer, rate.get(peer), at_least=target, plot=(work, None))
+        yield Row(
+            work,
+            "commits/s",
+            rate[OURS],
+            peer,
+            rate.get(peer),
+            at_least=target,
+            plot=(work, None),
+            control=control,
+        )
 
 
 def _rate_of(peer, written, stretches):

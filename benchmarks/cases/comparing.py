@@ -4,7 +4,6 @@ import gc
 from collections import defaultdict
 from contextlib import contextmanager
 from datetime import timedelta
-from statistics import median
 
 import lance
 import numpy as np
@@ -13,7 +12,7 @@ from benchmarks import people
 from benchmarks.cases.memory import LIMIT_MB
 from benchmarks.product import command, serving, settings_of
 from benchmarks.results import Row
-from benchmarks.timing import expect, timed
+from benchmarks.timing import Figures, expect, timed
 from omnifeed.connector.ops.verify import Verifier
 from omnifeed.connector.sinks.kafka.clients import Clients
 from omnifeed.connector.sinks.kafka.topics import Topics
@@ -98,7 +97,9 @@ def _against_snapshot(bench, work, compare, rows, extra=None):
         with _published(bench, rows, extra) as published:
             seconds["snapshot"].append(published.seconds)
             seconds["comparison"].append(compare(published))
-    return Row(work, "s", median(seconds["comparison"]), _PEER, median(seconds["snapshot"]), at_most=1.5)
+    medians = Figures.medians_of(seconds)
+    control = medians.spreads["comparison"]
+    return Row(work, "s", medians["comparison"], _PEER, medians["snapshot"], at_most=1.5, control=control)
 
 
 def _change_and_clean_up(path, rows):

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from itertools import product
-from statistics import median
 
 import lance
 import numpy as np
@@ -11,7 +10,7 @@ import pyarrow as pa
 from benchmarks.cases.memory import LIMIT_MB
 from benchmarks.product import command, running
 from benchmarks.results import Row
-from benchmarks.timing import expect, rotated, timed
+from benchmarks.timing import Figures, expect, rotated, timed
 
 _KEY = {"source.key": ["id"]}
 _CHANGES = ("insert", "delete")
@@ -32,16 +31,25 @@ def plain_delete(bench):
     }
     smallest, largest, turns = min(tables), max(tables), sizes.rounds * sizes.repeats + 1
     times = _times(tables, turns)
-    warm = {side: median(samples[1:]) for side, samples in times.items()}
+    warm = Figures.medians_of({side: samples[1:] for side, samples in times.items()})
     for change, rows in product(_CHANGES, tables):
         work, ms = (
             f"One-row {change}, plain table without an index, {rows:,} rows",
             warm[change, rows, "stop"],
         )
-        yield Row(work, "ms", ms, "`on_duplicate_key: unchecked`", warm[change, rows, "unchecked"])
+        control = warm.spreads[change, rows, "stop"]
+        yield Row(
+            work, "ms", ms, "`on_duplicate_key: unchecked`", warm[change, rows, "unchecked"], control=control
+        )
         if rows == largest:
             yield Row(
-                work, "ms", ms, f"itself at {smallest:,} rows", warm[change, smallest, "stop"], at_most=1.5
+                work,
+                "ms",
+                ms,
+                f"itself at {smallest:,} rows",
+                warm[change, smallest, "stop"],
+                at_most=1.5,
+                control=control,
             )
     work = f"First insert after a start, plain table of {largest:,} rows"
     yield Row(work, "ms", times["insert", largest, "stop"][0])

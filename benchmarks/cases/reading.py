@@ -33,7 +33,15 @@ def wide(bench):
         seconds = race(sides, changed, bench.sizes.thorough())
         best = min(("take", "scan"), key=seconds.get)
         ours, theirs = 1000 * seconds["auto"], 1000 * seconds[best]
-        yield Row(f"Wide rows, {share * 100:g}% changed", "ms", ours, f"always {best}", theirs, at_most=1.25)
+        yield Row(
+            f"Wide rows, {share * 100:g}% changed",
+            "ms",
+            ours,
+            f"always {best}",
+            theirs,
+            at_most=1.25,
+            control=seconds.spreads["auto"],
+        )
 
 
 def _diff(graph, fetch):
@@ -62,7 +70,14 @@ def views(bench):
         sides = {drop: partial(_timed_install, graph, drop) for drop in (True, False)}
         seconds = race(sides, edges, bench.sizes)
         work = f"Installing a view, {density}: {persons + companies:,} nodes and {edges:,} edges"
-        yield Row(work, "ms", 1000 * seconds[True], "without the as-of drop", 1000 * seconds[False])
+        yield Row(
+            work,
+            "ms",
+            1000 * seconds[True],
+            "without the as-of drop",
+            1000 * seconds[False],
+            control=seconds.spreads[True],
+        )
 
 
 def _install(graph, drop):

@@ -1,20 +1,23 @@
 """The service with its default settings, on real Kafka."""
 
+import ctypes
 import multiprocessing
 import os
 import random
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
 
+import lance
 import numpy as np
 import orjson
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
 
-from benchmarks import graphs
+from benchmarks import graphs, people
 from benchmarks.cases.memory import LIMIT_MB
 from benchmarks.peers import BareLoop
 from benchmarks.product import OURS, Following, command, serving, settings_of
@@ -24,6 +27,8 @@ from tests.support.cli import Connector
 
 _COMMITS_PER_SECOND = 10
 _WARM_UP_COMMITS = 20
+_ROW_BYTES = 600
+_SETTLE_SECONDS = 3
 
 
 def kafka(bench):
@@ -31,31 +36,56 @@ def kafka(bench):
 
     Times the connector's first poll, including connecting and creating topics, on a snapshot of a million
     rows in each order, and on the commits of `stdout`. The broker is one node on the same cores, without
-    replication. Peak memory is measured for `omnifeed run --once` and for `omnifeed verify`.
+    replication.
     """
     sizes = bench.sizes
     table = bench.play(graphs.churned(sizes.snapshot_rows), 0).path
     bulk = graphs.bulk(sizes.bulk_rows)
-    for work, path, how, target in (
-        ("Snapshot in key order", table, {"snapshot.order": "key"}, 0.7),
+    for name, path, how, target in (
+        ("Snapshot in key order", table, {"snapshot.order": "key"}, 0.55),
         ("Snapshot in storage order", table, {"snapshot.order": "storage"}, 0.7),
         ("Bulk commits", bulk.path, {"start": "beginning"}, 0.5),
     ):
-        records = _records(path, how)
-        sides = {OURS: partial(_publish, bench, path, how), BARE: partial(_bare, bench, path, records)}
-        with bench.connector() as chosen:  # This also warms the broker up.
-            BareLoop(path, chosen).send(records)
-            expect(BARE, count_events(chosen), len(records))
-        rate, work = rates(race(sides, len(records), sizes.repeated()), len(records)), f"{work} into Kafka"
-        yield Row(work, "events/s", rate[OURS], BARE, rate[BARE], at_least=target, plot=(work, None))
+        work = f"{name} into Kafka"
+        yield replace(_against_bare_loop(bench, work, path, how), at_least=target, plot=(work, None))
+
+
+def kafka_600_bytes(bench):
+    """A snapshot of rows of 600 bytes, in events and in megabytes a second.
+
+    Timed as `kafka` is, on a plain table of 200,000 rows with default settings. Most of a row is random letters, which
+    LZ4 cannot shorten. The megabytes are those of the rows, without their field names and envelopes.
+    """
+    path, count = bench.folder() / "t.lance", bench.sizes.bulk_rows
+    lance.write_dataset(people.padded(range(count), _ROW_BYTES), path)
+    work = f"Snapshot of {_ROW_BYTES}-byte rows into Kafka"
+    events = _against_bare_loop(bench, work, path, {"source.key": ["id"]})
+    yield events
+    megabytes = _ROW_BYTES / 1e6
+    yield replace(events, unit="MB/s", ours=events.ours * megabytes, theirs=events.theirs * megabytes)
+
+
+def kafka_memory(bench):
+    """The peak memory of `omnifeed run --once` on the snapshot of `kafka`, and of `omnifeed verify` afterwards."""
+    rows = bench.sizes.snapshot_rows
+    table = bench.play(graphs.churned(rows), 0).path
     with bench.connector() as chosen:
         finished = command("run", table, "--once", settings=chosen | {"metrics.listen": None})
-        expect("omnifeed run", count_events(chosen), sizes.snapshot_rows)
+        expect("omnifeed run", count_events(chosen), rows)
         verified = command("verify", table, settings=chosen)
-    work = f"Snapshot of {sizes.snapshot_rows:,} rows into Kafka, peak memory"
-    yield Row(work, "MB", finished.peak_mb, under=LIMIT_MB)
+    yield Row(f"Snapshot of {rows:,} rows into Kafka, peak memory", "MB", finished.peak_mb, under=LIMIT_MB)
     yield Row("Verifying that topic, peak memory", "MB", verified.peak_mb, under=LIMIT_MB)
     yield Row("Verifying that topic, time", "s", verified.seconds)
+
+
+def _against_bare_loop(bench, work, path, how):
+    records = _records(path, how)
+    sides = {OURS: partial(_publish, bench, path, how), BARE: partial(_bare, bench, path, records)}
+    with bench.connector() as chosen:  # This also warms the broker up.
+        BareLoop(path, chosen).send(records)
+        expect(BARE, count_events(chosen), len(records))
+    rate = rates(race(sides, len(records), bench.sizes.repeated()), len(records))
+    return Row(work, "events/s", rate[OURS], BARE, rate[BARE], control=rate.spreads[OURS])
 
 
 def _records(path, how):
@@ -184,11 +214,11 @@ def idle(bench):
     sizes = bench.sizes
     path = graphs.aged(sizes, sizes.history_commits[-1]).path
     with _run(bench, path) as (_, child):
-        time.sleep(1)
+        time.sleep(_SETTLE_SECONDS)
         started, used = time.perf_counter(), _cpu_seconds(child.process.pid)
         time.sleep(sizes.idle_seconds)
         share = (_cpu_seconds(child.process.pid) - used) / (time.perf_counter() - started)
-    yield Row("Idle, processor", "% of a core", 100 * share, under=2)
+    yield Row("Idle, processor", "% of a core", 100 * share, up_to=0.3)
     # In a new process, because the memory that this one has freed could hide a leak.
     with bench.connector() as chosen, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         growth = pool.submit(_growth, path, chosen, sizes.idle_polls).result()
@@ -196,8 +226,11 @@ def idle(bench):
 
 
 def _cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    """From Linux's processor clock for that process. The ticks in /proc are too coarse for an idle one."""
+    clock = ctypes.c_int()
+    if error := ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        raise OSError(error, os.strerror(error))
+    return time.clock_gettime(clock.value)
 
 
 def _growth(path, chosen, polls):

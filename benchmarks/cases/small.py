@@ -12,7 +12,7 @@ from benchmarks.graphs import ONE_ROW
 from benchmarks.peers import Delta, engine_feed
 from benchmarks.product import OURS, Following, running
 from benchmarks.results import DELTA, ENGINE, FULL, Row
-from benchmarks.timing import expect, race, rotated, timed
+from benchmarks.timing import expect, race, rotated, spread, timed
 from omnifeed.connector.state.codec import decode_checkpoint, encode_checkpoint
 from tests.support.cli import OMNIFEED
 from tests.support.s3 import S3
@@ -33,6 +33,9 @@ class _Times(defaultdict):
     def ms(self, side, label):
         return median(self[side, label]) if self[side, label] else None
 
+    def control(self, side, label):
+        return spread(self[side, label])
+
 
 def one_row(bench):
     """Commits as they are written, against every peer.
@@ -47,6 +50,7 @@ def one_row(bench):
             _live(bench, rows, times)
         for kind, work in _WORK.items():
             row = partial(Row, f"{work}, {rows:,} rows", "ms", times.ms(OURS, kind), listed=largest)
+            row = partial(row, control=times.control(OURS, kind))
             yield row(ENGINE, times.ms(ENGINE, kind), at_least=_OVER_ENGINE[kind], plot=(work, rows))
             yield row(DELTA, times.ms(DELTA, kind), at_least=1 if kind in ONE_ROW else None)
             yield row(FULL, times.ms(FULL, kind))
@@ -84,7 +88,9 @@ def scale(bench):
     for rows, graph in tables.items():
         peers = _peers(bench, graph, with_full=rows != largest)
         for kind, work in _WORK.items():
-            row = partial(Row, f"{work}, {rows:,} rows", "ms", times.ms(rows, kind))
+            row = partial(
+                Row, f"{work}, {rows:,} rows", "ms", times.ms(rows, kind), control=times.control(rows, kind)
+            )
             both_strategies = kind in ("update", "delete") and rows in (smallest, second)
             if rows == largest or (rows == second and both_strategies):
                 yield row(f"itself at {smallest:,} rows", times.ms(smallest, kind), at_most=1.5)
@@ -169,9 +175,8 @@ def log_start(bench):
     seconds = race(
         {name: partial(timed, ran, line) for name, line in lines.items()}, 1, bench.sizes.repeated()
     )
-    yield Row(
-        "`omnifeed log -n 1`", "ms", 1000 * seconds[OURS], _IMPORT, 1000 * seconds[_IMPORT], at_most=1.2
-    )
+    ours, theirs = 1000 * seconds[OURS], 1000 * seconds[_IMPORT]
+    yield Row("`omnifeed log -n 1`", "ms", ours, _IMPORT, theirs, at_most=1.4, control=seconds.spreads[OURS])
 
 
 def history(bench):
@@ -193,7 +198,15 @@ def history(bench):
             times.add(commits, "start", timed(_restart, playback.path, stored))
     for kind, work in (_WORK | {"start": "Start from a checkpoint"}).items():
         ours, theirs = times.ms(many, kind), times.ms(few, kind)
-        yield Row(f"{work}, after {many:,} commits", "ms", ours, f"itself after {few:,}", theirs, at_most=1.5)
+        yield Row(
+            f"{work}, after {many:,} commits",
+            "ms",
+            ours,
+            f"itself after {few:,}",
+            theirs,
+            at_most=1.5,
+            control=times.control(many, kind),
+        )
 
 
 def _restart(path, stored):

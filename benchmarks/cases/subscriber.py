@@ -51,7 +51,15 @@ def subscribe_bulk(bench):
     rate = rates(race(sides, changes, bench.sizes.repeated()), changes)
     for source in ("a graph", "a table"):
         work = f"Bulk changes from {source} to a subscriber"
-        yield Row(work, "changes/s", rate[source], f"{DELTA}, as Arrow", rate[DELTA], at_least=1)
+        yield Row(
+            work,
+            "changes/s",
+            rate[source],
+            f"{DELTA}, as Arrow",
+            rate[DELTA],
+            at_least=1,
+            control=rate.spreads[source],
+        )
 
 
 def _consume(path):

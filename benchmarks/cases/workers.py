@@ -31,7 +31,7 @@ def workers(bench):
             sides[2]()  # By its end, the workers have loaded their libraries.
             rate = rates(race(sides, rows, bench.sizes), rows)
             work = f"Rows with a {people.DIMENSIONS}-float vector, in {order} order, 2 workers"
-            yield Row(work, "rows/s", rate[2], _ONE, rate[1], at_least=1.6)
+            yield Row(work, "rows/s", rate[2], _ONE, rate[1], at_least=1.6, control=rate.spreads[2])
         peaks = [_peak_mb(child.process.pid) for child in two._runner._children]
     yield Row("Those workers, peak memory of the larger", "MB", max(peaks), under=LIMIT_MB)
 
@@ -54,7 +54,14 @@ def shards(bench):
     path, sharded = graphs.heavy(rows, "embedding").path, {"workers": 2, "snapshot.shards": 2}
     sides = {count: partial(_publish, bench, path, rows, how) for count, how in ((2, sharded), (1, {}))}
     rate = rates(race(sides, rows, bench.sizes), rows)
-    yield Row("Those rows into Kafka, 2 workers and 2 shards", "rows/s", rate[2], _ONE, rate[1])
+    yield Row(
+        "Those rows into Kafka, 2 workers and 2 shards",
+        "rows/s",
+        rate[2],
+        _ONE,
+        rate[1],
+        control=rate.spreads[2],
+    )
     narrow, rows = bench.play(graphs.churned(bench.sizes.snapshot_rows), 0).path, bench.sizes.snapshot_rows
     with bench.connector() as chosen:
         command("run", narrow, "--once", settings=chosen | {"metrics.listen": None})
