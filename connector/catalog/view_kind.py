@@ -68,9 +68,11 @@ class ViewKind(ABC):
             column for column in published(stream and stream.columns) if column.role is not Role.ENDPOINT
         ]
         if is_listed:
-            asking = f"{SHOW}[{self.name}] "
-            return [column for column in columns if any(rule.startswith(asking) for rule in column.rules)]
+            return list(filter(self._is_asked_for, columns))
         return [c for c in columns if c.role is not Role.KEY and not c.type.startswith(("vector", "blob"))]
+
+    def _is_asked_for(self, column: Property) -> bool:
+        return any(rule.startswith(f"{SHOW}[{self.name}] ") for rule in column.rules)
 
     def _input(
         self, position: int, step: str | None, shown: Sequence[tuple[str, str]], filters: Sequence[Filter]

@@ -46,7 +46,7 @@ class Include:
     """One field of a document: a list with an item for each walk along `steps`, or an aggregate of those items.
 
     `steps` alternates edges and nodes, and starts with the edge that leaves the root. An item has the `columns` of the
-    last node, and under `EDGE` those of the last edge.
+    last node, and under `EDGE` those of the last edge. Both include `id`.
     """
 
     name: str

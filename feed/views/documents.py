@@ -6,6 +6,7 @@ A commit's changes are found by building, on both sides, the documents of the ro
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -34,7 +35,7 @@ from .room import NoRoom, Room
 from .rows import ID
 
 #: A snapshot holds inputs in memory up to this many times `ScanOptions.sort_bytes`, and looks rows up in the rest.
-_HELD_SHARES = 4
+_HELD_SHARES = 5
 _FIRST_ROOTS = 8192
 _MOST_ROOTS = 131_072
 MAX_DOCUMENT_BYTES = 1 << 30
@@ -96,9 +97,10 @@ def _ways(document: Document) -> list[View]:
 
     Includes that begin alike share their ways, so an input is compared once for all of them.
     """
-    columns = {(_bare(document.root),): document.root.columns}
+    start: tuple[Input, ...] = (_bare(document.root),)
+    columns = dict[tuple[Input, ...], tuple[tuple[str, str], ...]]({start: document.root.columns})
     for include in document.includes:
-        way = (_bare(document.root),)
+        way = start
         for step in include.steps_with_operands():
             way = (*way, _bare(step))
             columns[way] = (*columns.get(way, ()), *step.columns)
@@ -143,7 +145,7 @@ class _Builder:
     """Builds documents at one snapshot. It holds whole inputs in memory while they take less than `may_hold` bytes."""
 
     def __init__(
-        self, document: Document, snapshot: Snapshot, cost: Cost, recent: RecentLookups, may_hold: float
+        self, document: Document, snapshot: Snapshot, cost: Cost, recent: RecentLookups, may_hold: int
     ) -> None:
         self.document, self._pins, self._cost, self._may_hold = document, snapshot.pins, cost, may_hold
         self._recent = recent
@@ -207,12 +209,13 @@ class _Builder:
         ]
         edges = self._rows(edge_table, pair[0], _read(ending, on_edge=True))
         nodes = self._rows(node_table, pair[1], _read(ending, on_edge=False))
-        if self._may_hold:
-            of_edges, of_nodes = _shown(ending, -2), _shown(ending, -1)
-            size = edges.bytes_to_hold(of_edges) + nodes.bytes_to_hold(of_nodes)
-            if size < self._may_hold:
-                self._may_hold -= size
-                return HeldHop(edges, nodes, of_edges, of_nodes)
+        room = Room(self._may_hold)
+        with suppress(NoRoom):
+            held = HeldHop(
+                pair[0], edges.whole(_shown(ending, -2), room), nodes.whole(_shown(ending, -1), room)
+            )
+            self._may_hold -= room.used
+            return held
         return LookedUpHop(edges, nodes)
 
     def _rows(self, table: LanceTable, input: Input, carried: Iterable[str]) -> Rows:

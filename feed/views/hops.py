@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ...store.batches import contiguous
+from ...store.batches import contiguous, release_memory
 from ...store.lance.table import LanceTable
 from ...store.lance.take import Addresses
 from ...store.model import Column, Cost, holds_blobs
@@ -24,10 +23,13 @@ from ..sort.merge import Indices, coalesce_batches
 from .groups import BATCH_ROWS, Groups
 from .plan import Input
 from .recent import Recall
-from .room import Room
+from .room import NoRoom, Room
 
 #: The column that tells where `Rows.fetch` finds a row. No property can have this name.
 PLACE = "(place)"
+
+_RELEASE_BYTES = 8 << 20
+_LEAST_VALUE_BYTES = 8  # A guess that spares the attempt to hold a table that is far too large.
 
 
 class Rows:
@@ -57,25 +59,32 @@ class Rows:
         """These columns of some rows, and which of them is at each place. Each row is read once."""
         distinct, again = np.unique(places, return_inverse=True)
         columns = self._columns(names)
-        room.check(int(self._table.estimate_bytes(distinct, columns, self._cost).sum()))
-        batches = [rows for _, rows in self._table.take_batches(distinct, columns, self._cost)]
-        return pa.concat_tables(batches), again
 
-    def bytes_to_hold(self, shown: Iterable[str]) -> float:
-        columns = self._columns_to_read([*self._carried, *shown])
-        if any(holds_blobs(column.type) for column in columns):
-            return float("inf")
-        fragments = [fragment for fragment in self._table.fragments if fragment.rows]
-        # Asking about many rows of a fragment makes the table measure some, and not guess from their compressed size.
-        largest = max(fragments, key=lambda fragment: fragment.physical_rows)
-        some = np.arange(min(largest.physical_rows, 2048), dtype=np.uint64) + np.uint64(largest.id << 32)
-        return float(self._table.estimate_bytes(some, columns, self._cost).mean()) * self._table.rows
+        def take() -> Iterator[pa.Table]:
+            room.check(int(self._table.estimate_bytes(distinct, columns, self._cost).sum()))
+            return (rows for _, rows in self._table.take_batches(distinct, columns, self._cost))
 
-    def scan(self, shown: Iterable[str]) -> Iterator[pa.Table]:
+        return pa.concat_tables(self._recent((PLACE, *names), pa.array(distinct), take)), again
+
+    def whole(self, shown: Iterable[str], room: Room) -> pa.Table:
+        """Every row, with these columns too. A row's place is its number. Raises `NoRoom` if they do not fit."""
         names = list(dict.fromkeys([*self._carried, *shown]))
-        self._cost.rows += self._table.rows
-        batches = self._table.scan(self._table.fragments, self._columns_to_read(names), self._cost)
-        return self._passing(batches, names)
+        columns = self._columns_to_read(names)
+        if any(holds_blobs(column.type) for column in columns):
+            raise NoRoom
+        room.check(self._table.rows * len(names) * _LEAST_VALUE_BYTES)
+        batches = []
+        for rows in self._passing(self._table.scan(self._table.fragments, columns, self._cost), names):
+            batches.append(rows.drop_columns(PLACE))
+            self._cost.rows += rows.num_rows
+            room.use(batches[-1].nbytes)
+        held = pa.concat_tables(batches)
+        del batches
+        for at, name in enumerate(names):  # A column at a time, so that only one is ever held twice.
+            held = held.set_column(at, name, contiguous(held[name]))
+            if held.nbytes > _RELEASE_BYTES:
+                release_memory()
+        return held.append_column(PLACE, pa.array(np.arange(held.num_rows, dtype=np.uint64)))
 
     def _passing(
         self, batches: Iterable[tuple[Addresses, pa.Table]], names: Sequence[str]
@@ -149,24 +158,18 @@ class LookedUpHop(Hop):
 
 
 class HeldHop(Hop):
-    """Reads both tables once and joins them in memory, which is many times quicker when most rows are wanted."""
+    """Joins two whole tables in memory, which is several times quicker when most of their rows are wanted."""
 
-    def __init__(
-        self, edges: Rows, nodes: Rows, shown_of_edges: Sequence[str], shown_of_nodes: Sequence[str]
-    ) -> None:
-        self._near, self._far = edges.input.near, edges.input.far
-        self._edges, self._nodes = _held(edges.scan(shown_of_edges)), _held(nodes.scan(shown_of_nodes))
-        self._edge_at, self._node_at = _join(self._edges[self._far], self._nodes["id"])
-
-    @cached_property
-    def _by_origin(self) -> tuple[pa.Array, Groups]:
-        near = contiguous(self._edges[self._near]).dictionary_encode()
-        return near.dictionary, Groups(near.indices.to_numpy()[self._edge_at], len(near.dictionary))
+    def __init__(self, edge: Input, edges: pa.Table, nodes: pa.Table) -> None:
+        self._edges, self._nodes = edges, nodes
+        self._edge_at, self._node_at = _join(edges[edge.far], nodes["id"])
+        near = contiguous(edges[edge.near]).dictionary_encode()
+        self._origins = near.dictionary
+        self._by_origin = Groups(near.indices.to_numpy()[self._edge_at], len(near.dictionary))
 
     def follow(self, ids: pa.Array) -> Iterator[Neighbours]:
-        known, groups = self._by_origin
-        codes, origins = _join(known, ids)
-        for pairs, at in groups.pairs(codes):
+        codes, origins = _join(self._origins, ids)
+        for pairs, at in self._by_origin.pairs(codes):
             edges, nodes = (self._edges, self._edge_at[pairs]), (self._nodes, self._node_at[pairs])
             yield Neighbours(origins[at], edges, nodes)
 
@@ -174,14 +177,6 @@ class HeldHop(Hop):
         self, places: Addresses, names: Sequence[str], room: Room, *, on_edge: bool
     ) -> tuple[pa.Table, Indices]:
         return (self._edges if on_edge else self._nodes).select(names), places.astype(np.int64)
-
-
-def _held(batches: Iterable[pa.Table]) -> pa.Table:
-    """One table, in which a row's place is its number."""
-    rows = pa.concat_tables(batches).drop_columns(PLACE)
-    for at, name in enumerate(rows.column_names):  # A column at a time, so that only one is ever held twice.
-        rows = rows.set_column(at, name, contiguous(rows[name]))
-    return rows.append_column(PLACE, pa.array(np.arange(rows.num_rows, dtype=np.uint64)))
 
 
 def _join(

@@ -18,7 +18,6 @@ from ..sort.merge import Indices
 from .document_plan import EDGE, Aggregate, Include, Operand, Order
 from .groups import BATCH_ROWS, Groups
 from .hops import PLACE, Hop, Neighbours
-from .plan import Input
 from .room import Room
 from .totals import Totals
 
@@ -126,21 +125,27 @@ class Field:
         item = self._type.value_type
         if walks is None:
             return pa.ListArray.from_arrays(np.zeros(count + 1, np.int32), pa.array([], item), self._type)
-        edge, node = self._include.steps[-2:]
-        of_edge = self._shown(edge, walks[_EDGE_PLACE], room, on_edge=True)
-        fields = self._shown(node, walks[_NODE_PLACE], room, on_edge=False)
-        fields[EDGE] = _struct(of_edge, item.field(EDGE).type)
+        fields = self._shown(walks, room, on_edge=False)
+        fields[EDGE] = _struct(self._shown(walks, room, on_edge=True), item.field(EDGE).type)
         offsets = np.append(0, np.cumsum(np.bincount(_roots(walks), minlength=count))).astype(np.int32)
         return pa.ListArray.from_arrays(offsets, _struct(fields, item), self._type)
 
-    def _shown(
-        self, step: Input, places: pa.ChunkedArray, room: Room, *, on_edge: bool
-    ) -> dict[str, pa.Array]:
-        assert self._hops
-        names = [stored for stored, _ in step.columns]
-        rows, at = self._hops[-1].fetch(places.to_numpy(), names, room, on_edge=on_edge)
-        room.use(sum(_bytes_at(column, at) for column in rows.columns))
-        return {name: contiguous(rows[stored].take(at)) for stored, name in step.columns}
+    def _shown(self, walks: pa.Table, room: Room, *, on_edge: bool) -> dict[str, pa.Array]:
+        """The fields of each walk's last edge or node. Its id is known already."""
+        steps = self._include.steps
+        step, place, id = (
+            (steps[-2], _EDGE_PLACE, _edge(len(steps) // 2 - 1))
+            if on_edge
+            else (steps[-1], _NODE_PLACE, _NODE)
+        )
+        fields, others = {"id": contiguous(walks[id])}, dict(step.columns)
+        del others["id"]
+        room.use(fields["id"].nbytes)
+        if others and self._hops:
+            rows, at = self._hops[-1].fetch(walks[place].to_numpy(), list(others), room, on_edge=on_edge)
+            room.use(sum(_bytes_at(column, at) for column in rows.columns))
+            fields |= {name: contiguous(rows[stored].take(at)) for stored, name in others.items()}
+        return fields
 
     def _aggregated(
         self, aggregate: Aggregate, batches: Iterator[pa.Table], count: int, room: Room

@@ -1,8 +1,8 @@
-"""Bounds the memory of a batch of documents, whose size cannot be known before their neighbours are found."""
+"""Bounds the memory of work whose size is not known beforehand, such as a batch of documents."""
 
 
 class NoRoom(Exception):
-    """The batch must be built again with fewer roots."""
+    """The work must be done again in a way that holds less, as with fewer roots."""
 
 
 class Room:
@@ -15,6 +15,6 @@ class Room:
             raise NoRoom
 
     def use(self, size: int) -> None:
-        """For bytes that become part of the documents."""
+        """For bytes that are kept."""
         self.check(size)
         self.used += size

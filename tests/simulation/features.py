@@ -12,9 +12,19 @@ from unittest.mock import patch
 from omnifeed.connector.state.phases import Trigger
 from tests.faults import checker
 from tests.faults.sources import VIEW
-from tests.simulation.history import LONG, SECRET, WRITES, Ask, History, graph_history, table_history
+from tests.simulation.history import (
+    LONG,
+    SECRET,
+    WRITES,
+    Ask,
+    History,
+    graph_history,
+    linked_history,
+    table_history,
+)
 from tests.simulation.kafka.partitioners import murmur2
 from tests.simulation.oracle import Replay
+from tests.support.documents import PERSON, Definition, check_events
 from tests.support.registry import StandInRegistry, reader
 from tests.support.topics import Published
 
@@ -259,6 +269,32 @@ class GraphWithView(Plain):
         checker.judge(published.data, published.values("transaction"), history.versions, head)
 
 
+class Documents(Plain):
+    """A filtered document view, alone."""
+
+    _VIEW = Definition(
+        "Person", {name: PERSON.fields[name] for name in ("friends", "mean")}, ("Person.name",)
+    )
+
+    def history(self, root, seed, *, short=False):
+        return linked_history(root, seed, acts=2 if short else 3)
+
+    @contextmanager
+    def settings(self, history):
+        where = {"person": "name IS NOT NULL OR mean IS NOT NULL"}
+        yield {"views": {"person": self._VIEW.settings}, "select.types": ["person"], "select.where": where}
+
+    def check(self, published, history):
+        published.check()
+        events = published.events("view.person")
+        assert {"r", "u"} <= {event["op"] for event in events}, "no document changed"
+        check_events(events, history.versions, self._documents)
+
+    def _documents(self, state):
+        documents = self._VIEW.documents(state)
+        return {id: each for id, each in documents.items() if (each["name"], each["mean"]) != (None, None)}
+
+
 def _by_id(rows):
     return {row["id"]: {name: value for name, value in row.items() if value is not None} for row in rows}
 
@@ -287,4 +323,5 @@ FEATURES = {
         Ask(Trigger.SOME_ROWS_ASKED, "a", "id % 3 != 0"), lambda row: row["id"] % 3
     ),
     "graph": GraphWithView(),
+    "documents": Documents(),
 }

@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from omnifeed.connector.state.phases import Trigger
 from tests.faults.sources import LiveGraph
+from tests.support.documents import RandomGraph
 from tests.support.tables import merge, write
 
 WRITES = ("insert", "upsert", "update", "delete", "compact")
@@ -208,4 +209,13 @@ def graph_history(root: Path, seed: int, requests: Sequence[Ask] = (), commits=3
                 graph.write()
             graph.finish()
             history.end_act(graph.path, requests)
+    return history
+
+
+def linked_history(root: Path, seed: int, acts=3) -> History:
+    """A graph of several types. `versions` has its state after each commit."""
+    graph = RandomGraph(root / "written", seed)
+    history = History(root, graph.states)
+    for _ in range(acts):
+        history.end_act(graph.play(2).path)
     return history

@@ -394,3 +394,36 @@ def test_a_wrong_definition_is_refused_at_the_start(recorded, view, words):
     result = omnifeed("changes", recorded("basics").graph, settings={"views": {"v": view}}, status=2)
     assert words in result.messages
     assert result.stdout == ""
+
+
+def test_a_filter_that_no_neighbour_passes_leaves_every_document_empty(crm):
+    settings = company(staff=STAFF, oldest=STAFF | {"aggregate": "max(age)"}) | {
+        "select.where": {"Person": "age < 0"}
+    }
+    assert [(each["staff"], each["oldest"]) for each in exported(crm.path, settings).values()] == [
+        ([], None)
+    ] * 3
+
+
+def test_a_root_that_is_added_dropped_and_made_again_has_the_documents_of_its_name(recorded, kafka, name):
+    schema = recorded("schema")
+    player, settings = Player(schema.graph), {"views": {"v": {"root": "Tag"}}, "start": "beginning"}
+    player.play(until=14)
+    connector = Connector(schema.graph, kafka.brokers, name, settings)
+    for version in (14, 17, 19):
+        player.play(until=version)
+        connector.once()
+        published = Published(connector).check()
+        assert published.replay("view.v") == published.state().get(("node", "Tag"), {})
+    assert published.replay("view.v")
+
+
+def test_a_snapshot_beside_commits_sends_the_documents_that_match(crm, kafka, name):
+    connector = Connector(crm.path, kafka.brokers, name, ADULTS | {"kafka.partition_by": {"company": ["id"]}})
+    connector.once()
+    connector("resnapshot", "company", "--where", "headcount = 0")
+    connector.once()
+    again = Published(connector).events("view.company")[len(DOCUMENTS) :]
+    assert [(event["source"]["snapshot"], event["after"]) for event in again] == [
+        ("incremental", DOCUMENTS["idle"])
+    ]

@@ -77,7 +77,7 @@ def test_an_install_reads_each_input_once(snapshots):
 def test_lookups_and_little_room_give_the_same_documents(snapshots, small_batches):
     head, cost = snapshots[-1], Cost()
     held = events(rows_of(company(head), head, ScanOptions(), Cost()))
-    assert events(rows_of(company(head), head, ScanOptions(sort_bytes=6000), cost)) == held
+    assert events(rows_of(company(head), head, ScanOptions(sort_bytes=3000), cost)) == held
     assert cost.lookups > 0
     assert [item["id"] for item in held[0]["after"]["oldest"]] == ["p598", "p596"]
 
