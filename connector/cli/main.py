@@ -35,6 +35,8 @@ _COMMANDS = {
     "status": "Show the checkpoint, the lag, the owner and why it stopped.",
     "verify": "Compare the topics with the source, and repair them.",
     "resnapshot": "Publish current rows again, and delete what is gone.",
+    "pause": "Stop publishing the connector, a source or a table.",
+    "resume": "Go on from where a pause stopped.",
     "reset": "Move the checkpoint, to skip or repeat changes.",
     "explain": "Show how a view is kept up to date.",
     "ddl": "Print the statements that declare the topics as tables.",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from datetime import timedelta
@@ -18,6 +19,7 @@ from ...store.remedies import Advice, Command
 from ..catalog.namespaces import left_out_notice, limit_namespaces
 from ..ops.branch_status import branches_with_lag, followed_branches
 from ..ops.caught_up import Target
+from ..ops.source_status import paused_rows, require_nothing_waits, source_rows
 from ..pipeline.identity import check_identity
 from ..runtime.lag import Unmerged, heads_of, measure_lag
 from ..runtime.session import open_followed
@@ -26,12 +28,13 @@ from ..secrets import scrub
 from ..settings.model import Settings
 from ..sinks.kafka.checkpoints import read_checkpoint
 from ..sinks.kafka.clients import Clients
-from ..sinks.kafka.control import Control, Owner
+from ..sinks.kafka.control import Control
 from ..sinks.kafka.topics import Topics
 from ..state.checkpoint import Checkpoint, Progress, Stream
+from ..state.pauses import EVERYTHING
 from ..telemetry.snapshot_progress import seconds_left
 from .options import json_option, optional_source, with_settings
-from .output import moment, print_json, print_table
+from .output import moment, print_json, print_table, print_text
 
 log = logging.getLogger("omnifeed")
 
@@ -55,7 +58,7 @@ def command(settings: Settings, wait: bool, timeout: float | None, as_json: bool
             _wait(settings, open_followed(settings, lambda: topics), topics, control, timeout)
         control.catch_up()
         found = vitals(control)
-        status = _status(settings, topics, control.owner, found)
+        status = _status(settings, topics, control, found)
     if as_json:
         print_json(status)
     else:
@@ -76,8 +79,30 @@ def _print_for_people(status: dict[str, Any]) -> None:
     ]
     branches = [_branch_row(each) for each in status.pop("branches")]
     status["checkpoint"], status["head"] = _commits(status["checkpoint"]), _commits(status["head"])
+    status["paused"] = ", ".join(map(_pause, status["paused"])) or None
+    sources = status.pop("sources")
+    if sources:  # Their own lines take the place of lists that grow with them.
+        for key in ("checkpoint", "head", "halted_tables", "unfinished"):
+            del status[key]
+        status["sources"] = ", ".join(
+            f"{n:,} {state}" for state, n in Counter(s["state"] for s in sources).items()
+        )
     rows = [(key.replace("_", " "), value) for key, value in status.items() if value is not None]
     print_table((), [*rows, *snapshots, *comparisons, *branches])
+    if sources:
+        print_text()
+        print_table(("SOURCE", "STATE", "COMMITS BEHIND", "BEHIND BY", "REASON"), map(_source_row, sources))
+
+
+def _pause(pause: dict[str, Any]) -> str:
+    name = "the connector" if pause["name"] == EVERYTHING else pause["name"]
+    return name if pause["commits_behind"] is None else f"{name} ({pause['commits_behind']:,} behind)"
+
+
+def _source_row(source: dict[str, Any]) -> tuple[object, ...]:
+    age = timedelta(seconds=source["seconds_behind"]) if source["seconds_behind"] else None
+    reason = source["reason"] and f"{source['reason']}: {source['message']}"
+    return source["source"], source["state"], source["commits_behind"], age, reason
 
 
 def _branch_row(branch: dict[str, Any]) -> tuple[str, str]:
@@ -125,8 +150,8 @@ def _snapshot(stream: Stream, progress: Progress) -> dict[str, Any]:
     }
 
 
-def _status(settings: Settings, topics: Topics, owner: Owner | None, found: Vitals) -> dict[str, Any]:
-    checkpoint = read_checkpoint(topics, settled=False)
+def _status(settings: Settings, topics: Topics, control: Control, found: Vitals) -> dict[str, Any]:
+    checkpoint, owner = read_checkpoint(topics, settled=False), control.owner
     status: dict[str, Any] = {
         "name": settings.connector,
         "state": found.state.value,
@@ -135,6 +160,8 @@ def _status(settings: Settings, topics: Topics, owner: Owner | None, found: Vita
         "reason": owner and owner.reason,
         "message": owner and owner.message,
         "halted_tables": owner.tables if owner else {},
+        "paused": paused_rows(control.pauses),
+        "sources": source_rows(checkpoint, owner, control.pauses),
         "checkpoint": None,
         "head": None,
         "commits_behind": None,
@@ -152,7 +179,7 @@ def _status(settings: Settings, topics: Topics, owner: Owner | None, found: Vita
         status |= _about_checkpoint(checkpoint)
     if settings.source.uri:
         try:  # Show the rest of the status even if the source cannot be read.
-            status.update(_about_source(settings, topics, checkpoint))
+            status.update(_about_source(settings, topics, checkpoint, control))
         except OmnifeedError as error:
             status["source_error"] = scrub(str(error))
     return status
@@ -177,19 +204,23 @@ def _pending_work(stream: Stream) -> str:
 
 
 def _about_source(
-    settings: Settings, topics: Topics, checkpoint: Checkpoint | None
+    settings: Settings, topics: Topics, checkpoint: Checkpoint | None, control: Control
 ) -> Iterator[tuple[str, object]]:
     """Yields each field as it is found, so that a failure leaves the earlier ones."""
     source = open_followed(settings, lambda: topics)
     heads = {name: head.id for name, head in heads_of(source).items()}
     yield "head", source.identity.by_partition(heads)
     if checkpoint is None:
+        yield "sources", source_rows(None, control.owner, control.pauses, source.partitions())
         return
     check_identity(checkpoint, settings, source)
     limit_namespaces(source, settings, checkpoint)
     yield "left_out", left_out_notice(source)
     unmerged = Unmerged.in_source(source, checkpoint)
-    yield "commits_behind", unmerged.added_to(measure_lag(source, checkpoint)).commits
+    lag = unmerged.added_to(measure_lag(source, checkpoint))
+    yield "commits_behind", lag.commits
+    yield "paused", paused_rows(control.pauses, lag.partitions)
+    yield "sources", source_rows(checkpoint, control.owner, control.pauses, source.partitions(), lag.sources)
     yield "unmerged", unmerged.message
     yield "branches", branches_with_lag(settings, source, checkpoint)
 
@@ -212,6 +243,8 @@ def _wait(
                     ", ".join(names),
                 )
         control.catch_up()
+        if checkpoint:
+            require_nothing_waits(settings, source, checkpoint, control.pauses)
         if (owner := control.owner) and owner.reason:
             raise owner.halt("The connector will not catch up")
         if timeout is not None and time.monotonic() - started > timeout:

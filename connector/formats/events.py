@@ -45,11 +45,12 @@ class Message:
 
 @dataclass(frozen=True)
 class DeadLetterMessage(Message):
-    """`type` and `cause` label its metric."""
+    """`type` and `cause` label its metric, and so does `source` where there are many."""
 
     type: str
     cause: str
     in_snapshot: bool
+    source: str | None = None
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,8 @@ from ..state.updates.incremental import (
 )
 from ..state.updates.streams import Triggered
 from ..state.updates.transactions import TransactionBegan, TransactionEnded
-from ..telemetry.metrics import Metrics
+from ..telemetry.metrics import Metrics, snapshot_label
+from ..telemetry.sources import source_of
 from .conditions import check_condition, narrowed, only_matching
 from .deletes import NewKeys
 from .pins import Pinned
@@ -160,7 +161,7 @@ class Snapshotter:
         if is_last:
             self.unpin(stream.partition)
             sequencer.flush()
-            self._metrics.snapshots.finish(stream.name)
+            self._metrics.finish_snapshot(stream.type(id))
 
     def _take_up(self, id: str, stream: Stream) -> None:
         """Pins the offset, and starts measuring the pace."""
@@ -177,7 +178,7 @@ class Snapshotter:
         count, published = table and partition.count_rows(table), left.progress.published
         progress = Progress(rows=count, published=published, resumed_ms=now_ms(), resumed_at=published)
         self._sequencer.apply(IncrementalTakenUp(id, progress))
-        self._metrics.start_snapshot(count or 0, stream.name, published)
+        self._metrics.start_snapshot(count or 0, snapshot_label(stream.name, source_of(id)), published)
         self._new_pin(id, stream, ChangedRows())
 
     def _drop_condition(self, id: str, stream: Stream, problem: str) -> None:

@@ -18,9 +18,11 @@ from ..sinks.kafka.control import Control, Owner
 from ..sinks.kafka.hanging_transactions import sharded_topics
 from ..sinks.kafka.topics import Topics, places_of
 from ..state.checkpoint import Phase
+from ..state.pauses import Pauses
 from ..state.phases import Trigger
 from ..telemetry.logs import progress
 from ..telemetry.metrics import Metrics
+from .source_status import paused_subject, resuming
 
 log = logging.getLogger("omnifeed")
 
@@ -34,12 +36,34 @@ def have_done(
 ) -> bool:
     """Sends the request, and waits until it is done.
 
-    False if it stays on the control topic for the connector's next start.
+    False if it stays on the control topic for the connector's next start, or some of it until a pause ends.
     """
     with closing(Control(topics)) as control:
-        request = _Request(topics, control, trigger, streams, where)
-        if request.wait(settings.takeover_after):
-            return True
+        control.catch_up()
+        known = require_checkpoint(topics).streams
+        paused = {id for id in streams if control.pauses.covers(known[id].partition)}
+        if paused:  # A request of their own, so that the others need not wait for them.
+            control.ask(trigger, [id for id in streams if id in paused], where)
+            _warn_of_pause(control.pauses, known[min(paused)].partition)
+        going = [id for id in streams if id not in paused]
+        if not going:
+            return False
+        return _see_through(settings, topics, _Request(topics, control, trigger, going, where)) and not paused
+
+
+def _warn_of_pause(pauses: Pauses, partition: str) -> None:
+    subject, advice = paused_subject(pauses, partition), resuming(pauses, partition)
+    log.warning(
+        "%s", UsageError(f"The request waits on the control topic, since {subject} is paused.", advice)
+    )
+
+
+def _see_through(settings: Settings, topics: Topics, request: _Request) -> bool:
+    if request.wait(settings.takeover_after):
+        return True
+    if partition := request.paused_partition:
+        _warn_of_pause(request.pauses, partition)
+        return False
     if not (settings.source.uri and has_same_settings(request.checkpoint, settings)):
         log.warning(
             "No connector is running, and these are not the settings that it ran with. "
@@ -65,18 +89,26 @@ class _Request:
         self.partitions = frozenset(self.checkpoint.streams[id].partition for id in streams)
 
     def wait(self, takeover_after: float) -> bool:
-        """True once it is done, and False if no connector is there to do it."""
+        """True once it is done, and False if it has been paused or no connector is there to do it."""
         while True:
             self._look()
             if self._is_done():
                 return True
             owner = self._control.owner
-            if owner is None or owner.state == "stopped":
+            if owner is None or owner.state == "stopped" or self.paused_partition:
                 return False
             self._require_hope(owner)
             if self._is_silent(owner, takeover_after):
                 return False
             clock.sleep(0.2)
+
+    @property
+    def pauses(self) -> Pauses:
+        return self._control.pauses
+
+    @property
+    def paused_partition(self) -> str | None:
+        return min(filter(self.pauses.covers, self.partitions), default=None)
 
     @property
     def is_at_gap(self) -> bool:

@@ -31,7 +31,7 @@ from ..telemetry.metrics import Metrics
 from ..turns.fair_turns import FairTurns
 from ..turns.holds import Holds
 from ..turns.watcher import Watcher
-from . import partitions
+from . import partitions, pausing
 from .branches.follower import BranchFollower
 from .context import Context, batch_rows
 from .history import History
@@ -93,11 +93,18 @@ class Pipeline:
         )
         self._turns = FairTurns(context.sequencer, cursors) if cursors else None
         self._has_started, self._is_first_run = False, checkpoint is None
+        #: What the next poll is to set aside. `state.pauses` is what holds.
+        self.pauses = self.state.pauses
         source.limit_whole_reads(self._is_to_be_read_whole)
 
     @property
     def state(self) -> State:
         return self._context.state
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether it polls between the steps, so that it hears of a pause during long work."""
+        return self._turns is not None
 
     @property
     def partitions(self) -> Mapping[str, Partition]:
@@ -113,6 +120,8 @@ class Pipeline:
         context = self._context
         if not self._has_started:
             self._start()
+        if self.pauses != self.state.pauses:
+            self._branches.start_over(pausing.obey(context, self.pauses))
         started = clock.monotonic()
         for name, halt in self._poller.poll(requests, follow).items():
             self._holds.hold(name, halt)
@@ -198,7 +207,7 @@ class Pipeline:
         if not self.state.rules_stored:
             return StoreRules()
         if not turns.is_kept():
-            if turns.is_poll_due:
+            if turns.is_poll_due or self.pauses != self.state.pauses:
                 self._poll_between_turns(turns, requests())
             if request := ready_request(self.state):
                 return request

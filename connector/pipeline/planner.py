@@ -157,7 +157,7 @@ def ready_request(state: State) -> Request | None:
 
 def _is_busy(state: State, stream: Stream) -> bool:
     name, checkpoint = stream.partition, state.checkpoint
-    if name in state.held or stream.incremental:
+    if name in state.held or state.pauses.covers(name) or stream.incremental:
         return True
     is_between_commits = name in checkpoint.offsets and checkpoint.transaction(name) is None
     is_settled = is_between_commits and stream.phase is Phase.LIVE and name in state.configured

@@ -20,6 +20,7 @@ class Poller:
         self._context, self._quiet = context, QuietTables(watcher)
         self._listing: Mapping[str, Partition] | None = None
         self._unlisted: set[str] = set()
+        self._pauses = context.state.pauses  # As of the last poll that ended well.
 
     def poll(self, requests: Sequence[Request], follow: bool) -> dict[str, OmnifeedError]:
         """Gives a turn to each partition that has work and none yet. Returns the halts that single partitions met."""
@@ -36,6 +37,7 @@ class Poller:
         )
         self._quiet.looked_at(idle=names - turns.keys() - halts.keys(), changed=turns.keys())
         context.apply(Polled(turns, tuple(filter(self._is_to_be_taken, requests)), follow))
+        self._pauses = context.state.pauses
         context.metrics.polled(time.perf_counter() - started)
         if turns:
             context.metrics.start_backlog(sum(turn.commits_left for turn in context.state.turns.values()))
@@ -53,7 +55,15 @@ class Poller:
                 names.add(name)
         if context.options.only_partitions is not None:
             names &= context.options.only_partitions
-        return names - state.turns.keys()
+        return self._without_paused(names) - state.turns.keys()
+
+    def _without_paused(self, names: set[str]) -> set[str]:
+        """One that has just been resumed may have work without a new commit, so it gets a look."""
+        context, pauses = self._context, self._context.state.pauses
+        if pauses != self._pauses:
+            wanted = context.options.only_partitions or context.listed
+            names = names | {name for name in wanted if name in context.listed and self._pauses.covers(name)}
+        return {name for name in names if not pauses.covers(name)} if pauses.places else names
 
     def _note_listing(self) -> None:
         listing = self._context.listed

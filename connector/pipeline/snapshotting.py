@@ -15,6 +15,8 @@ from ..state.phases import PENDING, Trigger
 from ..state.updates.streams import SnapshotPublished, SnapshotTakenUp, Triggered
 from ..state.updates.transactions import TransactionBegan
 from ..state.updates.turns import StreamsFoundDue
+from ..telemetry.metrics import snapshot_label
+from ..telemetry.sources import source_of
 from .context import Context
 from .planner import in_order
 
@@ -54,8 +56,8 @@ def publish_rows(context: Context, read: Read) -> None:
 def end(context: Context, name: str) -> None:
     context.sequencer.end_transaction(name)
     context.sequencer.write(always=True)
-    for stream in context.checkpoint.streams_in(name).values():
-        context.metrics.snapshots.finish(stream.name)
+    for id, stream in context.checkpoint.streams_in(name).items():
+        context.metrics.finish_snapshot(stream.type(id))
 
 
 def _pins(context: Context, name: str, streams: Mapping[str, Stream]) -> dict[str, Pin]:
@@ -83,7 +85,7 @@ def _take_up(context: Context, id: str, pin: Pin | None) -> None:
     context.apply(
         SnapshotTakenUp(id, replace(progress, rows=rows, resumed_ms=now_ms(), resumed_at=progress.published))
     )
-    context.metrics.start_snapshot(rows or 0, stream.name, progress.published)
+    context.metrics.start_snapshot(rows or 0, snapshot_label(stream.name, source_of(id)), progress.published)
 
 
 def _progress_so_far(context: Context, stream: Stream) -> Progress:

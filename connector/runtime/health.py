@@ -11,6 +11,7 @@ from ..secrets import scrub
 from ..state.halted import Halted
 from ..state.state import Hold
 from ..telemetry.metrics import Metrics
+from ..telemetry.sources import source_of
 from ..turns.holds import halted_alone
 
 log = logging.getLogger("omnifeed")
@@ -39,7 +40,7 @@ class Health:
         self.halt = halt = _halted(error)
         self.unready = f"halted: {halt.reason}"
         self._metrics.error("halt")
-        self._metrics.halted(halt.reason, {})
+        self._metrics.halted(halt.reason, {}, {})
 
     def log_retry(self, level: int, error: OmnifeedError) -> None:
         """The same trouble is logged again only every few minutes."""
@@ -60,15 +61,30 @@ class Health:
                 tables[first].reason,
                 message,
                 {_shown(name): halt for name, halt in islice(tables.items(), _NAMED_TABLES)},
+                _by_source(tables),
             )
         self.unready = self.halt and f"halted: {self.halt.reason}"
         if self.halt != was:
-            self._metrics.halted(None, {_label(name): halt.reason for name, halt in tables.items()})
+            alone = {_label(name): halt.reason for name, halt in tables.items() if not source_of(name)}
+            self._metrics.halted(
+                None, alone, {name: halt.reason for name, halt in _by_source(tables).items()}
+            )
         return self.halt != was
 
 
 def _halted(error: OmnifeedError) -> Halted:
     return Halted(_reason_of(error), scrub(str(error)), {})
+
+
+def _by_source(halts: Mapping[str, Halted]) -> dict[str, Halted]:
+    """Every source that has a halt is named, and the first few with their messages."""
+    found: dict[str, Halted] = {}
+    for name, halt in halts.items():
+        if source := source_of(name):
+            found.setdefault(
+                source, halt if len(found) < _NAMED_TABLES else halt._replace(message="See the log.")
+            )
+    return found
 
 
 def _reason_of(error: OmnifeedError) -> Reason:

@@ -17,6 +17,7 @@ from ..sinks.kafka.sink import KafkaSink
 from ..sinks.kafka.topics import Topics
 from ..sinks.sink import Sink
 from ..state.checkpoint import Checkpoint, Offset
+from ..state.pauses import Pauses
 from ..state.state import Request
 from ..telemetry.metrics import Metrics
 from ..workers.pool import Workers
@@ -73,6 +74,10 @@ class KafkaTarget(Target):
     def is_standby(self) -> bool:
         return self._kafka is not None and self._kafka.ownership.standby
 
+    @property
+    def pauses(self) -> Pauses:
+        return self._ownership.control.pauses if self._kafka else super().pauses
+
     def open(self) -> Ends | Standby:
         source = self._open_source()
         topics, ownership = self._connect()
@@ -110,6 +115,10 @@ class KafkaTarget(Target):
     def on_head(self) -> None:
         self._withdraw_requests()
 
+    def on_paused(self, pauses: Pauses) -> None:
+        if self._kafka:
+            self._ownership.obeyed = pauses
+
     def on_health_change(self) -> None:
         if self.sink:
             self._ownership.claim(self._health.halt)
@@ -144,7 +153,7 @@ class KafkaTarget(Target):
                 return
             self._ownership.control.listen()
             self._answer_probe(activity)
-            if activity.outage_seconds is None:
+            if activity.outage_seconds is None or self._ownership.owes_confirmation:
                 self._ownership.renew(self._health.halt, busy=activity.is_busy)
                 if activity.is_busy and self.sink:
                     self._withdraw_requests()

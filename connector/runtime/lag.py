@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
 
 from ...store import clock
 from ...store.concurrently import for_each
@@ -13,10 +14,13 @@ from ...store.model import Commit, Partition, Source
 from ..catalog.rules import selected_by
 from ..pipeline.pipeline import Pipeline
 from ..state.checkpoint import Checkpoint
+from ..state.pauses import Pauses
 from ..telemetry.metrics import Metrics
+from ..telemetry.sources import SourceLag, source_of
 
 _LOOKING_SHARE = 0.05  # The largest share of the time that a running connector spends on looking at MemWALs.
 _MEASURING_SHARE = 0.05  # And on measuring the lag during a long poll.
+_PAUSED_SECONDS = 1.0  # A pause can last for weeks, so its lag is measured at most this often.
 _NAMES_SHOWN = 5
 
 
@@ -26,6 +30,17 @@ class Lag:
 
     commits: int
     oldest: float | None
+    #: The share of each partition that is behind.
+    partitions: Mapping[str, SourceLag] = field(default_factory=dict, compare=False)
+
+    @property
+    def sources(self) -> dict[str, SourceLag]:
+        """Empty unless there are many."""
+        sums: dict[str, SourceLag] = {}
+        for name, lag in self.partitions.items():
+            if source := source_of(name):
+                sums[source] = lag.plus(sums.get(source, SourceLag()))
+        return sums
 
 
 def unfollowed(checkpoint: Checkpoint) -> set[str]:
@@ -60,11 +75,12 @@ def measure_lag(source: Source, checkpoint: Checkpoint, among: Collection[str] |
                 return partitions[name].lag(offsets[name].commit if name in offsets else None)
         return 1, None
 
-    lags = for_each(names, lag_of, remote=source.remote).values()
-    return Lag(
-        sum(count for count, _ in lags),
-        min((made / 1e6 for _, made in lags if made is not None), default=None),
-    )
+    found = for_each(names, lag_of, remote=source.remote)
+    lags = {
+        name: SourceLag(count, None if made is None else made / 1e6) for name, (count, made) in found.items()
+    }
+    total = reduce(SourceLag.plus, lags.values(), SourceLag())
+    return Lag(total.commits, total.oldest, {name: lag for name, lag in lags.items() if lag.commits})
 
 
 class LagMeter:
@@ -78,7 +94,13 @@ class LagMeter:
     def is_due(self) -> bool:
         return clock.monotonic() >= self._measure_at
 
-    def measure(self, source: Source | None, checkpoint: Checkpoint | None, pipeline: Pipeline | None) -> Lag:
+    def measure(
+        self,
+        source: Source | None,
+        checkpoint: Checkpoint | None,
+        pipeline: Pipeline | None,
+        pauses: Pauses | None = None,
+    ) -> Lag:
         if source is None or checkpoint is None:
             return Lag(0, None)
         started, among = clock.monotonic(), None
@@ -86,8 +108,12 @@ class LagMeter:
             # While the pipeline keeps polling, a table without a turn is known to have nothing new.
             state = pipeline.state
             among = {*state.turns, *state.held}
+            if state.pauses.places:
+                among.update(filter(state.pauses.covers, (*pipeline.partitions, *checkpoint.trunk_offsets)))
         lag = measure_lag(source, checkpoint, among)
         self._measure_at = started + (clock.monotonic() - started) / _MEASURING_SHARE
+        if pauses and pauses.places:
+            self._measure_at = max(self._measure_at, started + _PAUSED_SECONDS)
         self.report(lag, pipeline.partitions if pipeline else source.partitions(), checkpoint)
         return lag
 
@@ -95,6 +121,7 @@ class LagMeter:
         self.unmerged.look(partitions, checkpoint)
         whole = self.unmerged.added_to(lag)
         self._metrics.lagging(whole.commits, whole.oldest)
+        self._metrics.sources.observe(partitions, checkpoint, whole.sources)
 
 
 class Unmerged:
@@ -133,7 +160,10 @@ class Unmerged:
         """Each write counts as the commit that will merge it."""
         since = self._since
         times = [*since.values(), *([] if lag.oldest is None else [lag.oldest])]
-        return Lag(lag.commits + len(since), min(times, default=None))
+        partitions = dict(lag.partitions)
+        for (name, _), seen in since.items():
+            partitions[name] = SourceLag(1, seen).plus(partitions.get(name, SourceLag()))
+        return Lag(lag.commits + len(since), min(times, default=None), partitions)
 
     @property
     def message(self) -> str | None:

@@ -7,6 +7,7 @@ from ...store.errors import OmnifeedError
 from ..sinks.kafka.control import Control, new_instance
 from ..state.checkpoint import Checkpoint
 from ..state.halted import Halted
+from ..state.pauses import Pauses
 from ..telemetry.metrics import Metrics
 
 
@@ -18,6 +19,8 @@ class Ownership:
         self._instance = new_instance()
         self.claimed_at: float | None = None
         self.standby = False
+        #: The pauses that hold in this instance, which its claims confirm.
+        self.obeyed = Pauses()
         # On standby: what the owner has done, and since when.
         self._watched: tuple[object, float] | None = None
 
@@ -28,6 +31,7 @@ class Ownership:
 
     def take_over(self, halt: Halted | None) -> None:
         self.control.restart()
+        self.obeyed = Pauses()  # None holds until the last owner is fenced.
         self.claim(halt)
         self.standby = self._metrics.standby = False
         self._watched = None
@@ -36,17 +40,24 @@ class Ownership:
         self.standby = self._metrics.standby = True
 
     def claim(self, halt: Halted | None) -> None:
-        self.control.claim(self._instance, "halted" if halt else "running", halt)
+        state = "halted" if halt else "running"
+        self.control.claim(self._instance, state, halt, pauses_as_of=self.obeyed.as_of)
         self.claimed_at = clock.monotonic()
 
+    @property
+    def owes_confirmation(self) -> bool:
+        owner = self.control.owner
+        return owner is not None and owner.pauses_as_of != self.obeyed.as_of
+
     def renew(self, halt: Halted | None, *, busy: bool) -> None:
-        """Claims again, to acknowledge a request or to show that it is alive during a long read or a halt."""
+        """Claims again, to acknowledge a request or a pause, or to show that it is alive while it is behind."""
         if self.claimed_at is None:
             return
         owner = self.control.owner
         unseen = owner and any(request.id not in owner.seen for request in self.control.requests)
-        due = (busy or halt) and clock.monotonic() - self.claimed_at > self._takeover_after / 4
-        if self.is_owner and (unseen or due):
+        is_behind = busy or halt or self.obeyed.places
+        due = is_behind and clock.monotonic() - self.claimed_at > self._takeover_after / 4
+        if self.is_owner and (unseen or due or self.owes_confirmation):
             self.claim(halt)
 
     @property

@@ -27,6 +27,7 @@ from ..pipeline.options import Options
 from ..pipeline.pipeline import Pipeline
 from ..settings.model import Settings
 from ..sinks.sink import Sink
+from ..state.pauses import Pauses
 from ..state.state import Hold, Request
 from ..telemetry.metrics import Metrics
 from ..turns.backoff import Backoff
@@ -124,6 +125,8 @@ class Runner:
         self.is_in_pipeline = False
         #: Whether the last poll has ended well, and no other has begun.
         self.is_at_head = False
+        #: Those that hold.
+        self.pauses = Pauses()
         self._sink: Sink | None = None  # The pipeline's.
         self._commands = deque[tuple[Callable[[], Any], Future[Any]]]()
         self._attempt: _Attempt | None = None
@@ -155,6 +158,8 @@ class Runner:
     def steps(self) -> Generator[None, None, None]:
         """One poll, unless it is backing off. Each kind of failure has one way to go on."""
         self._take_commands()
+        if self.pipeline is None:  # Nothing is being published, even if the next attempt is far off.
+            self._confirm(self.target.pauses)
         if self.stop.is_set() or not self.backoff.is_due:
             return
         attempt = self._attempt = _Attempt(clock.monotonic(), self._progress())
@@ -188,6 +193,8 @@ class Runner:
                 self.target.on_watch(
                     Activity(is_busy, outage, (attempt, self._metrics.batches, self._progress()))
                 )
+        if self.target.pauses != self.pauses:
+            self._wake()
 
     def submit(self, command: Callable[[], T]) -> Future[T]:
         """Has the command run on the polling thread, between two steps or before the next poll. For any thread."""
@@ -237,12 +244,46 @@ class Runner:
         if isinstance(ends, Standby):
             self._stand_by(ends)
             return
+        if self.target.pauses.is_whole:
+            self._rest()
+            return
         worked = yield from self._up_to_head(ends)
+        if self._must_start_over():
+            self.drop_pipeline()
+            self._confirm(self.target.pauses)
+            return
         self._report_lag(ends, worked=worked)
         self.target.on_head()
         self.is_at_head = True
         if self._is_done():
             self._end()
+
+    def _rest(self) -> None:
+        """The whole connector is paused. It stays the owner, and reads the source only to measure the lag."""
+        self.drop_pipeline()
+        self._confirm(self.target.pauses)
+        if self.lag and self.lag.is_due:
+            self._measure_lag_if_possible()
+        self.is_at_head = True
+        if self._policy.until is not Until.STOPPED:
+            self._end()
+
+    def _must_start_over(self) -> bool:
+        """A pipeline that takes no turns hears of a pause only at its next poll, so this one ends, as at a stop."""
+        pipeline = self.pipeline
+        return (
+            pipeline is not None and not pipeline.takes_turns and pipeline.state.pauses != self.target.pauses
+        )
+
+    def _confirm(self, pauses: Pauses) -> None:
+        if pauses != self.pauses:
+            was, self.pauses = self.pauses, pauses
+            self._metrics.sources.pauses = pauses
+            _log_change(was, pauses)
+            if pauses.is_whole or was.is_whole or self.pipeline:  # What is paused has not halted.
+                with suppress(OmnifeedError), self._outcome_lock:
+                    self._recovered()
+        self.target.on_paused(pauses)
 
     def _up_to_head(self, ends: Ends) -> Generator[None, None, bool]:
         """Returns whether there was work."""
@@ -251,13 +292,20 @@ class Runner:
             pipeline, requests = self._pipeline_for(ends), self.target.requests
 
             def poll() -> bool:
+                pipeline.pauses = self.target.pauses
                 return pipeline.poll(requests(), follow=self._policy.takes_new_commits)
 
-            with closing(take_steps(pipeline, self.stop.is_set, requests, poll)) as steps:
+            def is_stopped() -> bool:
+                return self.stop.is_set() or self._must_start_over()
+
+            with closing(take_steps(pipeline, is_stopped, requests, poll)) as steps:
                 for _ in steps:
                     worked = True
+                    self._confirm(pipeline.state.pauses)
                     yield
                     self._take_commands()
+                    pipeline.pauses = self.target.pauses
+            self._confirm(pipeline.state.pauses)
         except BaseException:
             self.drop_pipeline()  # Its state may be ahead of what the sink has delivered.
             raise
@@ -298,7 +346,8 @@ class Runner:
         if checkpoint is None:
             return False
         names = self._options.only_partitions or checkpoint.offsets
-        return any(checkpoint.is_unfinished(name) for name in names if name not in held)
+        going = [name for name in names if name not in held and not self.pauses.covers(name)]
+        return any(map(checkpoint.is_unfinished, going))
 
     def _end(self) -> None:
         errors = [hold.error for hold in self._held.values()]
@@ -336,7 +385,10 @@ class Runner:
     def _report_lag(self, ends: Ends, *, worked: bool) -> None:
         if self.lag is None or self.pipeline is None:
             return
-        if self._held or (worked and ends.source.is_one_history()):
+        if self.pauses.places:
+            if self.lag.is_due:
+                self._measure_lag_if_possible()
+        elif self._held or (worked and ends.source.is_one_history()):
             self.lag.measure(ends.source, self.target.checkpoint, self.pipeline)
         else:  # Looking at every table of a folder again would cost as much as the poll did.
             self.lag.report(Lag(0, None), self.pipeline.partitions, self.target.checkpoint)
@@ -344,7 +396,7 @@ class Runner:
     def _measure_lag_if_possible(self) -> None:
         with suppress(OmnifeedError):
             if self.lag:
-                self.lag.measure(self.target.source, self.target.checkpoint, self.pipeline)
+                self.lag.measure(self.target.source, self.target.checkpoint, self.pipeline, self.pauses)
 
     def _recovered(self) -> None:
         self._last_error = None
@@ -387,6 +439,10 @@ class Runner:
     def _halt(self, error: OmnifeedError) -> None:
         self.is_at_head = False
         self.drop_pipeline()
+        if self.pauses.is_whole and self._policy.retries_halts:  # It is reported if it outlasts the pause.
+            self.target.on_halt()
+            self.backoff.failed()
+            return
         self.health.halted(error)
         self.backoff.outage_since = None
         self._measure_lag_if_possible()
@@ -396,3 +452,14 @@ class Runner:
         self.target.on_halt()
         self.health.log_retry(logging.ERROR, error)
         self.backoff.failed()
+
+
+def _log_change(was: Pauses, now: Pauses) -> None:
+    if now.places == was.places:
+        return
+    if now.is_whole:
+        log.warning("The connector is paused, and publishes nothing until `omnifeed resume`.")
+    elif now.places:
+        log.warning("Paused until `omnifeed resume` names them: %s.", ", ".join(now.shown))
+    else:
+        log.info("Nothing is paused any more.")

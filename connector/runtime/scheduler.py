@@ -99,6 +99,8 @@ def serve(runner: Runner, poll_seconds: float, *, once: bool = False) -> None:
         raise runner.failure
     if not once:
         log.info("Stopped.")
+    elif runner.pauses.places:
+        log.warning("Caught up, apart from what is paused.")
     elif not (runner.lag and runner.lag.unmerged.message):
         log.info("Caught up.")
 

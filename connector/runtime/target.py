@@ -10,9 +10,11 @@ from ...store.model import Source
 from ..formats.registry_access import RegistryUnreachable
 from ..sinks.sink import Sink, SinkUnreachable
 from ..state.checkpoint import Checkpoint
+from ..state.pauses import Pauses
 from ..state.state import Request
 from ..workers.worker import WorkersUnreachable
 
+_NO_PAUSES = Pauses()
 _UNREACHABLE = {
     SinkUnreachable: ("sink", "the sink"),
     RegistryUnreachable: ("registry", "the Schema Registry"),
@@ -73,6 +75,11 @@ class Target(ABC):
     def is_standby(self) -> bool:
         return False
 
+    @property
+    def pauses(self) -> Pauses:
+        """What an operator wants paused. It is up to date once `open` has returned."""
+        return _NO_PAUSES
+
     def requests(self) -> Sequence[Request]:
         return ()
 
@@ -89,6 +96,9 @@ class Target(ABC):
 
     def on_head(self) -> None:  # noqa: B027
         """A poll has published all that it found."""
+
+    def on_paused(self, pauses: Pauses) -> None:  # noqa: B027
+        """These hold: nothing that they cover is on its way to the sink."""
 
     def on_health_change(self) -> None:  # noqa: B027
         """A partition has halted or goes on, or a halt of the whole has ended."""

@@ -21,6 +21,7 @@ class RunState(StrEnum):
     STUCK = "stuck"
     UNRESPONSIVE = "unresponsive"
     HALTED = "halted"
+    PAUSED = "paused"
     STOPPED = "stopped"
 
 
@@ -43,6 +44,8 @@ def vitals(control: Control) -> Vitals:
     claimed = RunState.HALTED if owner.reason else RunState(owner.state)
     if owner.state == "stopped":
         return Vitals(claimed)
+    if control.pauses.is_whole and owner.pauses_as_of == control.pauses.as_of:
+        claimed = RunState.PAUSED
     if not owner.answers_probes:
         return Vitals(claimed, "unknown, since its release answers no probe")
     return _probed(control, owner, claimed)

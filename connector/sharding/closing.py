@@ -35,7 +35,9 @@ def count_events(sequencer: Sequencer, name: str, progress: Mapping[int, ShardPr
     sequencer.apply(ShardsAdvanced(name, total.events.total()))
     sharding = turn.sharding if turn and turn.runs(generation) else None
     if sharding and sequencer.shards and total != sharding.reported:
-        sequencer.shards.delivered(generation.collection.partition(".")[2], total.since(sharding.reported))
+        sequencer.shards.delivered(
+            name, generation.collection.partition(".")[2], total.since(sharding.reported)
+        )
         sequencer.apply(ShardingObserved(name, replace(sharding, reported=total, failures=0)))
 
 

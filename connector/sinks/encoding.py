@@ -16,6 +16,7 @@ from ..formats.refusals import Limit, Refused
 from ..formats.registry_access import RegistryAccess
 from ..settings.model import Settings
 from ..telemetry.metrics import Metrics
+from ..telemetry.sources import source_of
 from ..workers.encoding import with_bodies
 from ..workers.pool import Workers
 from .sink import DeadLetter, EventBatch, Metadata, Sink, Truncate
@@ -77,7 +78,10 @@ class Encoder:
     def message(self, record: Metadata) -> Message:
         parts = record.topic, orjson.dumps(record.key), orjson.dumps(record.value)
         if isinstance(record, DeadLetter):
-            return DeadLetterMessage(*parts, record.source.type.name, record.row.cause, record.in_snapshot)
+            type = record.source.type
+            return DeadLetterMessage(
+                *parts, type.name, record.row.cause, record.in_snapshot, source_of(type.id)
+            )
         return Message(*parts)
 
 

@@ -52,7 +52,7 @@ class Shards(ABC):
         """By shard. Without `settled` it waits for no open transaction, and may lack the latest."""
 
     @abstractmethod
-    def delivered(self, type: str, more: ShardProgress) -> None:
+    def delivered(self, partition: str, type: str, more: ShardProgress) -> None:
         """Adds to the metrics what the shards of a type have committed since the last call."""
 
     @abstractmethod

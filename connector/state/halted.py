@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...store.errors import Reason
@@ -13,3 +14,4 @@ class Halted(NamedTuple):
     reason: Reason
     message: str
     tables: dict[str, Halted]
+    sources: Mapping[str, Halted] = {}  # Among many sources, the first halt in each.

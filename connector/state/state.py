@@ -9,6 +9,7 @@ from ...store.lance.take import Addresses
 from ...store.model import Commit
 from .checkpoint import Checkpoint
 from .generations import Generation, ShardProgress
+from .pauses import Pauses
 from .phases import Trigger
 
 
@@ -87,6 +88,7 @@ class State:
     checkpoint: Checkpoint
     turns: Mapping[str, Turn] = field(default_factory=dict)  # The first is the one whose turn it is.
     held: Mapping[str, Hold] = field(default_factory=dict)
+    pauses: Pauses = field(default_factory=Pauses)  # What they cover has no turn, and is not held.
     requests: tuple[Request, ...] = ()
     follow: bool = True  # False finishes what the checkpoint has begun, and takes no new commit.
     configured: frozenset[str] = frozenset()  # The partitions to which this process has applied its settings.

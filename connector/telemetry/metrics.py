@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from importlib import import_module
 from typing import Any, Self
@@ -21,6 +21,7 @@ from ..formats.events import DeadLetterMessage, Events, Message
 from ..version import VERSION
 from .comparison_progress import RunningComparisons
 from .snapshot_progress import Snapshots
+from .sources import SourceMetrics, source_of
 
 _READ_PATHS = (Path.PRUNED, Path.FALLBACK, "snapshot")
 _GAP_OUTCOMES = ("unchanged", "diff", "resnapshot")
@@ -28,14 +29,28 @@ _STAGES = ("poll", "scan", "encode", "produce", "commit")
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 15, 60)
 
 
+def snapshot_label(type: str, source: str | None) -> str:
+    """Many sources can each have a snapshot of a type of the same name."""
+    return type if source is None else f"{source}/{type}"
+
+
 class _Family:
     """A metric with the `connector` label filled in. Series start at 0, or `rate()` would miss their first rise."""
 
-    def __init__(self, metric: Any, connector: str, known: Iterable[tuple[str, ...]]) -> None:
-        self._metric = metric
-        self.of = cache(lambda *labels: metric.labels(connector, *labels))
+    def __init__(
+        self, metric: Any, connector: str, known: Iterable[tuple[str, ...]], first_label: Callable[[str], str]
+    ) -> None:
+        self._metric, self._connector, self._first_label = metric, connector, first_label
+        self.of = cache(self._series)
         for labels in known:
             self.of(*labels)
+
+    def _series(self, *labels: str) -> Any:
+        return self._metric.labels(self._connector, *map(self._first_label, labels[:1]), *labels[1:])
+
+    def remove(self, label: str) -> None:
+        self._metric.remove(self._connector, label)
+        self.of.cache_clear()
 
     def clear(self) -> None:
         self._metric.clear()
@@ -59,6 +74,8 @@ class Metrics:
         Counter, Gauge, Histogram = client.Counter, client.Gauge, client.Histogram
         self._client, self.registry = client, client.CollectorRegistry()
         client.ProcessCollector(registry=self.registry)
+        self.sources = SourceMetrics(connector)
+        self.registry.register(self.sources)
 
         def family(
             kind: Any, name: str, help: str, labels: str = "", known: Iterable[Any] = (), **more: Any
@@ -66,9 +83,9 @@ class Metrics:
             metric = kind(
                 f"omnifeed_{name}", help, ["connector", *labels.split()], registry=self.registry, **more
             )
-            return _Family(
-                metric, connector, [k if isinstance(k, tuple) else (k,) for k in known] if labels else [()]
-            )
+            series = [k if isinstance(k, tuple) else (k,) for k in known] if labels else [()]
+            counts_types = kind is Counter and labels.startswith(("type", "view"))
+            return _Family(metric, connector, series, self.sources.type_label if counts_types else str)
 
         plans = [(Plan(why).path, why) for why in Why]
         self._intervals = family(
@@ -183,6 +200,7 @@ class Metrics:
         self._source.of(source.identity.kind, source.route).set(1)
 
     def expect(self, type: Type) -> None:
+        self.sources.count(source_of(type.id))
         self._omitted.of(type.name)
         for cause in Cause:
             self._dead_letters.of(type.name, cause)
@@ -244,22 +262,34 @@ class Metrics:
             lambda: math.nan if (s := tracked.seconds_left) is None else s
         )
 
+    def finish_snapshot(self, type: Type) -> None:
+        """One of many sources keeps no series of a snapshot that has ended."""
+        name = snapshot_label(type.name, source_of(type.id))
+        self.snapshots.finish(name)
+        if name != type.name and name in self.snapshots.tables:
+            self._rows_left.remove(name)
+            self._seconds_left.remove(name)
+
     def start_backlog(self, commits: int) -> None:
         self.backlog_done, self.backlog_size = 0, commits
 
     def delivered(self, tally: Tally) -> None:
         for (type, op), count in tally.events.items():
+            source = source_of(type.id)
+            self.sources.count(source, events=count)
             self._events.of(type.name, op.word).inc(count)
             if type.kind is Kind.VIEW:
                 self._view_events.of(type.name, op.word).inc(count)
             if op is Op.SNAPSHOT:
-                self.snapshots.delivered(type.name, count)
-        for name, count in tally.omitted.items():
-            self._omitted.of(name).inc(count)
+                self.snapshots.delivered(snapshot_label(type.name, source), count)
+        for type, count in tally.omitted.items():
+            self.sources.count(source_of(type.id), values=count)
+            self._omitted.of(type.name).inc(count)
         for letter in tally.dead_letters:
+            self.sources.count(letter.source, rows=1)
             self._dead_letters.of(letter.type, letter.cause).inc()
             if letter.in_snapshot:
-                self.snapshots.left_out(letter.type)
+                self.snapshots.left_out(snapshot_label(letter.type, letter.source))
         self.dead_letters += len(tally.dead_letters)
         self._commits.of().inc(tally.commits)
         self.backlog_done += tally.commits
@@ -267,16 +297,24 @@ class Metrics:
         self.events += tally.total - len(tally.dead_letters)
 
     def delivered_by_shards(
-        self, type: str, events: Mapping[str, int], dead_letters: Mapping[str, int], omitted: int
+        self,
+        type: str,
+        events: Mapping[str, int],
+        dead_letters: Mapping[str, int],
+        omitted: int,
+        source: str | None,
     ) -> None:
         """`events` are by op, and `dead_letters` by cause."""
+        self.sources.count(
+            source, events=sum(events.values()), rows=sum(dead_letters.values()), values=omitted
+        )
         for op, count in events.items():
             self._events.of(type, op).inc(count)
         for cause, count in dead_letters.items():
             self._dead_letters.of(type, cause).inc(count)
         self._omitted.of(type).inc(omitted)
-        self.snapshots.delivered(type, events.get(Op.SNAPSHOT.word, 0))
-        self.snapshots.left_out(type, sum(dead_letters.values()))
+        self.snapshots.delivered(snapshot_label(type, source), events.get(Op.SNAPSHOT.word, 0))
+        self.snapshots.left_out(snapshot_label(type, source), sum(dead_letters.values()))
         self.dead_letters += sum(dead_letters.values())
         self.events += sum(events.values())
 
@@ -286,10 +324,14 @@ class Metrics:
     def error(self, kind: str) -> None:
         self._errors.of(kind).inc()
 
-    def halted(self, reason: Reason | None, tables: Mapping[str, Reason]) -> None:
-        """`reason` is the whole connector's, and `tables` are those that have halted on their own."""
+    def halted(
+        self, reason: Reason | None, tables: Mapping[str, Reason], sources: Mapping[str, Reason]
+    ) -> None:
+        """`reason` is the whole connector's. The `tables` and `sources` have halted on their own."""
+        self.sources.halted = sources
+        reasons = {reason, *tables.values(), *sources.values()}
         for each in Reason:
-            self._halted.of(each).set(each is reason or each in tables.values())
+            self._halted.of(each).set(each in reasons)
         self._halted_tables |= set(tables.items())
         for table, each in self._halted_tables:
             self._table_halted.of(table, each).set(tables.get(table) is each)
@@ -304,7 +346,7 @@ class Tally:
 
     def __init__(self, commits: int = 0) -> None:
         self.events: dict[tuple[Type, Op], int] = {}
-        self.omitted: dict[str, int] = {}
+        self.omitted: dict[Type, int] = {}
         self.dead_letters: list[DeadLetterMessage] = []
         self.commits, self.total = commits, 0
 
@@ -324,5 +366,5 @@ class Tally:
     def _add_events(self, events: Events) -> None:
         self.count(events.type, events.ops)
         if events.omitted:
-            name = events.type.name
-            self.omitted[name] = self.omitted.get(name, 0) + sum(map(len, events.omitted.values()))
+            type = events.type
+            self.omitted[type] = self.omitted.get(type, 0) + sum(map(len, events.omitted.values()))

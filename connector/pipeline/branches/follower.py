@@ -62,6 +62,12 @@ class BranchFollower:
                 watch.make_due(name)
         self._give_turns()
 
+    def start_over(self, partitions: Sequence[str]) -> None:
+        """These have lost their turns. The branches among them are looked at again as soon as they may be."""
+        for name in filter(is_branch, partitions):
+            self._watch.close(name)
+            self._watch.make_due(name)
+
     def perform(self, task: tasks.Task, on_trunk: Callable[[Context, tasks.Task], None]) -> None:
         """Carries out any task. Those that are not a branch's are left to `on_trunk`."""
         context, before = self._context, self._context.state
@@ -100,6 +106,8 @@ class BranchFollower:
         state, trunk = self._context.state, address_of(name).trunk.name
         only, hold = self._context.options.only_partitions, state.held.get(name)
         if name in state.turns or (hold and hold.retry_at > clock.monotonic()):
+            return False
+        if state.pauses.covers(name):
             return False
         if only is not None and trunk not in only:
             return False

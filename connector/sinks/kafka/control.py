@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from ....store.errors import Halt, Reason
 from ....store.remedies import Relayed
 from ...settings.model import Settings
 from ...state.halted import Halted
+from ...state.pauses import Pauses
 from ...state.phases import Trigger
 from ...state.state import Request
 from .clients import TIMEOUT, KafkaUnreachable
@@ -26,6 +27,7 @@ from .waiting import eventually
 
 _OWNER = b"owner"
 _REQUEST = b"request:"
+_PAUSE = b"pause:"
 _LEFTOVERS = b"leftovers"
 _PROBE = b"probe"
 _PULSE = b"pulse"
@@ -48,8 +50,10 @@ class Owner(BaseModel):
     ts_ms: int
     # The reason and the message of each table that has halted on its own.
     tables: dict[str, dict[str, str]] = {}
+    sources: dict[str, dict[str, str]] = {}  # The same for each of many sources.
     kafka: dict[str, Any] = {}  # The owner's values of `_TOPIC_SETTINGS`.
     answers_probes: bool = False  # Releases up to 0.2 do not.
+    pauses_as_of: int | None = None  # The `as_of` of the pauses that hold. None from a release without them.
 
     def lend_settings(self, settings: Settings) -> Settings:
         """Fills in the owner's topic settings, so that a command such as `reset` writes as the connector did.
@@ -123,6 +127,10 @@ def new_instance() -> str:
     return uuid.uuid4().hex[:12]
 
 
+def _stored_halts(halts: Mapping[str, Halted]) -> dict[str, dict[str, str]]:
+    return {name: {"reason": each.reason, "message": each.message} for name, each in halts.items()}
+
+
 class Control:
     """Reads and writes the control topic. Threads may share it."""
 
@@ -140,6 +148,7 @@ class Control:
         #: The answer to the last probe. None while that is unanswered.
         self.pulse: Pulse | None = None
         self.is_probed = False
+        self.pauses = Pauses()
 
     @property
     def owner(self) -> Owner | None:
@@ -156,6 +165,7 @@ class Control:
             self.close()
             self._next, self._owner, self._requests = 0, None, {}
             self.leftovers, self.pulse, self.is_probed = (), None, False
+            self.pauses = Pauses()
 
     def catch_up(self) -> None:
         """Reads the topic to its end."""
@@ -186,18 +196,20 @@ class Control:
         state: Literal["running", "halted", "stopped"],
         halt: Halted | None = None,
         timeout: float = TIMEOUT,
+        pauses_as_of: int = Pauses.as_of,
     ) -> None:
         seen = tuple(request.id for request in self.requests)
         where = {"host": socket.gethostname(), "pid": os.getpid(), "ts_ms": clock.time_ns() // 1_000_000}
         kafka = self._clients.settings.kafka.model_dump(include=_TOPIC_SETTINGS)
-        reason, message, tables = halt or (None, None, {})
-        named = {name: {"reason": each.reason, "message": each.message} for name, each in tables.items()}
+        reason, message, tables, sources = halt or (None, None, {}, {})
         owner = Owner(
             instance=instance,
             state=state,
             reason=reason,
             message=message,
-            tables=named,
+            tables=_stored_halts(tables),
+            sources=_stored_halts(sources),
+            pauses_as_of=pauses_as_of,
             seen=seen,
             kafka=kafka,
             answers_probes=True,
@@ -216,6 +228,9 @@ class Control:
         self._write(_REQUEST + id.encode(), None, TIMEOUT)
         with self._lock:
             self._requests.pop(id, None)
+
+    def set_paused(self, place: str, *, is_paused: bool) -> None:
+        self._write(_PAUSE + place.encode(), b"{}" if is_paused else None, TIMEOUT)
 
     def note_leftovers(self, leftovers: Sequence[Leftover]) -> None:
         stored = _StoredLeftovers(leftovers=tuple(leftovers)).model_dump_json().encode()
@@ -279,7 +294,11 @@ class Control:
             if offset < self._next:
                 return
             self._next = offset + 1
-            self._apply_value(key, value)
+            if key.startswith(_PAUSE):
+                place = key.removeprefix(_PAUSE).decode(errors="replace")
+                self.pauses = self.pauses.changed(place, offset, is_paused=bool(value))
+            else:
+                self._apply_value(key, value)
 
     def _apply_value(self, key: bytes, value: bytes | None) -> None:
         if key == _OWNER:

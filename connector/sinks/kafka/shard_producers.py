@@ -22,6 +22,7 @@ from ...state.checkpoint_records import open_generation, position_key
 from ...state.codec import decode_shard_progress, encode_shard_progress
 from ...state.generations import Generation, Shard, ShardProgress
 from ...telemetry.metrics import Metrics, Tally
+from ...telemetry.sources import source_of
 from ...workers.pool import Workers
 from ...workers.worker import Worker
 from ..encoding import Encoder
@@ -190,9 +191,11 @@ class KafkaShards(Shards):
             and (progress := decode_shard_progress(value, generation.id))
         }
 
-    def delivered(self, type: str, more: ShardProgress) -> None:
+    def delivered(self, partition: str, type: str, more: ShardProgress) -> None:
         self.events += more.events.total()
-        self._metrics.delivered_by_shards(type, more.events, more.dead_letters, more.omitted)
+        self._metrics.delivered_by_shards(
+            type, more.events, more.dead_letters, more.omitted, source_of(partition)
+        )
 
     def fence(self, partition: str, generation: Generation, topic: Topic | None) -> bool:
         ids, names = self._ids(partition, generation), [topic.name] if topic else []

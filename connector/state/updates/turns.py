@@ -7,6 +7,7 @@ from ....store.errors import Gap
 from ....store.model import Commit
 from ..advance import Update, edit_checkpoint, edit_turn, put
 from ..frozen import replace
+from ..pauses import Pauses
 from ..state import Hold, Request, Sharding, State, Turn
 
 _REMEMBERED_REQUESTS = 32
@@ -120,6 +121,14 @@ class Released(Update):
 
     def applied_to(self, state: State) -> State:
         return replace(state, held=put(state.held, self.partition, None))
+
+
+@dataclass(frozen=True)
+class PausesHeard(Update):
+    pauses: Pauses
+
+    def applied_to(self, state: State) -> State:
+        return replace(state, pauses=self.pauses)
 
 
 @dataclass(frozen=True)
