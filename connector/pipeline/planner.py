@@ -161,7 +161,12 @@ def _is_busy(state: State, stream: Stream) -> bool:
         return True
     is_between_commits = name in checkpoint.offsets and checkpoint.transaction(name) is None
     is_settled = is_between_commits and stream.phase is Phase.LIVE and name in state.configured
-    return name in state.turns and not is_settled
+    turn = state.turns.get(name)
+    if turn is None:
+        return False
+    # The next commit may be behind the very gap that the request is to get past.
+    has_untried_commit = turn.published == 0 and turn.next_commit is not None
+    return has_untried_commit or not is_settled
 
 
 def turns_with_work(state: State, found: Mapping[str, Turn]) -> dict[str, Turn]:
