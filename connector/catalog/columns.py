@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...feed.structs import Path
-from ...store.address import unscoped_id
+from ...store.address import is_branch, unscoped_id
 from ...store.columns import match_columns
 from ...store.model import Commit, Role, Table
 from ..state.checkpoint import Property, Redaction, Stream
@@ -147,6 +147,7 @@ def schema_record(
         "renamed_from": change.renamed_from,
         "topic": new.topic.name,
         "key": (*dict(new.key_prefix), *new.record_key),
+        **({"key_prefix": dict(new.key_prefix)} if new.key_prefix and not is_branch(new.partition) else {}),
         **({"partition_by": new.partition_by} if new.partitioning else {}),
         "columns": [column_record(column) for column in published(None if new.dropped else new.columns)],
         "added": [] if change.is_first else [column.name for column in change.added],

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from ...store.address import is_branch
 from ...store.errors import UsageError
-from ...store.model import Kind, Source
+from ...store.model import Kind
 from ..state.checkpoint import Stream
 from ..state.frozen import differences
 
@@ -26,19 +26,14 @@ _KAFKAS = (
 )
 
 
-def check_template(template: str, connector: str, source: Source) -> None:
+def check_template(template: str, connector: str) -> None:
     """`template`, here and below, has the connector's name filled in."""
     longest = _filled(template, Kind.TABLE, "x" * (_SUFFIX + 1))
     if len(longest) > _LONGEST:
         raise UsageError(
             f"kafka.topic gives names of over {_LONGEST} characters, which Kafka refuses. Shorten it."
         )
-    if "{type}" not in template and not source.holds_one_table():
-        raise UsageError(
-            f"kafka.topic has no {{type}}, so all the {source.word_for_tables()} of {source.name} would "
-            "share a topic. Add {type} to it."
-        )
-    if _collides_as(longest) in map(_collides_as, _reserved(connector)):
+    if collides_as(longest) in map(collides_as, _reserved(connector)):
         raise UsageError(
             f"kafka.topic is {longest}, which omnifeed or Kafka needs for itself. Choose another name."
         )
@@ -55,7 +50,7 @@ class TopicChooser:
     def __init__(self, template: str, connector: str) -> None:
         self._template, self._connector = template, connector
         self._streams: Mapping[str, Stream] = {}
-        self._used = Counter(map(_collides_as, _reserved(connector)))
+        self._used = Counter(map(collides_as, _reserved(connector)))
         self._unusual = 0  # How many streams have left a topic behind, or keep a name for their nodes.
 
     def choose(self, id: str, stream: Stream, streams: Mapping[str, Stream]) -> tuple[str, str | None]:
@@ -65,7 +60,7 @@ class TopicChooser:
             self._count(streams.get(other), 1)
         self._streams = streams
         preferred = topic_name(self._template, stream.kind, stream.name, id, taken=())
-        if self._unusual or self._used[_collides_as(preferred)]:
+        if self._unusual or self._used[collides_as(preferred)]:
             own = {other: s for other, s in streams.items() if not is_branch(s.partition)}
             return choose_topic(self._template, self._connector, id, stream, own)
         return preferred, None
@@ -74,7 +69,7 @@ class TopicChooser:
         if stream is None or is_branch(stream.partition):
             return
         if stream.topic:
-            self._used[_collides_as(stream.topic.name)] += step
+            self._used[collides_as(stream.topic.name)] += step
         if stream.dropped or (stream.partitioning and stream.partitioning.node_topic):
             self._unusual += step
 
@@ -105,7 +100,7 @@ def topic_name(
     `left` are the topics of dropped types. Such a name can be reused exactly, but a name that collides with it cannot.
     """
     legal = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
-    used, abandoned = ({_collides_as(topic) for topic in topics} for topics in (taken, left))
+    used, abandoned = ({collides_as(topic) for topic in topics} for topics in (taken, left))
     room = (_LONGEST - len(_filled(template, kind, ""))) // max(template.count("{type}"), 1)
     types = [name] if legal == name and len(name) <= room else []
     types += [
@@ -115,7 +110,7 @@ def topic_name(
     return next(
         topic
         for topic in (_filled(template, kind, type) for type in types)
-        if _collides_as(topic) not in used and (topic in left or _collides_as(topic) not in abandoned)
+        if collides_as(topic) not in used and (topic in left or collides_as(topic) not in abandoned)
     )
 
 
@@ -128,6 +123,6 @@ def _reserved(connector: str) -> list[str]:
 
 
 @lru_cache(maxsize=16_384)
-def _collides_as(topic: str) -> str:
+def collides_as(topic: str) -> str:
     """Kafka treats `.` and `_` as equal, and some brokers' disks ignore case."""
     return topic.replace(".", "_").lower()

@@ -5,7 +5,8 @@ import logging
 import click
 
 from ...feed.snapshots import place
-from ...store.errors import Unreachable
+from ...store.errors import Unreachable, UsageError
+from ..catalog.sharing import separation
 from ..ops import flink
 from ..ops.browse import dry_run
 from ..pipeline.identity import check_format, check_identity, check_topic_names
@@ -70,6 +71,12 @@ def _published(checkpoint: Checkpoint) -> list[Stream]:
         stream for stream in checkpoint.trunk_streams.values() if stream.selected and not stream.dropped
     ]
     for stream in streams:
+        if stream.topic and stream.key_prefix:
+            raise UsageError(
+                f"{stream.topic.name} is a shared topic, and a Flink table takes a whole topic for the rows of one "
+                f"table. To declare tables, {separation(stream)}. A connector that has run then needs "
+                "`omnifeed reset --to snapshot`."
+            )
         if stream.columns is None:
             log.warning(
                 "%s is left out, since the connector has not read it yet. Try again later.", stream.name

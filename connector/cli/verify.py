@@ -1,6 +1,7 @@
 """`omnifeed verify`."""
 
 import shlex
+from collections import Counter
 from contextlib import closing
 from dataclasses import asdict
 
@@ -100,8 +101,13 @@ def _print_json(
 
 
 def _print_findings(findings: list[Finding], repaired: list[str]) -> None:
+    sharers = Counter(finding.topic for finding in findings)
     rows = [
-        (f.topic, f.rows, f.missing, f.extra, f.differing, _result(f, f.stream in repaired)) for f in findings
+        (
+            f"{f.topic} ({f.type})" if sharers[f.topic] > 1 else f.topic,
+            *(f.rows, f.missing, f.extra, f.differing, _result(f, f.stream in repaired)),
+        )
+        for f in findings
     ]
     print_table(("TOPIC", "ROWS", "MISSING", "EXTRA", "DIFFERING", "RESULT"), rows)
     for finding in findings:

@@ -43,7 +43,7 @@ class BadRow:
 
     def record(self, source: SourceInfo) -> tuple[Record, Record]:
         """The dead letter's key and value."""
-        return {"topic": source.topic, "id": self.id}, {
+        return {"topic": source.topic, **dict(source.key_prefix), "id": self.id}, {
             "reason": self.cause,
             "message": self.message,
             "topic": source.topic,

@@ -13,6 +13,7 @@ from ..catalog.partitioners import partitioner_of
 from ..formats.corrections import Correction, Corrections
 from ..formats.events import BYTES
 from ..formats.format import Format
+from ..formats.key_prefix import with_prefix
 from ..state.checkpoint import Stream
 
 _MOST_KEYS = 4_000_000
@@ -27,6 +28,7 @@ class NewKeys:
     def __init__(self, stream: Stream, format: Format) -> None:
         assert stream.topic
         self._format, self._topic, self._partitioner = format, stream.topic.name, partitioner_of(stream)
+        self._prefix = stream.key_prefix
         self._hashes = np.empty(0, np.int64)
         format.serializer.pin_key_schema(self._topic, stream.key_schema_id)
 
@@ -63,7 +65,7 @@ class NewKeys:
         return self._hashes_of(keys[:half]) + self._hashes_of(keys[half:]) if half else []
 
     def _encoded_hashes(self, keys: pa.Table) -> list[int]:
-        encoded = self._format.keys(keys, self._topic).view(BYTES).to_pylist()
+        encoded = self._format.keys(with_prefix(keys, self._prefix), self._topic).view(BYTES).to_pylist()
         if self._partitioner is None:
             return [hash((key, None)) for key in encoded]
         partitions = self._partitioner.of(keys, self._format.serializer).tolist()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -21,6 +22,7 @@ from ..formats.registry_access import RegistryAccess
 from ..pipeline.identity import check_comparable, check_comparable_key
 from ..resync.comparison import Comparisons
 from ..resync.difference import Difference
+from ..resync.shares import KeptShares
 from ..scan.scanner import Scanner
 from ..settings.model import Settings
 from ..sinks.encoding import Encoder
@@ -28,7 +30,7 @@ from ..sinks.kafka.checkpoints import require_checkpoint
 from ..sinks.kafka.clients import KafkaUnreachable
 from ..sinks.kafka.topics import Ends, Topics
 from ..sinks.kafka.waiting import eventually
-from ..sinks.topic_store import ReadBack
+from ..sinks.topic_store import StoredRecord
 from ..state.checkpoint import ALL_OPS, Checkpoint, Phase, Stream, Topic
 from ..telemetry.metrics import Metrics
 from ..workers.pool import Workers
@@ -39,7 +41,7 @@ _QUIET_SECONDS = 5.0
 
 @dataclass
 class Finding:
-    """One topic's result. `skipped` says why it was not compared; a `partial` one may lack rows.
+    """One stream's result. `skipped` says why it was not compared; a `partial` one may lack rows.
 
     A `replaced` topic is not the one that the connector filled: it was deleted, or given more partitions.
     """
@@ -102,15 +104,22 @@ class Verifier:
         ends = self._settled_ends(found)
         # Whatever the connector has added since the checkpoint was read has a seq in this range.
         later = range(checkpoint.seq + 1, require_checkpoint(self._topics, settled=True).seq + 1)
-        for id, stream in sorted(self._streams.items(), key=lambda item: (item[1].kind, item[1].name)):
+
+        def read_back(topic: str) -> Iterator[list[StoredRecord]]:
+            return self._topics.replay(topic, ends.get(topic, {}))
+
+        with closing(KeptShares(read_back, self._encoder.format.serializer)) as shares:
+            parts = self._encoder, self._scanner, self._options, self._running, shares
+            yield from self._each_finding(Comparisons(self._settings.connector, read_back, *parts), later)
+
+    def _each_finding(self, comparisons: Comparisons, later: range) -> Iterator[Finding]:
+        for id, stream in sorted(self._streams.items(), key=lambda item: _in_order(item[1])):
             assert stream.topic
             finding = Finding(stream.topic.name, stream.name, id, partial=stream.partial)
-            now = found.get(stream.topic.name)
+            now = self._found.get(stream.topic.name)
             finding.replaced = now is None or stream.topic not in (now, replace(now, id=None))
             try:
-                self._compare(
-                    id, stream, lambda topic: self._topics.replay(topic, ends.get(topic, {})), later, finding
-                )
+                self._compare(id, stream, comparisons, later, finding)
             except Halt as halt:
                 failure = _at_checkpoint(stream, halt)
                 if not self._source.fails_alone(stream.partition):
@@ -123,7 +132,9 @@ class Verifier:
     def work(self) -> list[tuple[str, int, int]]:
         return self._running.bars()
 
-    def _compare(self, id: str, stream: Stream, read_back: ReadBack, later: range, finding: Finding) -> None:
+    def _compare(
+        self, id: str, stream: Stream, comparisons: Comparisons, later: range, finding: Finding
+    ) -> None:
         checkpoint, partition = self.checkpoint, self._scanner.partitions.get(stream.partition)
         if partition is None:
             finding.skipped = "its table has been dropped"
@@ -135,9 +146,6 @@ class Verifier:
         pin = partition.snapshot(commit).pins.get(id)
         if pin and partition.is_keyed_by_settings():
             check_comparable_key(stream, pin.open())
-        comparisons = Comparisons(
-            self._settings.connector, read_back, self._encoder, self._scanner, self._options, self._running
-        )
         comparison = comparisons.of(id, stream, checkpoint.streams, commit, later=later)
         comparer = comparison.comparer
         for difference in comparison.differences():
@@ -199,6 +207,12 @@ class Verifier:
             if not eventually(partial(is_settled, topic), self._topics.patience, pause=0.05):
                 raise KafkaUnreachable(f"A transaction stays open on {name}. Try again when it has expired.")
         return ends
+
+
+def _in_order(stream: Stream) -> tuple[str, str, str]:
+    """The streams of a shared topic follow one another, so that it is read once."""
+    shared = stream.topic.name if stream.topic and stream.key_prefix else ""
+    return shared, stream.kind, stream.name
 
 
 def _at_checkpoint(stream: Stream, halt: Halt) -> Halt:

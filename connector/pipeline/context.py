@@ -11,6 +11,7 @@ from ..catalog.describer import Describer
 from ..catalog.namespaces import limit_namespaces
 from ..catalog.partitioning import require_same_partitioning
 from ..catalog.rules import Rules
+from ..catalog.sharing import check_sharing
 from ..catalog.topic_names import check_template
 from ..catalog.validate import check_rules
 from ..catalog.view_paths import ViewPaths
@@ -181,7 +182,8 @@ def _checked_rules(settings: Settings, source: Source, checkpoint: Checkpoint, o
         source.default_keys.choose = partial(choose_key, rules, required=settings.requires_key)
     require_graph_files(settings, source)
     check_rules(rules, source, settings.views, checkpoint.trunk_streams)
-    check_template(settings.topic_template, settings.connector, source)
+    check_template(settings.topic_template, settings.connector)
+    check_sharing(settings, source)
     return rules
 
 

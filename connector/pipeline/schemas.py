@@ -26,7 +26,7 @@ from ..state.checkpoint import Phase, ResyncReason, Stream
 from ..state.phases import Trigger, transition
 from ..state.updates.streams import StreamDescribed, Triggered
 from ..state.updates.transactions import StreamDone
-from .topics import TopicAssigner
+from .topics import TopicAssigner, require_no_clash
 
 
 class SchemaTracker:
@@ -182,8 +182,10 @@ class SchemaTracker:
     ) -> tuple[Stream, SchemaChange | None]:
         sequencer, occasion = self._sequencer, situation.occasion
         if is_starting(old, new):
-            new = self.topics.with_key_prefix(new)
+            new = self.topics.with_key_prefix(id, new)
             new = started(old, new, *self.topics.topic_for(id, new), situation)
+        elif new.selected:
+            require_no_clash(new)
         if sequencer.topics and new.topic and _is_to_be_checked_as_keyless(old, new, occasion):
             sequencer.topics.require_kept(new.topic)
         new, change = evolve(old, new, situation)
@@ -196,7 +198,7 @@ class SchemaTracker:
     ) -> tuple[Stream, SchemaChange | None]:
         """A log gets no snapshot. It leaves the live phase only for the rest of a commit that it cannot follow."""
         if new.selected:
-            new = replace(self.topics.with_key_prefix(new), topic=self.topics.log_for(id, new))
+            new = replace(self.topics.with_key_prefix(id, new), topic=self.topics.log_for(id, new))
         new, change = evolve(old, new, replace(situation, has_topics=False))
         is_left_out = (situation.in_commit and new.phase is Phase.STALE) or (
             old and old.phase is not Phase.LIVE
@@ -229,7 +231,9 @@ def _continued(old: Stream | None, partition: str, found: TypeAt) -> Stream:
     stream = Stream(found.pin.type.kind, found.pin.type.name, partition)
     if old is None:
         return stream
-    return replace(stream, public_id=old.public_id, topic=old.topic, evidence=old.evidence)
+    return replace(
+        stream, public_id=old.public_id, topic=old.topic, key_prefix=old.key_prefix, evidence=old.evidence
+    )
 
 
 def _is_to_be_checked_as_keyless(old: Stream | None, new: Stream, occasion: Occasion) -> bool:

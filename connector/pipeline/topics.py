@@ -11,9 +11,11 @@ from ..catalog.branch_topics import branch_topic, require_not_shared
 from ..catalog.partitioning import bind_partitioning, filled_otherwise, node_of
 from ..catalog.routes import BRANCH_TOPICS, KeyPrefix, route_of
 from ..catalog.rules import Rules
+from ..catalog.sharing import Place, SharedPlaces
 from ..catalog.topic_names import TopicChooser
+from ..formats.format import Record
 from ..publishing.sequencer import Sequencer
-from ..resync.record_reader import schema_records
+from ..resync.record_reader import key_prefix_in, schema_records
 from ..sinks.topic_store import TopicStore
 from ..state.checkpoint import Partitioning, Phase, ResyncReason, Stream, Topic
 from ..state.phases import Trigger
@@ -24,6 +26,9 @@ class TopicAssigner:
     def __init__(self, template: str, sequencer: Sequencer, rules: Rules) -> None:
         self._sequencer, self._rules = sequencer, rules
         self._chooser = TopicChooser(template, sequencer.connector)
+        self._shared = SharedPlaces(template, sequencer.settings)
+        # The last schema record of each place in a shared topic. A stream that is announced later is in the checkpoint.
+        self._announced: dict[str, dict[KeyPrefix, Record]] = {}
         suffixes = BRANCH_TOPICS if sequencer.settings.source.branches else ()
         self._kept_for_branches = [f"{sequencer.connector}.{suffix}" for suffix in suffixes]
         if suffixes:
@@ -43,27 +48,32 @@ class TopicAssigner:
         ids = [id for id in unopened if id in sequencer.streams]
         if not (ids and sequencer.topics):
             return
-        opened = sequencer.topics.open_topics([unopened[id] for id in ids])
-        for id, (topic, holds_rows) in zip(ids, opened, strict=True):
+        names = list(dict.fromkeys(unopened[id] for id in ids))
+        opened = dict(zip(names, sequencer.topics.open_topics(names), strict=True))
+        for id in ids:
+            topic, is_filled = opened[unopened[id]]
             sequencer.apply(TopicOpened(id, topic))
-            if holds_rows:
-                self._require_own(sequencer.topics, topic, sequencer.streams[id])
+            holds_rows = is_filled and self._holds_rows(sequencer.topics, topic, sequencer.streams[id])
             if holds_rows and sequencer.streams[id].phase is Phase.SNAPSHOT:
                 sequencer.apply(Triggered(id, Trigger.KEYS_OUTDATED, ResyncReason.SELECTION))
 
-    def with_key_prefix(self, stream: Stream) -> Stream:
+    def with_key_prefix(self, id: str, stream: Stream) -> Stream:
         """For a stream that is about to get its topic."""
-        prefix = self._key_prefix(stream.partition)
-        for column in dict(prefix).keys() & stream.record_key:
-            raise Halt(
-                Reason.SETTINGS,
-                f"The key of {stream.name} has a column {column}, and omnifeed needs that name for a key column of "
-                "its own. Name other columns in source.key and kafka.partition_by, or leave the table out.",
-            )
-        return replace(stream, key_prefix=prefix)
+        route = route_of(stream.partition)
+        prefix = route.key_prefix if route.is_log else self._place(id, stream).key_prefix
+        stream = replace(stream, key_prefix=prefix)
+        require_no_clash(stream)
+        return stream
 
-    def _key_prefix(self, partition: str) -> KeyPrefix:
-        return route_of(partition).key_prefix
+    def _place(self, id: str, stream: Stream) -> Place:
+        """Where a stream that is no branch's has its records, or will have them."""
+        streams = self._sequencer.streams
+        if stream.topic:
+            return Place(stream.topic.name, stream.key_prefix)
+        if self._shared.left_out(stream):
+            return self._shared.choose(id, stream, streams)
+        name, dropped_id = self._chooser.choose(id, stream, streams)
+        return Place(name, (), dropped_id)
 
     def log_for(self, id: str, stream: Stream) -> Topic:
         """The topic that a type's streams on every branch share."""
@@ -84,10 +94,13 @@ class TopicAssigner:
     def topic_for(self, id: str, stream: Stream) -> tuple[Topic, bool]:
         """Its own topic, a dropped type's, or a new one; and whether that may hold rows already."""
         store, streams = self._sequencer.topics, self._sequencer.streams
+        place = self._place(id, stream)
+        name, dropped_id = place.topic, place.dropped_id
+        if store and place.key_prefix:
+            self._shared.require_fit(id, stream, name, streams)
         if stream.topic:
             topic = store.adopt(stream.topic, keyless=not stream.key) if store else stream.topic
             return topic, streams[id].partial or streams[id].selected
-        name, dropped_id = self._chooser.choose(id, stream, streams)
         require_not_shared([*self._logs, *self._kept_for_branches], {id: replace(stream, topic=Topic(name))})
         if store is None:
             return Topic(name), False
@@ -96,10 +109,8 @@ class TopicAssigner:
         if self._unopened is not None and stream.key:
             self._unopened[id] = name
             return Topic(name), False
-        ((topic, holds_rows),) = store.open_topics([name], keyless=not stream.key)
-        if holds_rows:
-            self._require_own(store, topic, stream)
-        return topic, holds_rows
+        ((topic, is_filled),) = store.open_topics([name], keyless=not stream.key)
+        return topic, is_filled and self._holds_rows(store, topic, stream)
 
     def _taken_over(self, store: TopicStore, dropped_id: str, stream: Stream) -> tuple[Topic, bool]:
         """Reconciling the new type deletes the dropped one's rows."""
@@ -134,34 +145,53 @@ class TopicAssigner:
         node = node_of(stream, rule.columns, ends)
         if node is None or node not in snapshot.pins:
             return rule
-        topic, prefix = self._topic_name(node, stream.partition, snapshot), self._key_prefix(stream.partition)
-        return replace(rule, node=node, node_topic=topic, node_key_prefix=prefix)
+        place = self._place_of_node(node, stream.partition, snapshot)
+        return replace(rule, node=node, node_topic=place.topic, node_key_prefix=place.key_prefix)
 
-    def _topic_name(self, id: str, partition: str, snapshot: Snapshot) -> str:
-        """The topic that a node type has, or will get if it is published."""
+    def _place_of_node(self, id: str, partition: str, snapshot: Snapshot) -> Place:
+        """The place that a node type has, or will get if it is published."""
         streams, type = self._sequencer.streams, snapshot.pins[id].type
-        node = streams.get(id) or Stream(type.kind, type.name, partition)
-        if node.topic:
-            return node.topic.name
-        if route_of(partition).is_log:
-            return self._log_name(id, node)
-        name, dropped_id = self._chooser.choose(id, node, streams)
-        inherited = dropped_id and self._sequencer.topics and streams[dropped_id].topic
-        return inherited.name if inherited else name
+        node, route = streams.get(id) or Stream(type.kind, type.name, partition), route_of(partition)
+        if route.is_log:
+            return Place(node.topic.name if node.topic else self._log_name(id, node), route.key_prefix)
+        place = self._place(id, node)
+        inherited = place.dropped_id and self._sequencer.topics and streams[place.dropped_id].topic
+        return replace(place, topic=inherited.name) if inherited else place
 
-    def _require_own(self, store: TopicStore, topic: Topic, stream: Stream) -> None:
-        """For a topic that holds records, which the checkpoint does not know. Reconciling would delete them."""
+    def _holds_rows(self, store: TopicStore, topic: Topic, stream: Stream) -> bool:
+        """Whether the records in a new stream's topic may be in its place, where reconciling would delete them."""
         connector = self._sequencer.connector
-        announced = schema_records(store.read_back, connector, topic.name)
+        announced = self._last_announced(store, topic.name, stream)
         if not (announced or topic.name.startswith(f"{connector}.")):
             raise Halt(
                 Reason.TOPIC,
                 f"kafka.topic gives {stream.name} the topic {topic.name}, which holds records that the connector "
                 f"{connector} did not write. Choose other names, as with {{name}} in them, or delete that topic.",
             )
-        was = tuple(announced[-1].get("partition_by", ())) if announced else ()
+        if announced and stream.key_prefix not in announced:
+            return False
+        was = tuple(announced.get(stream.key_prefix, {}).get("partition_by", ()))
         if was != stream.partition_by:
             raise filled_otherwise(topic.name, was, stream.partition_by)
+        return True
+
+    def _last_announced(self, store: TopicStore, topic: str, stream: Stream) -> dict[KeyPrefix, Record]:
+        if topic in self._announced:
+            return self._announced[topic]
+        records = schema_records(store.read_back, self._sequencer.connector, topic)
+        last = {key_prefix_in(record): record for record in records}
+        if stream.key_prefix:
+            self._announced[topic] = last
+        return last
+
+
+def require_no_clash(stream: Stream) -> None:
+    for column in dict(stream.key_prefix).keys() & stream.record_key:
+        raise Halt(
+            Reason.SETTINGS,
+            f"The key of {stream.name} has a column {column}, and omnifeed needs that name for a key column of "
+            "its own. Name other columns in source.key and kafka.partition_by, or leave the table out.",
+        )
 
 
 def _ends_at_head(id: str, partition: Partition) -> tuple[str, str] | None:

@@ -44,12 +44,17 @@ class Problem:
 
 
 class DeadLetterIndex:
-    """Counts the dead letters about one data topic, by row. It reads them when it is first asked."""
+    """Counts the dead letters about one stream, by row. It reads them when it is first asked."""
 
     def __init__(
-        self, read_back: Callable[[str], Iterable[list[StoredRecord]]], connector: str, topic: str
+        self,
+        read_back: Callable[[str], Iterable[list[StoredRecord]]],
+        connector: str,
+        topic: str,
+        key_prefix: Iterable[tuple[str, str]] = (),
     ) -> None:
-        self._read_back, self._connector, self._topic = read_back, connector, topic
+        self._read_back, self._connector = read_back, connector
+        self._stream = {"topic": topic, **dict(key_prefix)}
 
     def take(self, id: str) -> bool:
         """Whether a letter for such a row is left. Equal rows without a key have one each."""
@@ -63,7 +68,7 @@ class DeadLetterIndex:
             # Records that omnifeed did not write are ignored.
             with suppress(ValueError, KeyError, TypeError):
                 key = orjson.loads(stored.key or b"")
-                if key["topic"] == self._topic:
+                if all(key[name] == value for name, value in self._stream.items()):
                     counts[key["id"]] += 1
         return counts
 

@@ -25,7 +25,7 @@ from .difference import Difference, Mender
 from .digests import DigestJoin
 from .judge import Judge
 from .multiset_judge import MultisetJudge
-from .record_reader import RecordReader, schema_records, without_later
+from .record_reader import RecordReader, key_prefix_in, schema_records, without_later
 from .suspects import Suspects
 from .table_records import TableRecords
 from .table_side import TableSide
@@ -63,7 +63,9 @@ class TopicComparer:
         self._read_back, self._format, self._stream = read_back, format, stream
         self._topic, self._later, self._workers = stream.topic.name, later, workers
         format.serializer.pin_key_schema(self._topic, stream.key_schema_id)
-        schemas = without_later(schema_records(read_back, connector, self._topic), stream, later)
+        announced = schema_records(read_back, connector, self._topic)
+        own = [schema for schema in announced if key_prefix_in(schema) == stream.key_prefix]
+        schemas = without_later(own, stream, later)
         self._reader = RecordReader(format, stream, schemas, exact)
         self._records = TableRecords(format, id, stream, commit, refusals)
         self._mender = Mender(format, stream, self._reader)
@@ -71,7 +73,7 @@ class TopicComparer:
         self._judge = (Judge if stream.key else MultisetJudge)(
             self._reader,
             self._records,
-            DeadLetterIndex(read_back, connector, self._topic),
+            DeadLetterIndex(read_back, connector, self._topic, stream.key_prefix),
             self.progress,
             later=later,
             memory=_MEMORY,

@@ -14,6 +14,7 @@ from ..state.checkpoint import Stream
 from ..telemetry.comparison_progress import RunningComparisons, Stage
 from .comparer import TopicComparer
 from .difference import Difference
+from .shares import Shares
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Comparisons:
     scanner: Scanner
     options: ScanOptions  # With `keep_bad_keys`, a row that has a dead letter need not be in the topic.
     running: RunningComparisons = field(default_factory=RunningComparisons)
+    shares: Shares | None = None  # Without it, each comparison reads the whole of a shared topic.
 
     def rows_of(self, id: str, stream: Stream, commit: Commit, *, keys_only: bool = False) -> Read:
         return read_rows(id, stream, commit, self.options, keys_only=keys_only)
@@ -44,7 +46,7 @@ class Comparisons:
         encoder = self.encoder
         pin_node_key(stream, streams, encoder.format.serializer)
         comparer = TopicComparer(
-            self.read_back,
+            self._read_back_of(stream, streams),
             self.connector,
             encoder.format,
             id,
@@ -56,6 +58,14 @@ class Comparisons:
             workers=encoder.workers,
         )
         return Comparison(self, comparer, id, stream, commit)
+
+    def _read_back_of(self, stream: Stream, streams: Mapping[str, Stream]) -> ReadBack:
+        """To it, a shared topic holds only that stream's records."""
+        if not (stream.key_prefix and stream.topic):
+            return self.read_back
+        shared = stream.topic.name
+        shares = self.shares or Shares(self.read_back, self.encoder.format.serializer)
+        return lambda topic: shares.read(stream, streams) if topic == shared else self.read_back(topic)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from ...feed.sort.merge import ORDER, join, windows
 from ...feed.sort.sorter import sort_batches
 from ..formats.corrections import Corrections
 from ..formats.events import BYTES
+from ..formats.key_prefix import with_prefix
 from .comparison import Comparison
 from .difference import Difference
 
@@ -95,7 +96,8 @@ class NextVersion:
         of = self._comparison
         assert of.stream.topic
         self._written_rows += len(rows)
-        return of.shared.encoder.format.keys(rows.keys, of.stream.topic.name).view(BYTES)
+        keys = with_prefix(rows.keys, of.stream.key_prefix)
+        return of.shared.encoder.format.keys(keys, of.stream.topic.name).view(BYTES)
 
 
 def _sorted(keys: Iterable[pa.Array]) -> Iterator[pa.Table]:

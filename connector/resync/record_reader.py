@@ -10,6 +10,7 @@ from typing import NamedTuple
 import orjson
 
 from ..catalog.columns import column_record, published
+from ..catalog.routes import KeyPrefix
 from ..formats.format import Format, Record
 from ..sinks.topic_store import ReadBack
 from ..state.checkpoint import Redaction, Stream
@@ -215,6 +216,12 @@ def schema_records(read_back: ReadBack, connector: str, topic: str) -> list[Reco
         except _SHAPE_ERRORS:
             continue  # omnifeed did not write it, so it changed no column.
     return records
+
+
+def key_prefix_in(schema: Record) -> KeyPrefix:
+    """Which of a shared topic's streams a schema record is about."""
+    prefix = schema.get("key_prefix")
+    return tuple((name, str(value)) for name, value in prefix.items()) if isinstance(prefix, dict) else ()
 
 
 def without_later(schemas: list[Record], stream: Stream, later: range) -> list[Record]:

@@ -188,11 +188,7 @@ class Recovery:
             (r.id, id) for r in state.requests if r.trigger is Trigger.RESNAPSHOT_ASKED for id in r.streams
         ]
         streams = state.checkpoint.streams
-        return [
-            met
-            for met in asked
-            if stream.topic and met[1] in streams and streams[met[1]].topic == stream.topic
-        ]
+        return [met for met in asked if met[1] in streams and _is_same_stream(streams[met[1]], stream)]
 
     # Where it can be read again.
 
@@ -221,3 +217,7 @@ class Recovery:
             if stream.selected and stream.reason is ResyncReason.GAP:
                 self._metrics.gap(stream.name, "diff" if self.policy.diffs else "resnapshot")
             self._sequencer.apply(Triggered(id, self.policy.trigger_at_head(stream)))
+
+
+def _is_same_stream(one: Stream, other: Stream) -> bool:
+    return one.topic is not None and (one.topic, one.key_prefix) == (other.topic, other.key_prefix)

@@ -34,12 +34,13 @@ class Spool(Generic[_Batch]):
         self._file = tempfile.SpooledTemporaryFile(memory, prefix="omnifeed-")  # noqa: SIM115
         self._batches = 0
 
-    def add(self, batch: _Batch, buckets: Buckets) -> None:
-        """There is one bucket for each row."""
+    def add(self, batch: _Batch, buckets: Buckets) -> int:
+        """There is one bucket for each row. Returns the batch's position."""
         data = _pickled(batch)
         size, is_compressed = len(data), len(data) < _SMALL_ROW_BYTES * len(buckets)
         stored = pa.compress(data, _CODEC) if is_compressed else data
         try:
+            position = self._file.seek(0, io.SEEK_END)
             self._file.write(pickle.dumps((buckets, len(stored), size, is_compressed)))
             self._file.write(stored)
             self._file.flush()
@@ -50,6 +51,12 @@ class Spool(Generic[_Batch]):
                 "Free some space there, or set TMPDIR to a larger volume.",
             ) from error
         self._batches += 1
+        return position
+
+    def at(self, position: int) -> _Batch:
+        self._file.seek(position)
+        _, *sizes = pickle.load(self._file)
+        return self._read(*sizes)
 
     def with_suspects(self, suspects: Suspects) -> Iterator[tuple[_Batch, Mask]]:
         """In their order, the batches that have any suspects, each with a mask of those rows."""
@@ -60,8 +67,11 @@ class Spool(Generic[_Batch]):
             position = self._file.tell() + stored_size
             mask = suspects.among(buckets)
             if mask.any():
-                stored = self._file.read(stored_size)
-                yield pickle.loads(pa.decompress(stored, size, _CODEC) if is_compressed else stored), mask
+                yield self._read(stored_size, size, is_compressed), mask
+
+    def _read(self, stored_size: int, size: int, is_compressed: bool) -> _Batch:
+        stored = self._file.read(stored_size)
+        return pickle.loads(pa.decompress(stored, size, _CODEC) if is_compressed else stored)
 
     def close(self) -> None:
         with suppress(OSError):  # Closing flushes, which fails again on a full disk.

@@ -16,6 +16,7 @@ from ...store.model import Commit
 from ..catalog.partitioners import partitioner_of
 from ..formats.events import BYTES, encode
 from ..formats.format import Format, SourceInfo
+from ..formats.key_prefix import with_prefix
 from ..publishing.screening import Problem, Refusals, bad_after_images, without_unencodable
 from ..state.checkpoint import Stream
 from ..workers.encoding import with_bodies
@@ -37,11 +38,13 @@ class TableRecords:
         self.format, self._refusals = format, refusals
         declared = {column.name: column.declared for column in stream.columns or () if column.declared}
         info = SourceInfo("", "", "", commit, stream.type(id), stream.topic.name, "", 0, 0, 0, 0)
-        self.info = replace(info, declared=declared, partitioner=partitioner_of(stream))
+        self.info = replace(
+            info, declared=declared, partitioner=partitioner_of(stream), key_prefix=stream.key_prefix
+        )
 
     def keys(self, emit: Emit) -> pa.Array:
         """The keys as they are compared."""
-        keys = self.format.keys(emit.keys, self.info.topic).view(BYTES)
+        keys = self.format.keys(with_prefix(emit.keys, self.info.key_prefix), self.info.topic).view(BYTES)
         if self.info.partitioner is None:
             return keys
         partitions = self.info.partitioner.of(emit.keys, self.format.serializer)

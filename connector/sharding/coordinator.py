@@ -51,10 +51,11 @@ def needs_shards(state: State, stream: Stream, options: ScanOptions) -> bool:
 def is_to_be_divided(state: State, stream: Stream, options: ScanOptions) -> bool:
     """Whether the snapshot is yet to get shards, which it does if more than a batch is left.
 
-    Without a key it never does: equal rows share a record key, whose `seq` could then fall.
+    Without a key it never does: equal rows share a record key, whose `seq` could then fall. Nor does it in a shared
+    topic, where a shard's open transaction could not be told from the connector's own.
     """
     progress = stream.progress
-    if state.shards == 1 or not stream.key or progress is None:
+    if state.shards == 1 or not stream.key or stream.key_prefix or progress is None:
         return False
     rows_left = (progress.rows or 0) - progress.published
     return progress.shards is None and progress.order == "storage" and rows_left > options.max_rows

@@ -248,7 +248,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class Stream:
-    """What fills one topic: a graph's type, a plain table or a view."""
+    """What fills one topic, or its share of one: a graph's type, a plain table or a view."""
 
     kind: Kind
     name: str
@@ -437,7 +437,8 @@ class Checkpoint:
 
     @property
     def data_topics(self) -> list[Topic]:
-        return [stream.topic for stream in self.trunk_streams.values() if stream.selected and stream.topic]
+        topics = (stream.topic for stream in self.trunk_streams.values() if stream.selected and stream.topic)
+        return list(dict.fromkeys(topics))
 
     def streams_in(self, partition: str, *phases: Phase) -> dict[str, Stream]:
         """A partition's streams by id: all of them, or those in one of the `phases`."""

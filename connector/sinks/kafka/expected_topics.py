@@ -11,7 +11,8 @@ from ...state.frozen import differences
 class ExpectedTopics:
     def __init__(self) -> None:
         self._streams: Mapping[str, Stream] = {}
-        self._by_name: dict[str, Counter[Topic]] = {}  # Streams can share a topic.
+        # By name, and by whether the streams are selected. Streams can share a topic.
+        self._by_name: dict[tuple[str, bool], Counter[Topic]] = {}
 
     def named(self, names: Iterable[str], streams: Mapping[str, Stream]) -> list[Topic]:
         changed, gone = differences(self._streams, streams)
@@ -19,11 +20,15 @@ class ExpectedTopics:
             self._count(self._streams.get(id), -1)
             self._count(streams.get(id), 1)
         self._streams = streams
-        return [topic for name in sorted(names) for topic in self._by_name.get(name, ())]
+        return [topic for name in sorted(names) for topic in self._called(name)]
+
+    def _called(self, name: str) -> Iterable[Topic]:
+        """A stream that is not selected may remember a shared topic as it was before the others filled it again."""
+        return self._by_name.get((name, True)) or self._by_name.get((name, False), ())
 
     def _count(self, stream: Stream | None, step: int) -> None:
         if stream and stream.topic and not is_branch(stream.partition):  # A log may be made again.
-            counts = self._by_name.setdefault(stream.topic.name, Counter())
+            counts = self._by_name.setdefault((stream.topic.name, stream.selected), Counter())
             counts[stream.topic] += step
             if not counts[stream.topic]:
                 del counts[stream.topic]

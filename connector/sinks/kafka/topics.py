@@ -129,9 +129,8 @@ class Topics:
 
     def describe(self, names: Sequence[str]) -> Callable[[], dict[str, Topic]]:
         """Asks now; the function that it returns waits for the answer. Missing topics are left out."""
-        asked = (
-            self.admin.describe_topics(TopicCollection(list(names)), request_timeout=TIMEOUT) if names else {}
-        )
+        unique = list(dict.fromkeys(names))  # Streams can share a topic, and Kafka refuses a repeated name.
+        asked = self.admin.describe_topics(TopicCollection(unique), request_timeout=TIMEOUT) if unique else {}
 
         def answer() -> dict[str, Topic]:
             found: dict[str, Topic] = {}
@@ -249,7 +248,7 @@ class Topics:
         return min(limits, key=lambda limit: limit.bytes)
 
     def configs(self, names: Sequence[str]) -> dict[str, dict[str, str]]:
-        resources = [ConfigResource(ResourceType.TOPIC, name) for name in names]
+        resources = [ConfigResource(ResourceType.TOPIC, name) for name in dict.fromkeys(names)]
         configs: dict[str, dict[str, str]] = {}
         for resource, future in (
             self.admin.describe_configs(resources, request_timeout=TIMEOUT) if names else {}

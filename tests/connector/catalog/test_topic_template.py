@@ -63,7 +63,7 @@ def test_kinds_do_not_share_a_topic(graph):
 def test_bad_templates_are_refused(tmp_path):
     write(table := tmp_path / "t.lance", {"id": [1]})
     assert printed_topics(table, "orders") == ["orders"]
-    assert "share a topic" in printed_topics(tmp_path, "orders", 2)
+    assert printed_topics(tmp_path, "orders") == ["orders"]
     for template, message in {
         "{name}.schema": "for itself",
         "..": "for itself",
