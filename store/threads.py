@@ -9,9 +9,15 @@ from typing import Any
 
 Job = Callable[[], None]
 
+_PROMPT_IDLE_CALLS = 10
+_SLOWDOWN = 10
+
 
 class JobThread:
-    """Does jobs in order, and calls `on_idle` whenever none has come for `idle_seconds`. Neither may raise."""
+    """Does jobs in order, and calls `on_idle` whenever none has come for `idle_seconds`. Neither may raise.
+
+    After ten such calls in a row, it waits ten times as long for each, so that an idle process seldom wakes.
+    """
 
     def __init__(self, name: str, on_idle: Job, idle_seconds: float) -> None:
         self._on_idle, self._idle_seconds = on_idle, idle_seconds
@@ -31,12 +37,16 @@ class JobThread:
         self._thread.join()
 
     def _work(self) -> None:
+        idle_calls = 0
         while True:
+            factor = 1 if idle_calls < _PROMPT_IDLE_CALLS else _SLOWDOWN
             try:
-                job = self._jobs.get(timeout=self._idle_seconds)
+                job = self._jobs.get(timeout=factor * self._idle_seconds)
             except Empty:
                 self._on_idle()
+                idle_calls += 1
                 continue
+            idle_calls = 0
             if job:
                 job()
             self._jobs.task_done()

@@ -2,6 +2,7 @@
 
 import click
 
+from ..runtime.rest import may_rest
 from ..runtime.scheduler import serve
 from ..runtime.service import Service
 from ..runtime.session import Scope
@@ -27,6 +28,6 @@ def command(settings: Settings, once: bool, stats: str | None) -> None:
     with measured(settings, stats, served=True) as metrics:
         service = Service(settings, metrics, Scope(once=once), watcher=None if once else Watcher())
         with serving(settings.metrics, metrics, lambda: service.health.unready), progress(metrics.work):
-            serve(service, poll_seconds, once=once)
+            serve(service, poll_seconds, once=once, may_rest=may_rest(settings))
     if once:
         service.unmerged.require_none()

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from apscheduler.executors.pool import ThreadPoolExecutor
+from apscheduler.job import Job
+from apscheduler.jobstores.base import JobLookupError
 from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.interval import IntervalTrigger
 
 from ...store import clock
 from ..turns.watcher import Watcher
+from .rest import Rest
 from .runner import Runner
 from .signals import stopping_on_signals
 
@@ -21,7 +24,9 @@ log = logging.getLogger("omnifeed")
 
 _WATCH_SECONDS = 0.5
 _GRACE_SECONDS = 1.0
-_CLOCK_SECONDS = 0.5
+_RESTING_POLL_SECONDS = 2.0
+_RESTING_WATCH_SECONDS = 1.0
+_CLOCK_SECONDS = 2.0
 _LISTEN_SECONDS = 1.0
 _EARLY_POLLS = 4  # In one interval at most, so that a long one still gathers commits into few transactions.
 
@@ -41,25 +46,38 @@ def _follow_the_clock(scheduler: BackgroundScheduler, ended: threading.Event) ->
                 job.modify(next_run_time=now)
 
 
-@contextmanager
-def scheduled(*jobs: tuple[Callable[[], None], float]) -> Iterator[None]:
-    """One run of a job at a time; the runs that it missed meanwhile become one."""
-    defaults = {"max_instances": 1, "coalesce": True, "misfire_grace_time": None}
-    threads = ThreadPoolExecutor(pool_kwargs={"thread_name_prefix": "reader"})
-    scheduler = BackgroundScheduler(timezone=UTC, job_defaults=defaults, executors={"default": threads})
-    for job, seconds in jobs:
+class Schedule:
+    """Runs jobs inside a `with` block. One run of a job at a time; the runs that it missed meanwhile become one."""
+
+    def __init__(self) -> None:
+        defaults = {"max_instances": 1, "coalesce": True, "misfire_grace_time": None}
+        threads = ThreadPoolExecutor(pool_kwargs={"thread_name_prefix": "reader"})
+        self._scheduler = BackgroundScheduler(
+            timezone=UTC, job_defaults=defaults, executors={"default": threads}
+        )
+        self._jobs: dict[Callable[[], None], Job] = {}
+        self._ended = threading.Event()
+        self._follower = threading.Thread(
+            target=_follow_the_clock, args=(self._scheduler, self._ended), name="clock", daemon=True
+        )
+
+    def __enter__(self) -> None:
+        self._scheduler.start()
+        self._follower.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._follower.join()
+        self._scheduler.shutdown(wait=False)
+
+    def every(self, seconds: float, call: Callable[[], None]) -> None:
+        """Adds a job, or gives it another interval. Its next run is at once."""
         trigger = _Every(seconds=seconds, timezone=UTC)  # pyright: ignore[reportArgumentType]
-        scheduler.add_job(job, trigger, next_run_time=datetime.now(UTC))
-    scheduler.start()
-    ended = threading.Event()
-    follower = threading.Thread(target=_follow_the_clock, args=(scheduler, ended), name="clock", daemon=True)
-    follower.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        follower.join()
-        scheduler.shutdown(wait=False)
+        if call in self._jobs:
+            with suppress(JobLookupError):  # The schedule has ended.
+                self._jobs[call].modify(trigger=trigger, next_run_time=datetime.now(UTC))
+        else:
+            self._jobs[call] = self._scheduler.add_job(call, trigger, next_run_time=datetime.now(UTC))
 
 
 def call_on_commits(
@@ -77,23 +95,46 @@ def call_on_commits(
     threading.Thread(target=listen, name="notices", daemon=True).start()
 
 
-def serve(runner: Runner, poll_seconds: float, *, once: bool = False) -> None:
-    turn = threading.Lock()
+class _Jobs:
+    """A runner's `poll` and `watch`, which come seldom while it rests."""
 
-    def poll() -> None:
-        with turn:
-            runner.poll()
+    def __init__(self, runner: Runner, poll_seconds: float, rest: Rest | None) -> None:
+        self._runner, self._poll_seconds, self._rest = runner, poll_seconds, rest
+        self.turn = threading.Lock()
+        self.schedule = Schedule()
+        self._set_pace(is_resting=False)
 
-    interval = min(poll_seconds, 0.05) if once else poll_seconds
+    def poll(self) -> None:
+        with self.turn:
+            self._runner.poll()
+            if self._rest:
+                was_resting = self._rest.is_resting
+                self._rest.polled()
+                if self._rest.is_resting != was_resting:
+                    self._set_pace(is_resting=self._rest.is_resting)
+
+    def watch(self) -> None:
+        self._runner.watch()
+        if self._rest:
+            self._rest.watched()
+
+    def _set_pace(self, *, is_resting: bool) -> None:
+        self.schedule.every(_RESTING_POLL_SECONDS if is_resting else self._poll_seconds, self.poll)
+        self.schedule.every(_RESTING_WATCH_SECONDS if is_resting else _WATCH_SECONDS, self.watch)
+
+
+def serve(runner: Runner, poll_seconds: float, *, once: bool = False, may_rest: bool = False) -> None:
+    rest = Rest(runner, runner.watcher) if may_rest and runner.watcher else None
+    jobs = _Jobs(runner, min(poll_seconds, 0.05) if once else poll_seconds, rest)
     with stopping_on_signals(runner.ask_to_stop):
         try:
-            with scheduled((poll, interval), (runner.watch, _WATCH_SECONDS)):
+            with jobs.schedule:
                 if runner.watcher:
-                    call_on_commits(poll, runner.watcher, poll_seconds / _EARLY_POLLS, runner.stop)
+                    call_on_commits(jobs.poll, runner.watcher, poll_seconds / _EARLY_POLLS, runner.stop)
                 runner.stop.wait()
         finally:
             runner.ask_to_stop()
-            _wait_for_poll(runner, turn)
+            _wait_for_poll(runner, jobs.turn)
             runner.close()
     if runner.failure:
         raise runner.failure

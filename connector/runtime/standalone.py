@@ -13,6 +13,7 @@ from ..telemetry.http import serving
 from ..telemetry.metrics import Metrics, Tally
 from ..turns.watcher import Watcher
 from .lag import LagMeter
+from .rest import may_rest
 from .runner import Policy, Runner, Until
 from .scheduler import serve
 from .target import SinkTarget
@@ -34,7 +35,7 @@ def run_sink(settings: Settings, sink: Sink, *, once: bool = False) -> None:
         watcher = None if once else Watcher()
         runner = Runner(settings, metrics, target, options, policy, watcher=watcher, lag=LagMeter(metrics))
         with serving(settings.metrics, metrics, lambda: runner.health.unready):
-            serve(runner, settings.poll_seconds, once=once)
+            serve(runner, settings.poll_seconds, once=once, may_rest=may_rest(settings))
 
 
 class _Counted(Sink):

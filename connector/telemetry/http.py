@@ -7,7 +7,7 @@ import socket
 import socketserver
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
@@ -26,10 +26,12 @@ def serving(settings: MetricsSettings, metrics: Metrics, unready: Callable[[], s
     if server is None:
         yield
         return
-    threading.Thread(target=server.serve_forever, args=(0.2,), name="http", daemon=True).start()
+    threading.Thread(target=server.serve_forever, args=(1,), name="http", daemon=True).start()
     try:
         yield
     finally:
+        with suppress(OSError):  # On Linux this wakes the thread, which otherwise looks up once a second.
+            server.socket.shutdown(socket.SHUT_RDWR)
         server.shutdown()
         server.server_close()
 

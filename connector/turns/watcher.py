@@ -34,6 +34,7 @@ class Watcher:
         self._names: dict[int, set[str]] = {}  # By watch. Partitions can share a folder.
         self._unwatched: set[str] = set()  # Their folder is gone for now, or the user has too many watches.
         self._changed: set[str] = set()
+        self._notices = 0
         # A byte in this pipe ends the wait. Whoever reads a commit from inotify writes one, so no wake is lost.
         reader, writer = os.pipe()
         os.set_blocking(reader, False)
@@ -59,6 +60,17 @@ class Watcher:
     def is_watched(self, name: str) -> bool:
         with self._lock:
             return bool(self._folders.get(name)) and name not in self._unwatched
+
+    @property
+    def is_watching_all(self) -> bool:
+        with self._lock:
+            return bool(self._folders) and all(self._folders.values()) and not self._unwatched
+
+    def count_notices(self) -> int:
+        """How many changes to the watched folders inotify has reported so far."""
+        with self._lock:
+            self._read()
+            return self._notices
 
     def take_changed(self) -> set[str]:
         """The partitions that may have changed since the last call."""
@@ -127,6 +139,7 @@ class Watcher:
         if self._inotify is None:
             return
         commits = [self._note(event) for event in self._inotify.read(0)]
+        self._notices += len(commits)
         if any(commits):
             self.wake()
 

@@ -22,7 +22,9 @@ def test_polling_goes_on_after_the_clock_has_stepped(step, monkeypatch):
         monkeypatch.setattr(module, "datetime", Clock)
     monkeypatch.setattr(scheduler, "_CLOCK_SECONDS", 0.02)
     polls = threading.Semaphore(0)
-    with scheduler.scheduled((polls.release, 0.01)):
+    schedule = scheduler.Schedule()
+    schedule.every(0.01, polls.release)
+    with schedule:
         assert polls.acquire(timeout=10)
         Clock.offset = step
         while polls.acquire(blocking=False):
