@@ -19,7 +19,7 @@ from benchmarks.cases.memory import blobs_memory, rows_memory, vectors_memory
 from benchmarks.cases.plain import plain_delete
 from benchmarks.cases.ray import ray
 from benchmarks.cases.reading import views, wide
-from benchmarks.cases.service import idle, kafka, latency
+from benchmarks.cases.service import idle, kafka, kafka_600_bytes, kafka_memory, latency
 from benchmarks.cases.small import history, log_start, one_row, s3_requests, scale
 from benchmarks.cases.subscriber import (
     subscribe_bulk,
@@ -43,7 +43,7 @@ SECTIONS = {
     "graphs": _named(
         *(one_row, scale, history, stdout, vectors, catch_up, s3, s3_requests, log_start, wide, views),
         *(document_commit, document_install, document_hub_memory),
-        *(rows_memory, vectors_memory, blobs_memory, kafka, latency, idle),
+        *(rows_memory, vectors_memory, blobs_memory, kafka, kafka_600_bytes, kafka_memory, latency, idle),
     ),
     "tables": _named(
         *(plain_delete, filtered, many_columns, turns, many_tables, many_tables_s3, many_wide_tables),
