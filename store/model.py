@@ -15,6 +15,7 @@ from .branch_list import BranchList
 from .errors import Gap, UsageError
 from .lineage import Layout, Lineage, Path, Trail
 from .remedies import LOG, Advice, Command
+from .times import commit_named_by_time
 
 _Value = TypeVar("_Value")
 
@@ -93,7 +94,15 @@ class Commit:
     bookmark: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
 
-#: A commit, or what `Source.find` takes: its id, a version number or a branch.
+@dataclass(frozen=True)
+class Divergence:
+    """Where one commit left another's history: their merge base, and who wrote what only the one has."""
+
+    base: Commit
+    actors: tuple[str, ...] = ()
+
+
+#: A commit, or what `Source.find` takes: its id, a version number, a branch, a tag or a time.
 CommitLike = Commit | str | int
 
 
@@ -309,8 +318,9 @@ class Source(ABC):
         return self.only_partition().branches()
 
     def find(self, name: str | int) -> Commit:
-        """The commit with this id or unique prefix of one, or the head of the branch of this name."""
-        return choose_commit(str(name), self.commits(), self.branches)
+        """The commit with this id or unique prefix of one, a branch's head, a tagged commit, or the head at a time."""
+        partition = self.only_partition()
+        return choose_commit(str(name), partition.commits(), partition.branches, partition.by_tag_or_time)
 
     def resolve(self, commit: CommitLike) -> Commit:
         """The commit itself, or the one that it names."""
@@ -429,6 +439,17 @@ class Partition(Source):
     def branch_list(self) -> BranchList:
         """The branches beside this one, for following them too. Each call makes a new list, with caches of its own."""
 
+    def tagged(self, tag: str) -> Commit | None:
+        """The commit that has this Lance tag, on whichever branch."""
+        return None
+
+    def by_tag_or_time(self, name: str) -> Commit | None:
+        return self.tagged(name.strip()) or commit_named_by_time(self, name)
+
+    def divergence(self, old: Commit, new: Commit) -> Divergence:
+        """Where `new` left `old`, as `git merge-base` has it. They may be on any branches."""
+        raise UsageError(f"{self.name} cannot compare branches. Use the path of the graph's files.")
+
     def transaction_id(self, commit: Commit) -> str | None:
         """The commit's id, if that is used nowhere else. A version number is."""
         return commit.id
@@ -512,9 +533,12 @@ def tidy_branch(name: str) -> str:
 
 
 def choose_commit(
-    name: str, commits: Sequence[Commit], branches: Callable[[], Mapping[str, Commit]]
+    name: str,
+    commits: Sequence[Commit],
+    branches: Callable[[], Mapping[str, Commit]],
+    by_tag_or_time: Callable[[str], Commit | None] = lambda _: None,
 ) -> Commit:
-    """As in git: a whole id, else a branch, else a prefix that only one id has."""
+    """A whole id, else a branch, else a tag, else a time, else a prefix that only one id has."""
     by_id = {commit.id.casefold(): commit for commit in commits}
     wanted = name.strip().casefold()
     if wanted in by_id:
@@ -522,6 +546,8 @@ def choose_commit(
     heads = branches()
     if (branch := tidy_branch(name)) in heads and wanted:
         return heads[branch]
+    if commit := by_tag_or_time(name):
+        return commit
     # A version number is no prefix of another: 1 does not mean 12.
     found = [c for id, c in by_id.items() if wanted and id.startswith(wanted) and not id.isdigit()]
     if len(found) > 1:
@@ -530,6 +556,11 @@ def choose_commit(
     if not found:
         raise UsageError(
             f"There is no commit or branch {name!r}.",
-            Advice(LOG, " lists the commits, and ", Command("branches"), " the branches."),
+            Advice(
+                LOG,
+                " lists the commits, and ",
+                Command("branches"),
+                " the branches. A Lance tag or a time such as 2026-03-01T00:00Z names one too.",
+            ),
         )
     return found[0]

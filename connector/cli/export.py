@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from ...feed.emit import Emit
 from ...feed.text import Part, concat
-from ...store.model import Kind
+from ...store.model import Commit, Kind, Partition, Source
+from ...store.times import commit_at, parse_time
 from ..formats.json_encoder import EngineJsonEncoder, literal
 from ..ops.browse import explaining_gaps, histories
 from ..settings.model import Settings
@@ -36,15 +37,25 @@ def command(settings: Settings, at: str | None, view: str | None) -> None:
         require_random_access(settings, "export --at")
     chosen = only_view(settings, view)
     source = settings.open_source()
+    time = None if source.is_one_history() else parse_time(at or "")
     enlarge_pipe()
     with closing(Workers(settings, Metrics(settings.connector))) as workers:
         for history in histories(chosen, source, views_only=bool(view)).values():
-            commit = history.partition.anchor() if at is None else source.find(at)
+            commit = (
+                history.partition.anchor() if at is None else _commit(source, history.partition, at, time)
+            )
+            if commit is None:
+                continue
             rows = history.rows(history.partition.snapshot(commit))
             for (stream, batch), lines in workers.ahead(
                 rows, lambda each: job_on(each[1], partial(_lines, each[0]))
             ):
                 write_lines(_lines(stream, batch) if lines is None else lines)
+
+
+def _commit(source: Source, partition: Partition, at: str, time: int | None) -> Commit | None:
+    """A time means something in each table of a folder. None for one that was made later."""
+    return source.find(at) if time is None else commit_at(partition, time)
 
 
 def _lines(stream: Stream, batch: Emit, _: Worker | None = None) -> pa.Array:

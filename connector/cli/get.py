@@ -26,7 +26,8 @@ from ..settings.model import Settings
 from ..sinks.stdout import StdoutSink, write_lines
 from ..state.checkpoint import Redaction, Stream, condition, redactions_of
 from ..telemetry.metrics import Metrics
-from .options import at_option, called, require_random_access, with_settings
+from .changed import ChangedProperties, for_reading
+from .options import at_option, called, changed_option, require_random_access, with_settings
 
 log = logging.getLogger("omnifeed")
 
@@ -42,11 +43,18 @@ log = logging.getLogger("omnifeed")
     is_flag=True,
     help="Print the entity's changes, oldest first, as `changes` does.",
 )
+@changed_option
 @click.option("--blob", metavar="PROPERTY", help="Write that property's raw bytes.")
 @with_settings()
 @explaining_gaps()
 def command(
-    settings: Settings, type: str, id: str, at: str | None, whole_history: bool, blob: str | None
+    settings: Settings,
+    type: str,
+    id: str,
+    at: str | None,
+    whole_history: bool,
+    changed: bool,
+    blob: str | None,
 ) -> None:
     """Print the entity ID of TYPE.
 
@@ -55,6 +63,9 @@ def command(
     require_random_access(settings, "get")
     if blob and whole_history:
         raise UsageError("--blob gives the bytes at one commit. Use it with --at, not with --history.")
+    if changed and not whole_history:
+        raise UsageError("--changed shows how the entity changed. Add --history.")
+    settings = for_reading(settings) if changed else settings
     source = settings.open_source()
     name = _partition_of(source, type)
     history = Browser(settings, source, name, without_views=True).history
@@ -74,7 +85,7 @@ def command(
             return
         metrics = Metrics(settings.connector, exported=False)
         options = Options(only_type=pin.type.id, only_key=order_key(table, key))
-        with closing(StdoutSink(settings, metrics)) as sink:
+        with closing((ChangedProperties if changed else StdoutSink)(settings, metrics)) as sink:
             browser = Browser(settings, source, name, sink, metrics, options, without_views=True)
             _print_history(settings, browser, snapshot, type, key, id)
 

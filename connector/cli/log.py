@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 
@@ -14,8 +14,9 @@ import numpy as np
 from ...feed.diff.tables import diff_tables, keys_agree
 from ...feed.emit import Emit, Op, ScanOptions
 from ...feed.snapshots import changed_types, open_rows
-from ...store.errors import Gap
+from ...store.errors import Gap, UsageError
 from ...store.model import Commit, Cost, Partition, Snapshot, Table
+from ...store.times import EXAMPLES, parse_time
 from ..ops.browse import histories
 from ..pipeline.history import History
 from ..scan.reads import scan_options
@@ -32,14 +33,24 @@ Counts = dict[str, Counter[str]]
 @click.command("log")
 @optional_source
 @click.option("-n", "--limit", type=click.IntRange(min=1), help="List only this many commits.")
+@click.option(
+    "--since",
+    metavar="TIME",
+    help="List only the commits from this time on, such as 2026-03-01T00:00Z or 1h.",
+)
+@click.option("--actor", metavar="NAME", help="List only the commits of this actor.")
 @json_option
 @with_settings(needs_key=False)
-def command(settings: Settings, limit: int | None, as_json: bool) -> None:
+def command(
+    settings: Settings, limit: int | None, since: str | None, actor: str | None, as_json: bool
+) -> None:
     """List the commits of SOURCE, newest first, with their inserts (+), updates (~) and deletes (-) per type."""
+    is_listed = _commit_filter(since, actor)
     source = settings.open_source()
     by_partition = histories(settings, source)
     partitions = {name: history.partition for name, history in by_partition.items()}
     steps = [(name, partition, *pair) for name, partition in partitions.items() for pair in _steps(partition)]
+    steps = [step for step in steps if is_listed(step[3])]
     if len(partitions) > 1:
         steps.sort(key=lambda step: step[3].created_at, reverse=True)
     entries = (
@@ -58,6 +69,13 @@ def command(settings: Settings, limit: int | None, as_json: bool) -> None:
         ]
         print_table(headings, rows)
         sys.stdout.flush()
+
+
+def _commit_filter(since: str | None, actor: str | None) -> Callable[[Commit], bool]:
+    time = 0 if since is None else parse_time(since.lower().removeprefix("since:"))
+    if time is None:
+        raise UsageError(f"--since {since} is not a time. Write {EXAMPLES}.")
+    return lambda commit: commit.created_at >= time and actor in (None, commit.actor)
 
 
 def _steps(partition: Partition) -> Iterator[tuple[Commit | None, Commit]]:

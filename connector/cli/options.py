@@ -14,6 +14,7 @@ from ...store.errors import UsageError
 from ...store.open import has_random_access
 from ..settings.load import load_settings
 from ..settings.model import Settings
+from ..settings.values import STARTS
 from ..telemetry.hints import remember, remember_name
 from ..telemetry.metrics import Metrics
 
@@ -34,7 +35,7 @@ _OPTIONS = [
     click.option(
         "--start",
         metavar="START",
-        help="Where a first run starts: snapshot, beginning, now or after:<commit>.",
+        help=f"Where a first run starts: {STARTS}.",
     ),
     click.option(
         "--format",
@@ -60,7 +61,14 @@ _OPTIONS = [
 optional_source = click.argument("source", required=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON in place of a table.")
 at_option = click.option(
-    "--at", metavar="COMMIT", help="A commit, a prefix of its id, or a branch. By default the head."
+    "--at",
+    metavar="COMMIT",
+    help="A commit, a prefix of its id, a branch, a Lance tag or a time. By default the head.",
+)
+changed_option = click.option(
+    "--changed",
+    is_flag=True,
+    help="For reading: show just the changed properties, as old and new, with the actor.",
 )
 stats_option = click.option(
     "--stats", metavar="FILE", help="On exit, write the metrics to FILE in Prometheus's format."

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime, timedelta
 
 import orjson
 
 from ...store.model import Source
+from ...store.times import spelled
 
 
 def naming_table(source: Source, partition: str) -> dict[str, str]:
@@ -30,18 +30,17 @@ def print_text(text: str = "") -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Plain columns, so that ids are never cut short and other programs can read them."""
-    cells = [[_printable(cell) for cell in row] for row in (*([headings] if headings else ()), *rows)]
+    cells = [[printable(cell) for cell in row] for row in (*([headings] if headings else ()), *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print_text("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
-def _printable(cell: object) -> str:
+def printable(cell: object) -> str:
     """Escapes control characters, since names come from users and could otherwise control the terminal."""
     text = "-" if cell is None else str(cell)
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def moment(microseconds: int) -> str:
-    when = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=microseconds)
-    return when.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return spelled(microseconds, "milliseconds")

@@ -13,6 +13,7 @@ from ..pipeline.reset import Move
 from ..runtime.session import Scope
 from ..settings.load import load_settings
 from ..settings.model import Settings
+from ..settings.values import STARTS
 from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.topics import Topics
 from ..state.checkpoint import Checkpoint
@@ -32,12 +33,12 @@ _EFFECTS = {
     "--to",
     required=True,
     metavar="START",
-    help="Where to move it: snapshot, beginning, now or after:<commit>.",
+    help=f"Where to move it: {STARTS}.",
 )
 @click.option(
     "--bridge",
     is_flag=True,
-    help="With now or after:<commit>, publish the net changes instead of skipping them.",
+    help="With now, after:<commit> or since:<time>, publish the net changes instead of skipping them.",
 )
 @click.option(
     "--table",
@@ -73,9 +74,7 @@ def _start(written: str) -> str:
     try:
         return load_settings(flags={"start": written}, variables=False).start
     except UsageError:
-        raise UsageError(
-            f"--to {written} is not a valid position. Write snapshot, beginning, now or after:<commit>."
-        ) from None
+        raise UsageError(f"--to {written} is not a valid position. Write {STARTS}.") from None
 
 
 def _place(source: Source, checkpoint: Checkpoint | None, move: Move) -> str:

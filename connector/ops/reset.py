@@ -26,10 +26,11 @@ def validate_reset(settings: Settings, source: Source, topics: Topics, move: Mov
 
 
 def _require_readable(move: Move, source: Source, *, has_checkpoint: bool) -> None:
-    can_bridge = has_checkpoint and move.to.startswith(("after:", "now")) and source.can_compare_any_commits()
+    names_a_commit = move.to.startswith(("after:", "since:", "now"))
+    can_bridge = has_checkpoint and names_a_commit and source.can_compare_any_commits()
     if move.bridge and not can_bridge:
         raise UsageError(
-            "--bridge takes --to now or after:COMMIT, a readable checkpoint, and the source's files. Check those."
+            "--bridge takes --to now, after:COMMIT or since:TIME, a readable checkpoint, and the source's files. Check those."
         )
     if move.tables and not has_checkpoint:
         raise UsageError("--table needs a readable checkpoint. Leave it out to reset every table.")

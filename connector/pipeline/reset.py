@@ -61,7 +61,7 @@ def check_move(
         raise UsageError(
             f"The settings do not select {unselected[0]}. Change select.types or select.exclude_types."
         )
-    if move.to.startswith("after:"):
+    if move.to.startswith(("after:", "since:")):
         start_commits(context, move.to)
     if move.to == "beginning":
         for name, first in start_commits(context, move.to).items():

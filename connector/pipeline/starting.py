@@ -6,6 +6,7 @@ from contextlib import suppress
 from ...store.concurrently import for_each
 from ...store.errors import Halt, OmnifeedError, UsageError
 from ...store.model import Commit, Partition, choose_commit
+from ...store.times import commit_before, parse_time
 from .context import Context
 
 log = logging.getLogger("omnifeed")
@@ -37,14 +38,31 @@ def start_commits_or_errors(context: Context, start: str) -> dict[str, Commit | 
 
 def start_commit(start: str, partition: Partition) -> Commit:
     if start.startswith("after:"):
-        name = start.removeprefix("after:")
-        if name.isdecimal():
-            with suppress(UsageError):
-                partition.find(name)  # Raises `Gap` for a version that a cleanup has removed.
-        return choose_commit(name, partition.commits(), dict)
-    if start in ("beginning", OLDEST):
+        return _named_commit(start.removeprefix("after:"), partition)
+    if (time := _since(start)) is not None and (commit := commit_before(partition, time)):
+        keyed = partition.key_added_at()
+        return keyed if keyed and keyed.version > commit.version else commit
+    if start in ("beginning", OLDEST) or time is not None:
         return partition.key_added_at() or partition.origin()
     return partition.anchor() if start == "snapshot" else partition.head()
+
+
+def _named_commit(name: str, partition: Partition) -> Commit:
+    if name.isdecimal():
+        with suppress(UsageError):
+            partition.find(name)  # Raises `Gap` for a version that a cleanup has removed.
+    commits = partition.commits()
+    commit = choose_commit(name, commits, dict, partition.by_tag_or_time)
+    if commit not in commits:
+        raise UsageError(
+            f"The tag {name!r} is on the branch {commit.branch}, and not in the history that is followed. "
+            "Follow that branch, or name another commit."
+        )
+    return commit
+
+
+def _since(start: str) -> int | None:
+    return parse_time(start.removeprefix("since:")) if start.startswith("since:") else None
 
 
 def later_start(start: str, partition: Partition, commit: Commit) -> Commit | None:
@@ -62,7 +80,10 @@ def later_start(start: str, partition: Partition, commit: Commit) -> Commit | No
 
 
 def begins_with_snapshot(start: str, partition: Partition) -> bool:
-    """Whether `start` asks for the whole history, but its first commits lack a key column."""
+    """Whether `start` asks for commits that lack a key column."""
+    if (time := _since(start)) is not None:
+        keyed = partition.key_added_at()
+        return keyed is not None and keyed.created_at >= time
     return start in ("beginning", OLDEST) and partition.key_added_at() is not None
 
 
@@ -71,7 +92,7 @@ def _starting_partitions(context: Context, start: str) -> dict[str, Partition]:
     has_one_history = context.source.is_one_history() or len(only or ()) == 1
     if start.startswith("after:") and not has_one_history:
         raise UsageError(
-            "`after:` needs a single table, since each has its own versions. For a folder, use `snapshot`, "
+            "`after:` needs a single table, since each has its own versions. For a folder, use `snapshot` or `since:`, "
             "or name one table: as the source, or with --table for a reset."
         )
     partitions = context.source.partitions()

@@ -8,10 +8,12 @@ from urllib.parse import unquote
 from pydantic import AfterValidator, BeforeValidator, SecretStr
 
 from ...store.filters import check_syntax
+from ...store.times import EXAMPLES, parse_time, spelled
 from ..secrets import keep_secret
 
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "": 1}
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[^\s:/]*)):(?P<port>[0-9]{1,5})")
+STARTS = "snapshot, beginning, now, after:<commit> or since:<time>"
 DEFAULT_TOPIC = "{name}.{kind}.{type}"
 _PLACEHOLDER = re.compile(r"\{\s*(name|kind|type)\s*\}", re.IGNORECASE)
 _LOGIN = "basic.auth.user.info"
@@ -92,9 +94,19 @@ def _start(value: str) -> str:
     word, colon, commit = (part.strip() for part in value.partition(":"))
     if word.lower() == "after" and commit:
         return f"after:{commit}"
+    if word.lower() == "since":
+        return _since(commit)
     if colon or word.lower() not in ("snapshot", "beginning", "now"):
-        raise ValueError("write snapshot, beginning, now or after:<commit>")
+        raise ValueError(f"write {STARTS}")
     return word.lower()
+
+
+def _since(text: str) -> str:
+    """`1h` is fixed as a time here, so that it is the same moment for every table, and on every retry."""
+    time = parse_time(text)
+    if time is None:
+        raise ValueError(f"after since: write {EXAMPLES}")
+    return f"since:{spelled(time)}"
 
 
 def _condition(sql: str) -> str:

@@ -68,11 +68,7 @@ class StdoutSink(EncodingSink):
             if isinstance(record, EventBatch)
             for e in self.encoder.events(record)
         ]:
-            if self._keys:
-                write_lines(_records(events, tombstones=self._tombstones))
-            else:
-                write_lines(events.values)
-                self._left_out += events.values.null_count
+            self._print(events)
             tally.add(events)
         for letter in (record for record in step.records if isinstance(record, DeadLetter)):
             message = self.encoder.message(letter)
@@ -101,6 +97,13 @@ class StdoutSink(EncodingSink):
     def close(self) -> None:
         self.flush()
         self.report_left_out()
+
+    def _print(self, events: Events) -> None:
+        if self._keys:
+            write_lines(_records(events, tombstones=self._tombstones))
+        else:
+            write_lines(events.values)
+            self._left_out += events.values.null_count
 
     def _print_dead_letter(self, letter: DeadLetter, message: Message) -> None:
         """Without `keys` a line has no topic and would look like an event, so the dead letter is logged instead."""

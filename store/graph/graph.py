@@ -19,10 +19,21 @@ from ..errors import (
 )
 from ..lance.dataset import Version
 from ..lance.latest_version import LatestVersionPoller
-from ..lance.refs import Ref
-from ..model import MAIN, Commit, CommitLike, Identity, Partition, Snapshot, choose_commit, tidy_branch
+from ..lance.refs import Ref, read_tag
+from ..model import (
+    MAIN,
+    Commit,
+    CommitLike,
+    Divergence,
+    Identity,
+    Partition,
+    Snapshot,
+    choose_commit,
+    tidy_branch,
+)
 from ..storage import Storage
 from . import surviving
+from .ancestry import Ancestry
 from .branch_list import GraphBranchList
 from .branches import Branches, branch_name
 from .format_version import unexpected_layout
@@ -124,9 +135,7 @@ class Graph(Partition):
         raise Unreachable(f"The graph at {self._storage.root} is not there any more. Check the volume.")
 
     def find(self, name: str | int) -> Commit:
-        """Finds a commit by id, branch name or id prefix. Other branches' histories are read only as a last
-        resort.
-        """
+        """Other branches' histories are read only as a last resort."""
         name = str(name)
         with self._lock:
             known = list(self.commits())
@@ -135,10 +144,20 @@ class Graph(Partition):
             readers = {branch: (reader, number) for branch, reader, number in self._every_branch()}
             if name and (found := readers.get(tidy_branch(name))):
                 return found[0].state(found[1]).commit
+            if commit := self.by_tag_or_time(name):
+                return commit
             for reader, number in readers.values():
                 if not any(commit.id == name for commit in known):
                     known += reader.history(number, 1)
             return choose_commit(name, known, dict)
+
+    def tagged(self, tag: str) -> Commit | None:
+        """A graph's tags are those of its manifest."""
+        place = read_tag(self._storage, f"{self._storage.root}/__manifest", tag)
+        return place and ManifestReader(self._branches.dataset(place[0])).state(place[1]).commit
+
+    def divergence(self, old: Commit, new: Commit) -> Divergence:
+        return Ancestry(self._storage.fresh()).divergence(old, new)
 
     def _start(self) -> Identity:
         """Drops all cached state, reads the head, and returns the graph's identity."""

@@ -1,4 +1,4 @@
-"""The branches of a Lance dataset, as its ref files list them."""
+"""The branches and tags of a Lance dataset, as its ref files list them."""
 
 import base64
 import hashlib
@@ -46,6 +46,21 @@ def read_ref(storage: Storage, root: str, name: str) -> Ref | None:
         return Ref(name, digest(orjson.dumps(identifier)), dict(contents.get("metadata") or {}), *parent)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise corrupt(f"Cannot decode the branch file {path}: {error}") from error
+
+
+def read_tag(storage: Storage, root: str, name: str) -> tuple[str | None, int] | None:
+    """The branch that a tag is on, which is None for main, and its version there."""
+    folder = f"{root}/_refs/tags"
+    file = next((file for file in storage.list(folder) if unquote(file) == f"{name}.json"), None)
+    data = storage.read(f"{folder}/{file}") if file else None
+    if data is None:
+        return None
+    try:
+        contents = orjson.loads(data)
+        branch = contents.get("branch")
+        return None if branch == MAIN else branch, int(contents["version"])
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise corrupt(f"Cannot decode the tag file {folder}/{file}: {error}") from error
 
 
 def digest(data: bytes) -> str:

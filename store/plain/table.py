@@ -13,7 +13,7 @@ from ..errors import Gap, NoBranch, Replaced
 from ..lance import stand_in
 from ..lance.dataset import DETACHED, Dataset, Version
 from ..lance.latest_version import LatestVersionPoller
-from ..lance.refs import Ref, read_ref, ref_names
+from ..lance.refs import Ref, read_ref, read_tag, ref_names
 from ..lance.table import LanceTable
 from ..lance.written import written_fragments
 from ..model import (
@@ -22,6 +22,7 @@ from ..model import (
     Column,
     Commit,
     CommitLike,
+    Divergence,
     Identity,
     Kind,
     Partition,
@@ -34,6 +35,7 @@ from ..model import (
 from ..remedies import LOG, Advice
 from ..storage import Storage
 from .branch_list import TableBranchList
+from .forks import copies_of_merge_base
 from .keys import ROW_ID, Keys, TableKey
 from .lineage import PlainFieldHistory
 
@@ -197,7 +199,20 @@ class PlainTable(Partition):
                 f"Version {number} of {self.name} no longer exists: a cleanup removed it.",
                 Advice(LOG, " lists the versions that remain."),
             )
-        return found or choose_commit(name, [], self.branches)
+        return found or choose_commit(name, [], self.branches, self.by_tag_or_time)
+
+    def tagged(self, tag: str) -> Commit | None:
+        place = read_tag(self._storage, self._storage.root, tag)
+        return place and self._commit(self._dataset(place[0] or MAIN).version(place[1]))
+
+    def divergence(self, old: Commit, new: Commit) -> Divergence:
+        number, branches = copies_of_merge_base(self._storage, old, new)
+        for branch in branches:
+            if commit := self._read(self._dataset(branch), number):
+                return Divergence(commit)
+        raise Gap(
+            f"A cleanup has removed version {number} of {self.name}, where {new.branch} left {old.branch}."
+        )
 
     def upgraded(self, commit: Commit) -> Commit:
         """Release 0.1.0 stored no digest. It can be added for as long as the version exists."""
