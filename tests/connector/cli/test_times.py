@@ -166,7 +166,7 @@ def test_a_time_means_something_in_each_table_of_a_folder(tmp_path, kafka, name)
         3,
     ]
     batches = subscribe(folder, follow=False, settings={"start": since, "source": {"key": ["id"]}})
-    assert sum(batch.changes.num_rows for batch in batches) == 3
+    assert sum(batch.upserts.num_rows for batch in batches) == 3
 
     connector = Connector(folder, kafka.brokers, name, KEY | {"start": since})
     connector.once()
