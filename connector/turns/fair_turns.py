@@ -66,6 +66,8 @@ class FairTurns:
         if not sequencer.state.turns:
             self._overtaking = set()
             return False
+        if self._holder not in sequencer.state.turns:  # It has just been paused.
+            self._holder = None
         chosen = self._choose()
         sequencer.switch_to(chosen)
         if self._cursors.scan_of(chosen) and sequencer.undelivered_commits:
