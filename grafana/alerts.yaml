@@ -17,6 +17,7 @@ groups:
         expr: |
           max by (namespace, connector, reason) (omnifeed_halted{connector!=""}) == 1
           unless max by (namespace, connector, reason) (omnifeed_table_halted{connector!=""}) == 1
+          unless max by (namespace, connector, reason) (omnifeed_source_state{connector!="", state="halted"})
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -31,26 +32,49 @@ groups:
           summary: "{{ $labels.connector }} has stopped publishing {{ $labels.table }}, which needs an operator: {{ $labels.reason }}."
           runbook_url: docs/runbook.md#{{ $labels.reason }}
 
+      - alert: OmnifeedSourceHalted
+        expr: max by (namespace, connector, source, reason) (omnifeed_source_state{connector!="", state="halted"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.connector }} has stopped publishing all or part of {{ $labels.source }}, which needs an operator: {{ $labels.reason }}."
+          runbook_url: docs/runbook.md#{{ $labels.reason }}
+
       - alert: OmnifeedSourceUnreachable
         expr: |
           time() - max by (namespace, connector) (omnifeed_last_poll_timestamp_seconds{connector!=""}) > 120
           unless max by (namespace, connector) (omnifeed_halted{connector!=""}) == 1
+          unless max by (namespace, connector) (omnifeed_paused{connector!="", source="", table=""})
         for: 3m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.connector }} has not reached its source for five minutes."
           runbook_url: docs/runbook.md#source-unreachable
 
+      # What is paused lags too, on purpose: a pause that is forgotten ends in a gap, once a cleanup comes.
       - alert: OmnifeedLagging
         expr: |
           min by (namespace, connector) (
             omnifeed_lag_seconds{connector!=""} unless omnifeed_standby{connector!=""} == 1
           ) > 300
           unless max by (namespace, connector) (omnifeed_halted{connector!=""}) == 1
+          unless max by (namespace, connector) (omnifeed_source_lag_seconds{connector!=""})
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.connector }} is {{ $value | humanizeDuration }} behind its source."
+          runbook_url: docs/runbook.md#lagging
+
+      - alert: OmnifeedSourceLagging
+        expr: |
+          min by (namespace, connector, source) (
+            omnifeed_source_lag_seconds{connector!=""} unless ignoring (source) omnifeed_standby{connector!=""} == 1
+          ) > 300
+          unless max by (namespace, connector, source) (omnifeed_source_state{connector!="", state="halted"})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.connector }} is {{ $value | humanizeDuration }} behind {{ $labels.source }}."
           runbook_url: docs/runbook.md#lagging
 
       # A handful of fallbacks is normal: every overwrite is one.
@@ -95,4 +119,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.connector }} sent {{ $labels.type }} rows to its dead-letter topic: {{ $labels.reason }}."
+          runbook_url: docs/runbook.md#dead-letters
+
+      # The two above name the type and the reason. Among many sources, this names the source.
+      - alert: OmnifeedSourceIncomplete
+        expr: |
+          sum by (namespace, connector, source, what) (
+            increase(omnifeed_source_left_out_total{connector!=""}[1h]) > 0
+            or (omnifeed_source_left_out_total{connector!=""} > 0 unless omnifeed_source_left_out_total{connector!=""} offset 1h)
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.connector }} left {{ $labels.what }} of {{ $labels.source }} out of its topics."
           runbook_url: docs/runbook.md#dead-letters

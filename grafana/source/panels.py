@@ -1,4 +1,4 @@
-"""Grafana's JSON for a stat, a graph and a grid of rows."""
+"""Grafana's JSON for a stat, a graph, a table and a grid of rows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -103,6 +103,26 @@ def graph(
         "stacking": {"mode": "normal" if stack else "none", "group": "A"},
         "thresholdsStyle": {"mode": "dashed" if len(steps) > 1 else "off"},
     }
+    return result
+
+
+def table(
+    title: str, about: str, key: Sequence[str], columns: dict[str, tuple[str, str]], *, empty: str
+) -> Json:
+    """A row for each value of the `key` labels. `columns` maps a heading to its unit and PromQL, and the first sorts."""
+    queries = {heading: query for heading, (_, query) in columns.items()}
+    result = _panel("table", title, about, "none", queries, 24, NEUTRAL, empty)
+    names = {f"Value #{target['refId']}": target["legendFormat"] for target in result["targets"]}
+    for target in result["targets"]:
+        target["format"] = "table"
+    order = {name: index for index, name in enumerate([*key, *names])}
+    arranged = {"excludeByName": {"Time": True}, "indexByName": order, "renameByName": names}
+    result["transformations"] = [{"id": "merge", "options": {}}, {"id": "organize", "options": arranged}]
+    result["options"] = {"showHeader": True, "sortBy": [{"displayName": next(iter(columns)), "desc": True}]}
+    result["fieldConfig"]["overrides"] = [
+        {"matcher": {"id": "byName", "options": heading}, "properties": [{"id": "unit", "value": unit}]}
+        for heading, (unit, _) in columns.items()
+    ]
     return result
 
 

@@ -170,3 +170,52 @@ tests:
               summary: "crm sent docs rows to its dead-letter topic: null_key."
               runbook_url: docs/runbook.md#dead-letters
       - {alertname: OmnifeedDeadLetters, eval_time: 90m, exp_alerts: *dead_letters}
+
+  - name: among many sources, each alert names its source, and one's halt hides no other's lag
+    interval: 1m
+    input_series:
+      - {series: 'omnifeed_halted{namespace="data", connector="crm", reason="gap"}', values: 1x20}
+      - {series: 'omnifeed_source_state{namespace="data", connector="crm", source="acme", state="halted", reason="gap"}', values: 1x20}
+      - {series: 'omnifeed_source_state{namespace="data", connector="crm", source="bolt", state="paused"}', values: 1x20}
+      - {series: 'omnifeed_source_lag_seconds{namespace="data", connector="crm", source="acme"}', values: 0+60x20}
+      - {series: 'omnifeed_source_lag_seconds{namespace="data", connector="crm", source="bolt"}', values: 0+60x20}
+      - {series: 'omnifeed_source_lag_seconds{namespace="data", connector="crm", source="bolt", instance="b"}', values: 0x20}
+      - {series: 'omnifeed_standby{namespace="data", connector="crm", instance="b"}', values: 1x20}
+      - {series: 'omnifeed_source_left_out_total{namespace="data", connector="crm", source="bolt", what="rows"}', values: 0x5 1x15}
+    alert_rule_test:
+      - {alertname: OmnifeedHalted, eval_time: 5m, exp_alerts: []}
+      - {alertname: OmnifeedSourceHalted, eval_time: 1m, exp_alerts: []}
+      - {alertname: OmnifeedSourceLagging, eval_time: 8m, exp_alerts: []}
+      - {alertname: OmnifeedSourceIncomplete, eval_time: 4m, exp_alerts: []}
+      - alertname: OmnifeedSourceHalted
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {namespace: data, connector: crm, severity: critical, source: acme, reason: gap}
+            exp_annotations:
+              summary: "crm has stopped publishing all or part of acme, which needs an operator: gap."
+              runbook_url: docs/runbook.md#gap
+      - alertname: OmnifeedSourceLagging
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {namespace: data, connector: crm, severity: warning, source: bolt}
+            exp_annotations:
+              summary: crm is 15m 0s behind bolt.
+              runbook_url: docs/runbook.md#lagging
+      - alertname: OmnifeedSourceIncomplete
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {namespace: data, connector: crm, severity: warning, source: bolt, what: rows}
+            exp_annotations:
+              summary: crm left rows of bolt out of its topics.
+              runbook_url: docs/runbook.md#dead-letters
+
+  - name: a paused connector may lose sight of its source, and many sources do not lag as one
+    interval: 1m
+    input_series:
+      - {series: 'omnifeed_paused{namespace="data", connector="crm"}', values: 1x20}
+      - {series: 'omnifeed_last_poll_timestamp_seconds{namespace="data", connector="crm"}', values: 0x20}
+      - {series: 'omnifeed_lag_seconds{namespace="data", connector="crm"}', values: 0+60x20}
+      - {series: 'omnifeed_source_lag_seconds{namespace="data", connector="crm", source="acme"}', values: 0+60x20}
+    alert_rule_test:
+      - {alertname: OmnifeedSourceUnreachable, eval_time: 15m, exp_alerts: []}
+      - {alertname: OmnifeedLagging, eval_time: 15m, exp_alerts: []}

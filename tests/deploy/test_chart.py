@@ -241,6 +241,16 @@ def test_a_mistake_is_refused_before_anything_is_installed(example, values, mess
     assert "hunter2" not in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    ("route", "uri"),
+    [("files", "/srv/omnigraph/graphs/*.omni"), ("server", "http://127.0.0.1:8080/graphs/*")],
+)
+def test_a_sidecar_follows_all_of_a_clusters_graphs(route, uri):
+    maps = render("tenants", {"connectors": {"tenants": {"route": route}}}).all("ConfigMap")
+    (settings,) = [each["data"]["settings.yaml"] for each in maps if "settings.yaml" in each["data"]]
+    assert yaml.safe_load(settings)["source"]["uri"] == uri
+
+
 def test_sidecars_are_refused_where_kubernetes_would_wait_for_them_to_end():
     with pytest.raises(Refused, match=r"need Kubernetes 1\.29"):
         helm("template", CHART, "-f", example_file("sidecar-files"), "--kube-version", "1.28.0")

@@ -27,6 +27,9 @@ connectors: {}
 #      source: {uri: s3://lake/lancedb, key: [id]}
 #      snapshot: {order: storage, incremental: true}
 #      on_gap: diff  # Recommended for LanceDB, whose optimize() removes old versions.
+#  tenants:
+#    settings:
+#      source: {uri: "s3://lake/tenants/*"}  # Every graph, folder or table there.
 
 defaults:
   # The settings file. The chart sets name, metrics and on_halt. Write a credential as
@@ -52,6 +55,7 @@ defaults:
   standby: false
 
   # Sidecar and embedded only: the graph's id in the server's cluster. Default: the connector's name.
+  # "*" follows all of the cluster's graphs, and those that are added later.
   graph: ""
   # Sidecar and embedded only: files, server, or auto, which reads the files of releases 0.9 and 0.10
   # and asks the server on localhost otherwise. It goes by server.image.tag.
