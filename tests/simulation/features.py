@@ -255,6 +255,35 @@ class IncrementalSnapshot(Plain):
         assert set(sent) >= set.intersection(*lasting[since:]), "a row was not sent"
 
 
+class SharedTopic(Plain):
+    """Both tables have the same ids and one topic. One is reconciled and the other repaired after each act."""
+
+    operations = (
+        "upsert",
+        "delete",
+        "update",
+        Ask(Trigger.RESNAPSHOT_ASKED, "a"),
+        Ask(Trigger.REPAIR_ASKED, "b"),
+    )
+
+    def history(self, root, seed, *, short=False):
+        return table_history(root, seed, self.operations, acts=2 if short else 3)
+
+    def chosen(self, history):
+        return {"kafka.topic": "{name}.all"}
+
+    def check(self, published, history):
+        published.check(interleaved=True)
+        assert published.data.keys() == {"all"}
+        for name, versions in history.versions.items():
+            own = [
+                record for record in published.data["all"] if record.key_json()["_type"] == f"table.{name}"
+            ]
+            Replay(versions).judge(own)
+        reasons = {(event["source"]["table"], event["source"].get("reason")) for event in published.events()}
+        assert reasons == {("a", None), ("a", "resnapshot"), ("b", None)}, "one table was taken for the other"
+
+
 class GraphWithView(Plain):
     def history(self, root, seed, *, short=False):
         return graph_history(root, seed, commits=2, acts=2 if short else 3)
@@ -322,6 +351,7 @@ FEATURES = {
     "some_rows": IncrementalSnapshot(
         Ask(Trigger.SOME_ROWS_ASKED, "a", "id % 3 != 0"), lambda row: row["id"] % 3
     ),
+    "shared_topic": SharedTopic(),
     "graph": GraphWithView(),
     "documents": Documents(),
 }
