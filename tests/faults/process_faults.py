@@ -11,7 +11,7 @@ from omnifeed.connector.sinks.kafka.control import Control
 from omnifeed.connector.sinks.kafka.topics import Topics
 from omnifeed.connector.state.phases import Trigger
 from tests.faults.kafka_proxy import ADD_PARTITIONS, END_TRANSACTION, INIT_PRODUCER, PRODUCE
-from tests.faults.rig import TRANSACTION_SECONDS
+from tests.faults.rig import PATIENCE, TRANSACTION_SECONDS
 from tests.faults.sources import VIEW
 
 WRITES = (ADD_PARTITIONS, PRODUCE, END_TRANSACTION)
@@ -99,6 +99,37 @@ def ask_for_a_resnapshot(rig, streams=None, where=None):
     settings = load_settings(flags={"name": rig.name, "kafka.brokers": rig.cluster.brokers}, variables=False)
     with closing(Control(Topics(Clients(settings)))) as control:
         return control.ask(Trigger.SOME_ROWS_ASKED if where else Trigger.RESNAPSHOT_ASKED, streams, where)
+
+
+def paused_by_an_operator(rig):
+    """The pause comes amid large commits. It must hold from when the command returns, and across a kill."""
+    rig.at_rest()
+    names = [name for name in rig.checkpoint()["lines"] if name]
+    names = rig.random.choice([[], names and [rig.random.choice(names)]])
+
+    def run(command):
+        child = rig.fork(command, *names)
+        assert child.wait(PATIENCE) == 0, child.output()
+
+    def places():
+        rig.forget_checkpoint()
+        last = rig.read()["checkpoint"][-1].json()["seq"]
+        rig.wait(lambda: (rig.checkpoint() or {}).get("seq", -1) >= last, "the checkpoint was read")
+        lines = rig.checkpoint()["lines"]
+        return {name: (lines[name]["commit"]["id"], lines[name]["open"]) for name in names or lines}
+
+    rig.source.write(LARGE)
+    run("pause")
+    at_pause = places()
+    rig.source.write(LARGE)
+    rig.kill()
+    rig.start()
+    rig.wait(lambda: "omnifeed resume" in rig.connector.output(), "the next instance said that it is paused")
+    rig.source.write()
+    time.sleep(0.5)
+    assert places() == at_pause
+    run("resume")
+    rig.catch_up()
 
 
 def kill_in_a_views_install(rig):

@@ -22,6 +22,7 @@ USUAL = {
     process.kill_in_a_split_commit: 7,
     process.kill_in_a_resnapshot: 2,
     process.kill_in_a_views_install: 2,
+    process.paused_by_an_operator: 2,
     process.kill_with_the_commit_under_way: 3,
     process.sigterm: 6,
     process.pause_past_the_timeout: 2,
@@ -81,6 +82,7 @@ ON_TABLES = [
     folder.kill_in_incremental_snapshots,
     folder.kill_in_a_new_tables_load,
     folder.one_table_held,
+    process.paused_by_an_operator,
 ]
 UPGRADES = [upgrades.upgrade_in_a_snapshot, upgrades.upgrade_in_a_large_commit, upgrades.upgrade_at_rest]
 BEFORE_AN_UPGRADE = [process.kill_in_a_split_commit, kafka.commit_reply_dropped, kafka.connections_cut]

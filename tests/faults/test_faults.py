@@ -25,7 +25,12 @@ RUNS = {
         process.kill_in_a_resnapshot,
         process.sigterm,
     ],
-    "pauses and rivals": [process.pause_past_the_timeout, process.second_instance, process.zombie],
+    "pauses and rivals": [
+        process.pause_past_the_timeout,
+        process.second_instance,
+        process.zombie,
+        process.paused_by_an_operator,
+    ],
     "commits in doubt": [
         kafka.connections_cut,
         kafka.commit_reply_dropped,

@@ -123,12 +123,17 @@ class Simulation:
             writer.process.require_alive()
         return self._scenario.befall(write, self)
 
-    def _ask(self, request: Ask) -> None:
-        """As an operator does, whose own writes meet no fault."""
+    @contextmanager
+    def operating(self) -> Iterator[tuple[Topics, control.Control]]:
+        """For an operator, whose own writes meet no fault."""
         topics = Topics(Clients(self._settings))
-        streams = require_checkpoint(topics).streams
-        ids = [id for id, stream in streams.items() if stream.name == request.name]
         with patch.object(self.model.writes, "hook", lambda _: None), closing(control.Control(topics)) as own:
+            yield topics, own
+
+    def _ask(self, request: Ask) -> None:
+        with self.operating() as (topics, own):
+            streams = require_checkpoint(topics).streams
+            ids = [id for id, stream in streams.items() if stream.name == request.name]
             own.ask(request.trigger, ids, request.where)
 
     def _require_no_open_transaction(self) -> None:

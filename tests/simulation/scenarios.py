@@ -1,5 +1,8 @@
 """What goes wrong. A scenario knows nothing of the feature, and takes all its chances from the run's seed."""
 
+from omnifeed.connector.sinks.kafka.checkpoints import read_checkpoint
+from omnifeed.store.address import Address, address_of
+from omnifeed.store.model import WHOLE
 from tests.simulation.driver import Scenario, Simulation
 from tests.simulation.kafka import Fault, Kind, Write
 
@@ -168,6 +171,66 @@ class BusySource(Crashes):
         return super().befall(write, run)
 
 
+class Pausing(Trouble):
+    """An operator pauses the connector, a source or a table for a while, and instances crash meanwhile.
+
+    From when the owner confirms the pause until the resume, nothing may be written to the topics that it covers.
+    """
+
+    most = 4
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._crashes = Crashes()
+        self._crashes.most = 3
+        self._place: str | None = None
+        self._silent: set[str] | None = None  # The topics, once the pause is confirmed.
+        self._writes_left = 0
+
+    def befall(self, write, run):
+        if write.kind is Kind.MARKER:
+            return None
+        if self._place is None:
+            if write.kind is Kind.COMMIT and self.strikes(run, 0.3):
+                self._pause(run)
+        elif self._silent is None:
+            self._look_for_confirmation(run)
+        else:
+            assert write.kind is not Kind.APPEND or write.subject not in self._silent, (
+                "a paused topic was written"
+            )
+            self._writes_left -= 1
+            if not self._writes_left:
+                self._resume(run)
+        return self._crashes.befall(write, run)
+
+    def _pause(self, run: Simulation) -> None:
+        with run.operating() as (topics, control):
+            checkpoint = read_checkpoint(topics, settled=False)
+            names = list(checkpoint.trunk_offsets) if checkpoint else []
+            sources = [Address(address_of(name).source).name for name in names]
+            self._place = run.rng.choice(sorted({WHOLE, *names, *sources}))
+            control.set_paused(self._place, is_paused=True)
+        for instance in run.instances:
+            instance.watch()
+
+    def _look_for_confirmation(self, run: Simulation) -> None:
+        with run.operating() as (topics, control):
+            control.catch_up()
+            if control.owner.pauses_as_of != control.pauses.as_of:
+                return
+            checkpoint = read_checkpoint(topics, settled=False)
+        streams = [stream for stream in checkpoint.streams.values() if stream.topic] if checkpoint else []
+        going = {stream.topic.name for stream in streams if not control.pauses.covers(stream.partition)}
+        self._silent = {stream.topic.name for stream in streams} - going
+        self._writes_left = run.rng.randint(2, 20)
+
+    def _resume(self, run: Simulation) -> None:
+        with run.operating() as (_, control):
+            control.set_paused(self._place, is_paused=False)
+        self._place = self._silent = None
+
+
 class Everything(Trouble):
     def __init__(self) -> None:
         self._parts = [Rivals(), LateCommits(), LostMarkers(), LostReplies(), Crashes()]
@@ -190,5 +253,6 @@ SCENARIOS = {
     "late_commits": LateCommits,
     "lost_markers": LostMarkers,
     "busy_source": BusySource,
+    "pausing": Pausing,
     "everything": Everything,
 }
