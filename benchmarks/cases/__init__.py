@@ -1,6 +1,7 @@
 """Each case takes a `Bench` and yields `Row`s."""
 
 from benchmarks.cases.avro import avro_narrow, avro_vectors
+from benchmarks.cases.branches import idle_branches, new_branch, passing_branches
 from benchmarks.cases.bulk import catch_up, s3, stdout, vectors
 from benchmarks.cases.comparing import gap_growth, gap_narrow, gap_vectors, verify
 from benchmarks.cases.documents import document_commit, document_hub_memory, document_install
@@ -51,6 +52,7 @@ SECTIONS = {
     ),
     "comparing": _named(gap_narrow, gap_vectors, verify, gap_growth),
     "incremental": _named(incremental),
+    "branches": _named(idle_branches, new_branch, passing_branches),
     "workers": _named(workers, shards, ray),
 }
 CASES = {name: case for cases in SECTIONS.values() for name, case in cases.items()}

@@ -338,6 +338,25 @@ def comparisons() -> list[Json]:
     ]
 
 
+def branches() -> list[Json]:
+    return [
+        graph(
+            "Followed branches",
+            "The branches that source.branches follows beside the main one.",
+            "short",
+            {"{{connector}}": of_owner("omnifeed_branches")},
+            width=12,
+        ),
+        graph(
+            "Branches created, merged and deleted",
+            "Records on the topic of the branches' lives, per second.",
+            "ops",
+            {"{{connector}} {{event}}": rate("omnifeed_branch_events_total", by="connector, event")},
+            width=12,
+        ),
+    ]
+
+
 def views() -> list[Json]:
     def view_graph(title: str, about: str, unit: str, name: str, steps: Steps = NEUTRAL) -> Json:
         queries = {"{{connector}} {{view}}": rate(name, by="connector, view")}
@@ -402,6 +421,7 @@ def render() -> str:
         "Kafka": kafka(),
         "Snapshots": snapshots(),
         "Comparisons": comparisons(),
+        "Branches": branches(),
         "Views": views(),
     }
     dashboard = {

@@ -50,6 +50,8 @@ MEMBERS = {
         *[
             "type",
             "kind",
+            "source",
+            "branch",
             "commit",
             "upserts",
             "deletes",
@@ -225,6 +227,14 @@ def test_record_fields_headers_and_topics(recorded, kafka, name, tmp_path):
     letters = Published(connector).values("dead-letter")
     found += ["topic dead-letter", *(f"record dead-letter {path}" for path in paths(letters, opaque=["key"]))]
 
+    settings = {"start": "beginning", "source.branches": ["*"]}
+    connector = Connector(recorded("branches").graph, kafka.brokers, f"{name}-forks", settings)
+    connector.once()
+    published = Published(connector)
+    found += [f"topic {topic}" for topic in published.topics if "." not in topic]
+    values["branches"] = published.values("branches")
+    values["schema"] += published.values("branch-schema")
+
     for what, records in values.items():
         found += [f"record {what} {path}" for path in paths(records, opaque=USERS_OWN.get(what, ()))]
     assert_listed(found, "record", "header", "topic")
@@ -236,6 +246,9 @@ def test_json_output(recorded, kafka, name, tmp_path):
     connector.once()
     Topics(kafka.brokers, name).damage([("node.Person", '{"id":"ada"}')])
     output = {command: connector(command, "--json").lines for command in ("status", "check")}
+    forks = Connector(recorded("branches").graph, kafka.brokers, f"{name}-forks", {"source.branches": ["*"]})
+    forks.once()
+    output["status"] += forks("status", "--json").lines
     output["verify"] = connector("verify", "--json", status=1).lines
     output["explain"] = connector("explain", "employment", "--json").lines
     with tables("1/shop")(tmp_path) as folder:

@@ -93,8 +93,10 @@ def prometheus(folder: Path, ports: list[int]):
         yield Prometheus(client)
 
 
-def connector(folder: Path, brokers: str, port: int, name: str, source, key=None, **settings) -> Server:
-    followed = {"uri": str(source)} | ({"key": key} if key else {})
+def connector(
+    folder: Path, brokers: str, port: int, name: str, source, key=None, branches=(), **settings
+) -> Server:
+    followed = {"uri": str(source), "branches": list(branches)} | ({"key": key} if key else {})
     settings |= {"name": name, "source": followed, "on_halt": "hold", "poll_interval": "100ms"}
     settings |= {"kafka": {"brokers": brokers, "partitions": 1}, "metrics": {"listen": f"127.0.0.1:{port}"}}
     (folder / f"{name}.yaml").write_text(yaml.safe_dump(settings))
@@ -109,7 +111,10 @@ def test_every_panel_shows_what_real_connectors_do_and_lag_grows_while_kafka_is_
     served = recorded(basics)
     crm, docs = Player(basics.graph), Player(blobs.graph)
     crm.play(until=4)
-    ports = {name: free_port() for name in ("crm", "docs", "served", "lost", "letters", "halfway", "large")}
+    ports = {
+        name: free_port()
+        for name in ("crm", "docs", "served", "lost", "letters", "halfway", "large", "forks")
+    }
     with ExitStack() as stack:
         metrics = stack.enter_context(prometheus(tmp_path, list(ports.values())))
         kafka, server = stack.enter_context(Cluster()), stack.enter_context(StandIn(served))
@@ -163,6 +168,13 @@ def test_every_panel_shows_what_real_connectors_do_and_lag_grows_while_kafka_is_
         omnifeed = Path(sys.executable).with_name(*ENTRYPOINT)
         subprocess.run([omnifeed, "resnapshot", "large", "-c", "large.yaml"], cwd=tmp_path, check=True)
         until('max(max_over_time(omnifeed_comparison_done{connector="large"}[1h]))')
+
+        forks = lance.write_dataset(pa.table({"id": [1]}), tmp_path / "forks.lance")
+        start("forks", forks.uri, key=["id"], branches=["*"])
+        until('omnifeed_events_total{connector="forks", op="snapshot"}')
+        forks.create_branch("dev")
+        until('omnifeed_branches{connector="forks"}')
+        until('sum(rate(omnifeed_branch_events_total{connector="forks"}[5s]))')
 
         crm.play()
         events = 'sum(omnifeed_events_total{connector="%s", op!="snapshot", type!="employment"}) == %d'

@@ -36,12 +36,15 @@ class FolderRig(Rig):
         checkpoint = self.source.idle and self.checkpoint()
         if not checkpoint or checkpoint["open"]:
             return False
-        lines, streams = checkpoint["lines"], checkpoint["streams"].values()
+        lines, streams = self.trunk_lines(checkpoint["lines"]), checkpoint["streams"].values()
         return (
             {name: int(line["commit"]["id"]) for name, line in lines.items()} == self.source.heads
             and not any(line["recheck"] for line in lines.values())
             and all(stream["phase"] == "live" and not stream.get("incremental") for stream in streams)
         )
+
+    def trunk_lines(self, lines):
+        return lines
 
     def judge(self):
         self.catch_up()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from random import Random
 
+from tests.faults import branch_faults as branch
 from tests.faults import folder_faults as folder
 from tests.faults import kafka_faults as kafka
 from tests.faults import process_faults as process
@@ -84,6 +85,7 @@ ON_TABLES = [
     folder.one_table_held,
     process.paused_by_an_operator,
 ]
+ON_BRANCHES = [branch.kill_in_a_branchs_commit, branch.branches_come_and_go]
 UPGRADES = [upgrades.upgrade_in_a_snapshot, upgrades.upgrade_in_a_large_commit, upgrades.upgrade_at_rest]
 BEFORE_AN_UPGRADE = [process.kill_in_a_split_commit, kafka.commit_reply_dropped, kafka.connections_cut]
 ON_SHARDS = [
@@ -100,7 +102,7 @@ STORAGE_ORDER = {"snapshot.order": "storage"}
 CYCLE = (
     *("graph", "LanceDB", "server", "tables", "graph upgrade"),
     *("graph", "LanceDB on S3", "tables in storage order", "tables upgrade", "graph"),
-    *("shards", "shards on Ray"),
+    *("shards", "shards on Ray", "branches"),
 )
 
 
@@ -143,6 +145,8 @@ def plan(seed, number):
         case "tables" | "tables in storage order":
             settings = STORAGE_ORDER if kind.endswith("order") else {}
             return Round(kind, [first, *dealt(ON_TABLES * 2)], FolderRig, settings)
+        case "branches":
+            return Round(kind, [first, *dealt(ON_BRANCHES * 4)], branch.BranchRig)
         case "shards":
             return Round(kind, [first, *dealt(ON_SHARDS * 3 + UNDER_SHARDS, count=0)], ShardRig)
         case "shards on Ray":

@@ -9,6 +9,7 @@ from tests.faults import kafka_faults as kafka
 from tests.faults import process_faults as process
 from tests.faults import rounds, upgrades
 from tests.faults import storage_faults as storage
+from tests.faults.branch_faults import BranchRig
 from tests.faults.folder_rig import BusyFolderRig, FolderRig
 from tests.faults.server_faults import ServerRig
 from tests.faults.shard_faults import ShardRig
@@ -105,6 +106,10 @@ def test_tables_that_take_turns(make_rig, kafka):
     assert rounds.play(rig, rounds.ON_TABLES) > 200
 
 
+def test_branches_that_come_and_go(make_rig, kafka):
+    assert rounds.play(make_rig(kafka, BranchRig), rounds.ON_BRANCHES) > 200
+
+
 def test_shards_whose_workers_and_owner_are_killed_and_paused(make_rig, kafka):
     assert rounds.play(make_rig(kafka, ShardRig), rounds.ON_SHARDS) > 1000
 
@@ -117,12 +122,12 @@ def test_shards_whose_broker_is_killed_again_and_again(make_rig):
 
 
 def test_the_soak_deals_the_same_kinds_and_its_seed_fixes_their_order():
-    dealt = {fault for number in range(36) for fault in rounds.plan(7, number).faults}
+    dealt = {fault for number in range(3 * len(rounds.CYCLE)) for fault in rounds.plan(7, number).faults}
     assert dealt == {
         *sum(RUNS.values(), ON_ONE_BROKER),
         *(*rounds.ON_S3, *rounds.ON_THREE_BROKERS, *rounds.ON_A_SERVER, *rounds.ON_TABLES, *rounds.CLEANUPS),
         *(upgrades.start_the_older_release, *rounds.UPGRADES),
-        *(*rounds.ON_SHARDS, *rounds.UNDER_SHARDS, *rounds.ON_RAY),
+        *(*rounds.ON_SHARDS, *rounds.UNDER_SHARDS, *rounds.ON_RAY, *rounds.ON_BRANCHES),
     }
     assert rounds.plan(7, 3) == rounds.plan(7, 3) != rounds.plan(8, 3)
 

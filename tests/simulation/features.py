@@ -22,6 +22,8 @@ from tests.simulation.history import (
     linked_history,
     table_history,
 )
+from tests.simulation.branches import GraphBranches, TableBranches
+from tests.simulation.history import LONG, SECRET, WRITES, Ask, History, graph_history, table_history
 from tests.simulation.kafka.partitioners import murmur2
 from tests.simulation.oracle import Replay
 from tests.support.documents import PERSON, Definition, check_events
@@ -354,4 +356,6 @@ FEATURES = {
     "shared_topic": SharedTopic(),
     "graph": GraphWithView(),
     "documents": Documents(),
+    "graph_branches": GraphBranches(),
+    "table_branches": TableBranches(),
 }

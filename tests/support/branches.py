@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 from urllib.parse import quote
 
+from omnifeed.store import open_source
 from tests.support.graphs import _unpacked, lines
 
 
@@ -30,6 +31,9 @@ class Agents:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source / name, target)
         self.stage = stage
+
+    def commit_ids(self, branch):
+        return {commit.id for commit in open_source(self.graph, branch=branch).commits()}
 
     def export(self, branch):
         """The engine's own, as {(type, id): flat image}."""
@@ -83,6 +87,13 @@ def replayed(rows, events):
         if event["after"]:
             rows[key] = event["after"]
     return rows
+
+
+def rows_of(published, commit_ids):
+    """A branch's rows from the topics alone: each commit of its history, whichever topic that is in."""
+    events = [event for topic in published.topics if "." in topic for event in published.values(topic)]
+    events.sort(key=lambda event: event["source"]["seq"])
+    return replayed({}, [event for event in events if event["source"]["commit_id"] in commit_ids])
 
 
 def check_markers(published):

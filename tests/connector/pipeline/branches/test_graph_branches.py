@@ -12,7 +12,7 @@ from tests.support.branches import (
     catch_up,
     check_markers,
     outline,
-    replayed,
+    rows_of,
     trunk_records,
 )
 from tests.support.cli import Connector, omnifeed
@@ -44,14 +44,6 @@ def agents(tmp_path):
     return Agents(tmp_path)
 
 
-def rows_of(published, branch, graph):
-    """A branch's rows from the topics alone: each commit of its history, whichever topic that is in."""
-    history = {commit.id for commit in open_source(graph, branch=branch).commits()}
-    events = [event for topic in published.topics if "." in topic for event in published.values(topic)]
-    events.sort(key=lambda event: event["source"]["seq"])
-    return replayed({}, [event for event in events if event["source"]["commit_id"] in history])
-
-
 @pytest.mark.parametrize("restarts", [False, True])
 def test_every_branch_equals_the_engines_export_at_every_stage(agents, restarts):
     connector, alone = (
@@ -63,7 +55,7 @@ def test_every_branch_equals_the_engines_export_at_every_stage(agents, restarts)
         agents.go_to(stage)
         connector.run() if restarts else catch_up(connector)
         for branch in about["heads"]:
-            assert rows_of(connector.published, branch, agents.graph) == agents.export(branch)
+            assert rows_of(connector.published, agents.commit_ids(branch)) == agents.export(branch)
     alone.run()
     published = connector.published
     assert trunk_records(published) == trunk_records(alone.published)
