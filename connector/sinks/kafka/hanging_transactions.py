@@ -19,6 +19,7 @@ from confluent_kafka import TIMESTAMP_CREATE_TIME, Message, TopicPartition
 
 from ....store import threads
 from ....store.errors import Halt
+from ...catalog.branch_topics import is_branch_topic
 from ...catalog.topic_names import is_named_by
 from ...formats import dead_letters
 from ...state.checkpoint import Checkpoint
@@ -145,7 +146,7 @@ def ask_for_repair(topics: Topics, names: Collection[str]) -> None:
     every = topics.own("checkpoint") in names
     streams = {
         id: stream.name
-        for id, stream in checkpoint.streams.items()
+        for id, stream in checkpoint.trunk_streams.items()
         if stream.selected and stream.topic and not stream.partial and (every or stream.topic.name in names)
     }
     if streams:
@@ -200,7 +201,9 @@ def _uncommitted(topics: Topics, firsts: Mapping[Place, Message], stable: Mappin
 def connector_places(topics: Topics) -> list[Place]:
     """The partitions of the connector's topics. Another application's topic may share the prefix, and is left out."""
     template, own = topics.clients.settings.topic_template, set(topics.own_configs)
-    names = own.union(name for name in topics.names() if is_named_by(template, name))
+    listed = topics.names()
+    names = own.union(name for name in listed if is_named_by(template, name))
+    names.update(name for name in listed if is_branch_topic(topics.clients.name, name))
     found = topics.describe(sorted(names))()
     if not own <= found.keys():
         raise KafkaUnreachable("One of the connector's own topics is missing. Try again.")
