@@ -46,3 +46,7 @@ class BranchList(ABC):
     @abstractmethod
     def open(self, name: str) -> OpenBranch:
         """Raises `NoBranch` if it is not there."""
+
+    def commit_folders(self, name: str) -> list[str]:
+        """The folders on a disk in which each of its commits makes a `.manifest` file. It reads nothing."""
+        return []

@@ -1,8 +1,10 @@
 """Finds the branches that may have work: those that are new, have changed or have gone. It publishes nothing.
 
 A branch is known here by its partition's name, and the partition that it is followed beside is its trunk.
+On a disk, inotify tells of commits. It misses what another machine writes, so idle branches are still looked at in turn.
 """
 
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -18,10 +20,11 @@ from ...store.model import Partition
 from ...store.scoped import scoped
 from ..catalog.patterns import matches
 from .rota import Rota
+from .watcher import Watcher
 
 _OPEN_BRANCHES = 16
-_IDLE_PER_POLL_ON_A_DISK = 64
-_IDLE_PER_REMOTE_POLL = 8
+_IDLE_PER_POLL = 8
+_IDLE_PER_POLL_UNWATCHED = 64  # On a disk, where nothing else tells of a change.
 _REMOTE_REST_SECONDS = 10.0
 _WAIT_SECONDS = 1.0
 
@@ -37,20 +40,24 @@ class _Trunk:
 class _Watched:
     trunk: _Trunk
     branch: str
+    folders: Sequence[str]
     seen: Tip | None = None  # Up to here, its work has been found.
 
 
 class BranchWatch:
-    def __init__(self, patterns: Sequence[str], followed: str, *, remote: bool) -> None:
-        """`followed` is the branch that the trunks are on."""
+    def __init__(self, patterns: Sequence[str], followed: str, *, remote: bool, listens: bool) -> None:
+        """`followed` is the branch that the trunks are on. One that `listens` uses inotify."""
         self._patterns, self._followed, self._remote = patterns, followed, remote
         self._partitions: Mapping[str, Partition] = {}
         self._trunks: dict[str, _Trunk] = {}
         self._watched: dict[str, _Watched] = {}
         self._open = LRUCache[str, OpenBranch](_OPEN_BRANCHES)
-        per_poll = _IDLE_PER_REMOTE_POLL if remote else _IDLE_PER_POLL_ON_A_DISK
-        self._trunk_rota = Rota(per_poll)
-        self._rota = Rota(per_poll, _REMOTE_REST_SECONDS if remote else 0.0)
+        self._trunk_rota, self._rota = Rota(), Rota(_REMOTE_REST_SECONDS if remote else 0.0)
+        self._trunks_per_poll = self._per_poll = _IDLE_PER_POLL if remote else _IDLE_PER_POLL_UNWATCHED
+        self._watcher = Watcher() if listens and patterns and not remote else None
+        if self._watcher:
+            weakref.finalize(self, self._watcher.close)
+        self._has_other_folders = False
         #: Those that are to be looked at, in order.
         self.due: dict[str, None] = {}
         self._waiting: dict[str, float] = {}
@@ -58,8 +65,9 @@ class BranchWatch:
 
     def poll(self, partitions: Mapping[str, Partition], follows: Callable[[str], bool]) -> None:
         new = self._take_trunks(partitions, follows)
-        self._list(dict.fromkeys([*new, *self._trunk_rota.take()]))
-        self._compare_tips([name for name in self._rota.take() if name not in self.due])
+        self._list(dict.fromkeys([*new, *self._trunk_rota.take(self._trunks_per_poll)]))
+        names = dict.fromkeys([*self._heard_of(), *self._rota.take(self._per_poll)])
+        self._compare_tips([name for name in names if name not in self.due])
         now = clock.monotonic()
         self._stop_waiting([name for name, since in self._waiting.items() if now - since > _WAIT_SECONDS])
 
@@ -129,6 +137,18 @@ class BranchWatch:
         """Those that are due or waiting."""
         return self.due.keys() | self._waiting.keys()
 
+    def _heard_of(self) -> list[str]:
+        watcher = self._watcher
+        if watcher is None:
+            return []
+        if self._has_other_folders:
+            self._has_other_folders = False
+            watcher.follow({name: watched.folders for name, watched in self._watched.items()})
+            self._per_poll = (
+                _IDLE_PER_POLL if all(map(watcher.is_watched, self._watched)) else _IDLE_PER_POLL_UNWATCHED
+            )
+        return sorted(name for name in watcher.take_changed() if name in self._watched)
+
     def _stop_waiting(self, names: Collection[str]) -> None:
         for name in names:
             self.make_due(name)
@@ -162,10 +182,11 @@ class BranchWatch:
         changed = {branch for branch, _ in before.items() ^ listing.items()}
         for branch in sorted(filter(self.matches, changed)):
             name = address.on_branch(branch).name
+            self._has_other_folders = True
             self.close(name)
             self.make_due(name)
             if branch in listing:
-                self._watched[name] = _Watched(trunk, branch)
+                self._watched[name] = _Watched(trunk, branch, trunk.branches.commit_folders(branch))
                 self._rota.changed(name)
             else:
                 del self._watched[name]

@@ -12,9 +12,9 @@ _ACTIVE_SECONDS = 30.0
 class Rota:
     """Each poll takes those that changed lately, and the next few of the rest."""
 
-    def __init__(self, idle_per_poll: int, rest_seconds: float = 0.0) -> None:
+    def __init__(self, rest_seconds: float = 0.0) -> None:
         """An idle one is left alone for at least `rest_seconds`."""
-        self._idle_per_poll, self._rest_seconds = idle_per_poll, rest_seconds
+        self._rest_seconds = rest_seconds
         self._active: dict[str, float] = {}  # When each last changed, the oldest first.
         self._idle: dict[str, float] = {}  # When each was last taken, the oldest first.
 
@@ -30,9 +30,9 @@ class Rota:
             self._active.pop(name, None)
             self._idle.pop(name, None)
 
-    def take(self) -> list[str]:
+    def take(self, idle: int) -> list[str]:
         now, active = clock.monotonic(), list(self._active)
-        first = islice(self._idle.items(), self._idle_per_poll)
+        first = islice(self._idle.items(), idle)
         rested = [name for name, taken in first if now - taken >= self._rest_seconds]
         for name in rested:
             del self._idle[name]

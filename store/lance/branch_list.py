@@ -42,6 +42,11 @@ class LanceBranchList(BranchList):
             known = self._tips[name] = stamp, self._read_tip(name)
         return known[1]
 
+    def commit_folders(self, name: str) -> list[str]:
+        return (
+            [] if self._storage.remote else [f"{self._root}/tree/{ref}/_versions" for ref in self._refs[name]]
+        )
+
     @abstractmethod
     def _branch_of(self, ref_name: str) -> str | None:
         """None for a ref that is no user's branch."""
@@ -78,7 +83,7 @@ class LanceBranchList(BranchList):
             refs = self._refs[name]
             self._paths[name] = [
                 *(ref_path(self._root, ref) for ref in refs),
-                *(f"{self._root}/tree/{ref}/_versions" for ref in refs),
+                *self.commit_folders(name),
             ]
         return self._paths[name]
 

@@ -36,10 +36,13 @@ _ANOTHER_HISTORY = (Reason.BRANCH_RECREATED, Reason.DIVERGED)
 
 
 class BranchFollower:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, listens: bool) -> None:
+        """It `listens` for commits on a disk if it is to run for long."""
         self._context, source = context, context.source
         patterns = context.settings.source.branches
-        self._watch = watch = BranchWatch(patterns, source.identity.branch, remote=source.remote)
+        self._watch = watch = BranchWatch(
+            patterns, source.identity.branch, remote=source.remote, listens=listens
+        )
         self._merges = Merges(context, watch)
         self._changes = BranchChanges(context)
         self._lives = Lives(context, watch, self._merges, self._changes)

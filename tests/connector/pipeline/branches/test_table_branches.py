@@ -1,5 +1,6 @@
 import json
 import shutil
+from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.connector.formats.avro.serializer import _HEADER_BYTES
+from omnifeed.connector.turns.watcher import Watcher
 from tests.support.branches import branch_events, catch_up, check_markers, outline, replayed, trunk_records
 from tests.support.memory import InMemory
 from tests.support.registry import StandInRegistry
@@ -208,6 +210,19 @@ def test_branches_share_one_avro_key_schema(table):
         parsed = [connector.encoder.format.serializer.parse_key(key, topic) for key in keys]
     assert json.dumps(parsed) == json.dumps([{"_branch": name, "id": 3} for name in ("a", "b")])
     assert len({key[:_HEADER_BYTES] for key in keys}) == 1
+
+
+def test_a_commit_on_one_of_many_idle_branches_is_found_by_the_next_poll(table):
+    branches = [table.create_branch(f"b{number:02}") for number in range(40)]
+    connector = InMemory(table.uri, SETTINGS)
+    with closing(Watcher()) as watcher:
+        list(connector.steps(watcher=watcher))
+        for branch in branches[:24]:
+            append(branch, people(3))
+        assert connector.pipeline.poll()
+        while connector.pipeline.step():
+            pass
+    assert len(branch_events(connector.published)) == 24
 
 
 def test_branches_that_have_gone_leave_nothing(table):
