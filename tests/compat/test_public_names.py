@@ -16,7 +16,7 @@ import yaml
 from omnifeed import connector, feed, store
 from omnifeed.connector.cli.main import _COMMANDS
 from omnifeed.connector.settings.load import _dotted_keys, load_settings
-from omnifeed.connector.settings.model import Settings, ViewSettings
+from omnifeed.connector.settings.model import IncludeSettings, Settings, ViewSettings
 from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.store.errors import Reason
 from tests.compat.recordings import Topics
@@ -103,6 +103,7 @@ def test_commands_and_flags():
 
 def test_settings():
     found = [*_dotted_keys(Settings, ""), *(f"views.*.{key}" for key in ViewSettings.model_fields)]
+    found += [f"views.*.include.*.{key}" for key in IncludeSettings.model_fields]
     for key, schema in Settings.model_json_schema()["properties"].items():
         found += [f"{key} = {word}" for word in schema.get("enum", ())]
     assert_listed((f"setting {key}" for key in found), "setting")

@@ -1,5 +1,9 @@
 """A folder whose tables have Lance branches that come and go, while the connector is killed."""
 
+import json
+from bisect import bisect
+from dataclasses import replace
+
 import lance
 import pyarrow as pa
 
@@ -65,7 +69,20 @@ class BranchRig(FolderRig):
             ]
             require(replayed(at_fork, events) == _by_id(table, branch), "complete", f"{table}@{name} differs")
         checkpoints = [record for record in topics["checkpoint"] if not record.key.startswith(b"position:/")]
-        return super().judge_topics(topics | {"checkpoint": checkpoints})
+        return super().judge_topics(topics | _renumbered(published) | {"checkpoint": checkpoints})
+
+
+def _renumbered(published):
+    """The tables' topics as if there were no branches, whose events take their `seq` from the same count."""
+    taken = [event["source"]["seq"] for event in branch_events(published)]
+
+    def without_those(record):
+        if event := record.json():
+            event["source"]["seq"] -= bisect(taken, event["source"]["seq"])
+        return replace(record, value=event and json.dumps(event).encode())
+
+    tables = (name for name in published.topics if name.startswith("table."))
+    return {name: list(map(without_those, published.topics[name])) for name in tables}
 
 
 def _by_id(table, dataset):
