@@ -35,7 +35,8 @@ class StreamMap(Layered[_Stream]):
 
     def put(self, key: str, value: _Stream | None) -> StreamMap[_Stream]:
         old, ids = self.get(key), self._ids
-        was, now = old and old.partition, value and value.partition
+        was = None if old is None else old.partition
+        now = None if value is None else value.partition
         if was and was != now:
             ids = ids.put(was, tuple(id for id in ids[was] if id != key) or None)
         if now and was != now:

@@ -114,16 +114,20 @@ class FairTurns:
             is_split or not open.counts
         ):  # It has nothing to lose by waiting, so it goes on only between two scans.
             return scan is None and not self._cursors.is_waiting(partition)
-        if self._began.get(partition, ("", 0))[0] != open.id:
-            turns = self._sequencer.state.turns
-            self._began = {name: began for name, began in self._began.items() if name in turns}
-            self._began[partition] = open.id, clock.monotonic()
+        self._note_beginning(partition, open.id)
         if scan is None:
             return True
         events = max(sum(open.counts.values()), self._least_events(scan.stream, scan.size))
         seconds = clock.monotonic() - self._began[partition][1]
         kafka = self._settings.kafka
         return events <= kafka.max_transaction_events and seconds <= kafka.transaction_seconds / 4
+
+    def _note_beginning(self, partition: str, transaction: str) -> None:
+        """Partitions come and go, so only those that have a turn are remembered."""
+        if self._began.get(partition, ("", 0))[0] != transaction:
+            turns = self._sequencer.state.turns
+            self._began = {name: began for name, began in self._began.items() if name in turns}
+            self._began[partition] = transaction, clock.monotonic()
 
     def _least_events(self, id: str, size: Size) -> int:
         """The change in a table's row count shows that its commit is too large, but only if each row gives an event."""

@@ -12,6 +12,7 @@ from unittest.mock import patch
 from omnifeed.connector.state.phases import Trigger
 from tests.faults import checker
 from tests.faults.sources import VIEW
+from tests.simulation.branches import GraphBranches, TableBranches
 from tests.simulation.history import (
     LONG,
     SECRET,
@@ -22,8 +23,6 @@ from tests.simulation.history import (
     linked_history,
     table_history,
 )
-from tests.simulation.branches import GraphBranches, TableBranches
-from tests.simulation.history import LONG, SECRET, WRITES, Ask, History, graph_history, table_history
 from tests.simulation.kafka.partitioners import murmur2
 from tests.simulation.oracle import Replay
 from tests.support.documents import PERSON, Definition, check_events
