@@ -83,7 +83,7 @@ class Pipeline:
         cursors = BackgroundCursors(batch_rows(settings)) if takes_turns else None
         self._context = context = Context(settings, source, checkpoint, sink, metrics, options, cursors)
         self._poller = Poller(context, watcher)
-        self._branches = BranchFollower(context, listens=watcher is not None)
+        self._branches = BranchFollower(context)
         self._holds = Holds(
             context.sequencer,
             source,

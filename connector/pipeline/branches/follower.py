@@ -36,7 +36,7 @@ _ANOTHER_HISTORY = (Reason.BRANCH_RECREATED, Reason.DIVERGED)
 
 
 class BranchFollower:
-    def __init__(self, context: Context, *, listens: bool) -> None:
+    def __init__(self, context: Context, *, listens: bool = False) -> None:
         """It `listens` for commits on a disk if it is to run for long."""
         self._context, source = context, context.source
         patterns = context.settings.source.branches
