@@ -16,7 +16,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from urllib.parse import quote, unquote
 
-from .model import WHOLE
+#: The name of the partition that holds a whole source. It cannot clash with a table's name, which has no slash.
+WHOLE = "/"
 
 _BEFORE_TYPE = "#"
 
@@ -50,7 +51,7 @@ class Address:
         return "@".join(filter(None, (place, self.branch)))
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=16_384)
 def address_of(partition: str) -> Address:
     if not _is_scoped(partition):
         return Address(table=None if partition == WHOLE else partition)
@@ -65,6 +66,11 @@ def is_branch(partition: str) -> bool:
 def scoped_id(partition: str, type_id: str) -> str:
     """The id that a type, and its stream, have in this partition."""
     return f"{partition}{_BEFORE_TYPE}{type_id}" if _is_scoped(partition) else type_id
+
+
+def table_id(partition: str) -> str:
+    """The id of the one type in the partition of a folder's table."""
+    return scoped_id(partition, address_of(partition).table or partition)
 
 
 def unscoped_id(id: str) -> str:

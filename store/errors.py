@@ -107,6 +107,9 @@ class NoBranch(UsageError):
 class Unreachable(OmnifeedError):
     """A service did not answer. Trying again may work."""
 
+    #: False for an outage that no source can escape, so that setting one of them aside would not help.
+    may_be_one_source = True
+
 
 class Halt(OmnifeedError):
     """Going on could lose or falsify a change, so an operator must act."""

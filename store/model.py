@@ -11,8 +11,9 @@ from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
 
+from .address import WHOLE, address_of
 from .branch_list import BranchList
-from .errors import Gap, UsageError
+from .errors import Gap, OmnifeedError, UsageError
 from .lineage import Layout, Lineage, Path, Trail
 from .remedies import LOG, Advice, Command
 from .times import commit_named_by_time
@@ -22,9 +23,7 @@ _Value = TypeVar("_Value")
 MAIN = "main"
 MAX_TYPES = 2000
 MAX_TABLES = 5000
-
-#: The name of the partition that holds a whole source. It cannot clash with a table's name, which has no slash.
-WHOLE = "/"
+MAX_SOURCES = 2000
 
 #: The one key column of a record whose table has no key. It holds a hash of the row.
 ROW_HASH = "_rowhash"
@@ -62,18 +61,25 @@ class Identity:
     and is not compared, where it cannot be read.
     """
 
-    kind: Literal["graph", "table", "folder"]
+    kind: Literal["graph", "table", "folder", "many"]
     id: str
     branch: str = MAIN
     domain: str | None = None
     witness: str | None = None
 
+    @property
+    def is_of_many(self) -> bool:
+        """Whether it stands for all the sources that a `*` matches."""
+        return self.kind == "many"
+
     def table_in(self, partition: str) -> str | None:
         """The name of the one table that a folder's partition holds. None for a partition that holds a whole source."""
-        return partition if self.kind == "folder" else None
+        return address_of(partition).table if self.kind in ("folder", "many") else None
 
     def by_partition(self, values: Mapping[str, _Value]) -> _Value | dict[str, _Value]:
         """The values as users see them: by table for a folder, and otherwise the one value."""
+        if self.is_of_many:
+            return {str(address_of(name)): value for name, value in values.items()}
         return values[WHOLE] if WHOLE in values else dict(values)
 
 
@@ -290,6 +296,29 @@ class Source(ABC):
     @abstractmethod
     def partitions(self) -> Mapping[str, Partition]:
         """The histories in this source, by name. Each call looks again, since a folder's tables come and go."""
+
+    def members(self) -> Mapping[str, Source]:
+        """If it stands for many sources, those that can be read, by name. Their partitions have their own names."""
+        return {}
+
+    def member_of(self, partition: str) -> Source | None:
+        """The one source that has this partition, as of the last listing. None if that is gone or unreadable."""
+        return self
+
+    def partitions_beside(self, partition: str) -> Mapping[str, Partition]:
+        """Those of the one source that has this partition."""
+        return self.partitions()
+
+    def open_partition(self, partition: str) -> Partition | None:
+        """`partitions().get`, without opening any other source."""
+        return self.partitions().get(partition)
+
+    def trouble_with(self, partition: str) -> OmnifeedError | None:
+        """What keeps a partition from being listed, although it may still be there."""
+        return None
+
+    def leave_slow_behind(self) -> None:  # noqa: B027
+        """Has `partitions` go on without a source that is slow to answer. A later call lists it."""
 
     def only_partition(self) -> Partition:
         """The partition that holds the whole source. A folder has none, and the error says what to open instead."""
@@ -508,6 +537,9 @@ class Partition(Source):
     def unmerged_writes(self) -> frozenset[Hashable]:
         """The writes that the source has accepted, and that the last `head()` does not have, as in a MemWAL."""
         return frozenset()
+
+    def release_anchor(self) -> None:
+        """Frees what `anchor` has downloaded."""
 
     def origin(self) -> Commit:
         """The commit before the first change."""

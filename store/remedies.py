@@ -23,6 +23,10 @@ class Target:
     """The part of a connector that a command is to act on. The default is all of it."""
 
     table: str | None = None
+    source: str | None = None  # One of many.
+
+    def __str__(self) -> str:
+        return "/".join(filter(None, (self.source, self.table)))
 
 
 class Way(Enum):
@@ -55,12 +59,14 @@ class Command:
 
     def narrowed_to(self, target: Target) -> Command:
         """The same command, leaving alone what is outside the target."""
-        if target.table is None:
+        if not str(target):
             return self
         if self.name == "reset":
-            return replace(self, arguments=("--table", target.table, *self.arguments))
+            return replace(
+                self, arguments=("--source" if target.source else "--table", str(target), *self.arguments)
+            )
         if self.name == "resnapshot" and not self.arguments:
-            return replace(self, arguments=(target.table,))
+            return replace(self, arguments=(str(target),))
         return self
 
     def __str__(self) -> str:

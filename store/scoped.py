@@ -4,12 +4,17 @@ from dataclasses import replace
 from typing import Any, cast
 
 from .address import scoped_id
-from .model import CommitLike, Partition, Pin, Snapshot
+from .model import CommitLike, Partition, Pin, Snapshot, Type
 
 
 def scoped(partition: Partition, name: str) -> Partition:
     """The same partition, except that its snapshots give each type the id that it has under this name."""
     return cast(Partition, _Scoped(partition, name))
+
+
+def scoped_type(type: Type, name: str) -> Type:
+    ends = type.ends and (scoped_id(name, type.ends[0]), scoped_id(name, type.ends[1]))
+    return replace(type, id=scoped_id(name, type.id), ends=ends)
 
 
 class _Scoped:
@@ -25,6 +30,4 @@ class _Scoped:
         return Snapshot(snapshot.commit, {pin.type.id: pin for pin in pins})
 
     def _renamed(self, pin: Pin) -> Pin:
-        name, type = self._name, pin.type
-        ends = type.ends and (scoped_id(name, type.ends[0]), scoped_id(name, type.ends[1]))
-        return replace(pin, type=replace(type, id=scoped_id(name, type.id), ends=ends))
+        return replace(pin, type=scoped_type(pin.type, self._name))

@@ -92,6 +92,8 @@ class Storage:
             _require_readable(root)
         self.login: Login[Options] = as_login(options)
         self.caches = Caches()
+        #: Whether many sources are under it. They have one set of caches, so that memory does not grow with them.
+        self.shares_caches = False
         # Lance closes a connection pool when its last handle is dropped, so one handle is kept alive.
         self.last_handle: object = None
         self._buckets: dict[str, tuple[Options, LanceFileSession]] = {}  # Each with the login that it has.
@@ -110,8 +112,8 @@ class Storage:
         return f"{self.root} on {host}" if host else self.root
 
     def fresh(self) -> Storage:
-        """The same files with empty caches and I/O counters of their own."""
-        return Storage(self.root, self.login)
+        """The same files with empty caches and I/O counters of their own, unless it shares those."""
+        return copy.copy(self) if self.shares_caches else Storage(self.root, self.login)
 
     def under(self, name: str) -> Storage:
         """A folder of this one, with the same caches and connections."""

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from ...feed.structs import Path
-from ...store.address import is_branch
-from ...store.errors import Gap, Halt, UsageError
+from ...store.address import address_of, is_branch
+from ...store.errors import Gap, Halt, Unreachable, UsageError
 from ...store.model import Commit, Partition, Pin, Snapshot, Source, Table
 from ..settings.model import Settings
 from ..state.checkpoint import Checkpoint, Phase, ResyncReason, Stream
@@ -21,6 +21,7 @@ from .evolution import Occasion
 from .filters import bind_filter, reads_another_column
 from .newcomers import Newcomers
 from .rules import WHERE, Rules
+from .source_rules import SourceRules
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,20 @@ class Describer:
     ) -> None:
         self._settings, self._rules, self._checkpoint = settings, rules, checkpoint
         self._source = source
-        self.newcomers = Newcomers(source, rules)
+        self._newcomers: dict[
+            str | None, tuple[Source, Newcomers]
+        ] = {}  # By the name of one of many sources.
+        self.source_rules = SourceRules(source, rules, settings.views)
         self._columns_seen: dict[str, object] = {}
+
+    def newcomers(self, partition: str) -> Newcomers:
+        """For the folder that has this partition."""
+        name, folder = address_of(partition).source, self._source.member_of(partition)
+        if folder is None:
+            raise Unreachable(f"The source {name} cannot be listed. Try again.")
+        if name not in self._newcomers or self._newcomers[name][0] is not folder:
+            self._newcomers[name] = folder, Newcomers(folder, self._rules, name)
+        return self._newcomers[name][1]
 
     def is_unchanged(self, stream: Stream, found: TypeAt) -> bool:
         """Whether the next commit leaves the stream's description as it is."""
@@ -90,7 +103,7 @@ class Describer:
         """Rules are written with today's names, and must hide the same things in older versions."""
         rules, type = self._rules, found.pin.type
         if self._source.identity.table_in(stream.partition) and not is_branch(stream.partition):
-            self.newcomers.require_inherited_rules(stream)
+            self.newcomers(stream.partition).require_inherited_rules(stream)
         head = found.head if rules.all else None
         bound = rules.bind_type(stream.rules, (head or found).pin.type.name, former=type.name)
         public_id = type.public_id or stream.public_id  # A server reveals the id only when the type changes.
@@ -113,6 +126,7 @@ class Describer:
         self, stream: Stream, found: TypeAt, occasion: Occasion, *, in_view: bool, reopen: bool
     ) -> Stream:
         """Without `reopen`, only the rules are bound again, unless the table has to be read for a new filter."""
+        stream = self.source_rules.proven(found.pin.type.id, stream, found.partition)
         if stream.columns is None or occasion is Occasion.HEAD:
             stream = self._with_inherited_rules(stream, found, occasion)
         where = self._rules.where(stream.rules) if stream.selected or in_view else None
@@ -143,8 +157,8 @@ class Describer:
             return stream
         streams = self._checkpoint().trunk_streams
         if occasion is Occasion.HEAD and stream.selected:
-            self.newcomers.admit(found.partition, streams)
-        return self.newcomers.with_inherited_rules(stream, found.partition, streams)
+            self.newcomers(stream.partition).admit(found.partition, streams)
+        return self.newcomers(stream.partition).with_inherited_rules(stream, found.partition, streams)
 
     def _with_filter(self, stream: Stream, found: TypeAt, where: str | None, occasion: Occasion) -> Stream:
         if where is None:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from ...feed.structs import Path
+from ...store.address import address_of, unscoped_id
 from ...store.errors import Halt, OmnifeedError, Reason
 from ...store.model import Kind, Partition, Source
 from ..state.checkpoint import Evidence, Stream
@@ -21,10 +22,11 @@ from .rules import EXCLUDE_TYPES, WHERE, Rule, Rules, allows, hides, restricts, 
 
 
 class Newcomers:
-    """In each call, `streams` are all the checkpoint's. A folder's streams have the names of their tables as ids."""
+    """In each call, `streams` are all the checkpoint's. Only those of its own folder count."""
 
-    def __init__(self, source: Source, rules: Rules) -> None:
-        self._source, self._rules = source, rules
+    def __init__(self, source: Source, rules: Rules, one_of_many: str | None = None) -> None:
+        """`one_of_many` is the folder's name, if the checkpoint has other sources too."""
+        self._source, self._rules, self._one_of_many = source, rules, one_of_many
         self._is_needed = rules.restrict and not source.is_one_history()
         self._restricted: dict[str, dict[str, str]] | None = None
         self._relatives: dict[str, Relative | None] = {}
@@ -33,7 +35,7 @@ class Newcomers:
         """For a table whose columns are read for the first time, or after a gap in which it may have been replaced."""
         if not (self._is_needed and table.field_history):
             return stream
-        newcomer = Relative(table)
+        newcomer, streams = Relative(table), self._by_table(streams)
         if stream.evidence and stream.evidence.ids and newcomer.has_a_file_of(stream.evidence):
             return stream
         for original in self._originals(newcomer, streams):
@@ -49,6 +51,7 @@ class Newcomers:
         if not (self._is_needed and table.field_history):
             return
         self._restricted, self._relatives = None, {}  # They may have been written since.
+        streams = self._by_table(streams)
         known = streams.get(table.name)
         if known is None or known.dropped:
             self._admit_new(table, streams)
@@ -72,6 +75,14 @@ class Newcomers:
             with suppress(OmnifeedError):
                 return Relative(table).evidence(stream.evidence)
         return stream.evidence
+
+    def _by_table(self, streams: Mapping[str, Stream]) -> Mapping[str, Stream]:
+        if self._one_of_many is None:
+            return streams
+        own = (
+            id for id, stream in streams.items() if address_of(stream.partition).source == self._one_of_many
+        )
+        return {unscoped_id(id): streams[id] for id in own}
 
     # Which tables it comes from.
 

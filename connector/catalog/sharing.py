@@ -17,7 +17,7 @@ from ..settings.model import Settings
 from ..state.checkpoint import Stream
 from ..state.frozen import differences
 from .routes import KeyPrefix
-from .topic_names import choose_topic, collides_as, topic_name
+from .topic_names import TopicChooser, choose_topic, collides_as, topic_name
 
 log = logging.getLogger("omnifeed")
 
@@ -56,6 +56,7 @@ class SharedPlaces:
 
     def __init__(self, template: str, settings: Settings) -> None:
         self._template, self._settings = template, settings
+        self._chooser = TopicChooser(template, settings.connector)
         self._streams: Mapping[str, Stream] = {}
         self._holders: dict[str, dict[KeyPrefix, str]] = {}  # By the topic's name as Kafka compares it.
         self._by_source: dict[str | None, dict[str, Stream]] = {}
@@ -99,7 +100,7 @@ class SharedPlaces:
 
     def _template_of(self, stream: Stream) -> str:
         """The template as it applies to the stream's source."""
-        return self._template
+        return self._chooser.template_for(stream, self._streams)
 
     def _among_types(self, id: str, stream: Stream, prefix: KeyPrefix) -> Place:
         """If a renamed type still has the name in its keys, a digest is appended, as it is to a topic's name."""

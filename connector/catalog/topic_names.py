@@ -2,15 +2,16 @@
 
 import hashlib
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from functools import lru_cache
 
-from ...store.address import is_branch
+from ...store.address import address_of, is_branch
 from ...store.errors import UsageError
 from ...store.model import Kind
 from ..state.checkpoint import Stream
 from ..state.frozen import differences
+from .source_labels import LONGEST_LABEL, label_of, suffixed
 
 _LONGEST = 249
 _SUFFIX = 9
@@ -28,7 +29,7 @@ _KAFKAS = (
 
 def check_template(template: str, connector: str) -> None:
     """`template`, here and below, has the connector's name filled in."""
-    longest = _filled(template, Kind.TABLE, "x" * (_SUFFIX + 1))
+    longest = _filled(template.replace("{source}", "x" * LONGEST_LABEL), Kind.TABLE, "x" * (_SUFFIX + 1))
     if len(longest) > _LONGEST:
         raise UsageError(
             f"kafka.topic gives names of over {_LONGEST} characters, which Kafka refuses. Shorten it."
@@ -41,7 +42,7 @@ def check_template(template: str, connector: str) -> None:
 
 def is_named_by(template: str, topic: str) -> bool:
     pattern = re.escape(template).replace(r"\{kind\}", f"({'|'.join(Kind)})").replace(r"\{type\}", ".+")
-    return re.fullmatch(pattern, topic) is not None
+    return re.fullmatch(pattern.replace(r"\{source\}", ".+"), topic) is not None
 
 
 class TopicChooser:
@@ -52,24 +53,50 @@ class TopicChooser:
         self._streams: Mapping[str, Stream] = {}
         self._used = Counter(map(collides_as, _reserved(connector)))
         self._unusual = 0  # How many streams have left a topic behind, or keep a name for their nodes.
+        # By the name that Kafka takes a source's for, how many topics each such source has.
+        self._sources = defaultdict[str, Counter[str]](Counter)
 
     def choose(self, id: str, stream: Stream, streams: Mapping[str, Stream]) -> tuple[str, str | None]:
+        template = self.template_for(stream, streams)
+        preferred = topic_name(template, stream.kind, stream.name, id, taken=())
+        if self._unusual or self._used[collides_as(preferred)]:
+            own = {other: s for other, s in streams.items() if not is_branch(s.partition)}
+            return choose_topic(template, self._connector, id, stream, own)
+        return preferred, None
+
+    def template_for(self, stream: Stream, streams: Mapping[str, Stream]) -> str:
+        """With the source filled in. Of two whose names Kafka takes for the same, the later gets a suffix."""
+        self._follow(streams)
+        source = address_of(stream.partition).source
+        if source is None or "{source}" not in self._template:
+            return self._template
+        plain = self._template.replace("{source}", label_of(source))
+        is_reserved = collides_as(plain) in map(collides_as, _reserved(self._connector))
+        has_rival = any(
+            count and other != source for other, count in self._sources[collides_as(source)].items()
+        )
+        if is_reserved or (has_rival and not self._has_topics_named(source, plain)):
+            return self._template.replace("{source}", suffixed(source))
+        return plain
+
+    def _follow(self, streams: Mapping[str, Stream]) -> None:
         changed, gone = differences(self._streams, streams)
         for other in (*changed, *gone):
             self._count(self._streams.get(other), -1)
             self._count(streams.get(other), 1)
         self._streams = streams
-        preferred = topic_name(self._template, stream.kind, stream.name, id, taken=())
-        if self._unusual or self._used[collides_as(preferred)]:
-            own = {other: s for other, s in streams.items() if not is_branch(s.partition)}
-            return choose_topic(self._template, self._connector, id, stream, own)
-        return preferred, None
+
+    def _has_topics_named(self, source: str, template: str) -> bool:
+        own = (stream for stream in self._streams.values() if address_of(stream.partition).source == source)
+        return any(stream.topic and is_named_by(template, stream.topic.name) for stream in own)
 
     def _count(self, stream: Stream | None, step: int) -> None:
         if stream is None or is_branch(stream.partition):
             return
         if stream.topic:
             self._used[collides_as(stream.topic.name)] += step
+            if source := address_of(stream.partition).source:
+                self._sources[collides_as(source)][source] += step
         if stream.dropped or (stream.partitioning and stream.partitioning.node_topic):
             self._unusual += step
 
@@ -78,7 +105,7 @@ def choose_topic(
     template: str, connector: str, id: str, stream: Stream, streams: Mapping[str, Stream]
 ) -> tuple[str, str | None]:
     """A name for a stream's topic, and the id of a dropped stream whose topic it should take over instead."""
-    left = {i: s.topic.name for i, s in streams.items() if s.topic and s.dropped and s.kind is stream.kind}
+    left = {i: s.topic.name for i, s in streams.items() if s.topic and s.dropped and _may_inherit(stream, s)}
     taken = [s.topic.name for i, s in streams.items() if s.topic and i not in left]
     # Edges are partitioned by their nodes' keys, which can hold the topic's name. So that name is kept for the nodes.
     promised = {
@@ -90,6 +117,11 @@ def choose_topic(
     name = promised.get(id) or topic_name(template, stream.kind, stream.name, id, taken, left.values())
     heirs = [i for i in left if streams[i].name == stream.name and id not in promised]
     return name, next(iter(heirs or [i for i in left if left[i] == name]), None)
+
+
+def _may_inherit(heir: Stream, dropped: Stream) -> bool:
+    is_same_source = address_of(heir.partition).source == address_of(dropped.partition).source
+    return is_same_source and heir.kind is dropped.kind
 
 
 def topic_name(

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...feed.structs import Path
-from ...store.errors import Halt, NoBranch, UsageError
+from ...store.address import address_of, scoped_id
+from ...store.errors import Halt, NoBranch, OmnifeedError, UsageError
 from ...store.model import Partition, Pin, Role, Source, Table
 from ..state.checkpoint import Property, Stream
 from .columns import properties_of
@@ -22,7 +23,7 @@ _LISTED = 60
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class Candidate:
     """A type at the head. A folder's table has no `pin`, and is opened only if a rule needs its columns."""
 
     id: str
@@ -30,6 +31,8 @@ class _Candidate:
     partition: Partition
     rules: Rules
     pin: Pin | None = None
+    #: Whether a table that cannot be read counts as having no columns, so that it stops no other source.
+    may_fail: bool = False
 
     @cached_property
     def table(self) -> Table:
@@ -38,7 +41,12 @@ class _Candidate:
 
     @cached_property
     def columns(self) -> tuple[Property, ...]:
-        return properties_of(self.table)
+        try:
+            return properties_of(self.table)
+        except OmnifeedError:
+            if not self.may_fail:
+                raise
+            return ()
 
     @cached_property
     def is_read(self) -> bool:
@@ -114,7 +122,7 @@ def check_rules(
     if not (new or is_filtered or unopened):
         return
     types = list(_types(source, rules))
-    _check_new_rules(new, rules, source, types, views, streams)
+    check_new_rules(new, rules, source, types, views, streams)
     installed = {stream.name for stream in streams.values() if stream.path and stream.selected}
     for type in types:
         if is_filtered:
@@ -127,11 +135,11 @@ def _unopened(streams: Mapping[str, Stream]) -> dict[str, Stream]:
     return {id: s for id, s in streams.items() if s.columns is None and not (s.selected or s.dropped)}
 
 
-def _check_new_rules(
+def check_new_rules(
     new: Sequence[Rule],
     rules: Rules,
     source: Source,
-    types: Sequence[_Candidate],
+    types: Sequence[Candidate],
     views: Collection[str],
     streams: Mapping[str, Stream],
 ) -> None:
@@ -147,14 +155,16 @@ def _check_new_rules(
         rules.ignores_case[rule.key] = fold
     if new and rules.partition_by:
         named = [type for type in types if rules.partition_rules(rules.bind_type({}, type.name))]
-        check_partition_rules(rules, (type.table for type in named if rules.selects_name(type.name)))
+        check_partition_rules(
+            rules, (type.table for type in named if rules.selects_name(type.name) and type.columns)
+        )
 
 
 def _check_types(
     rule: Rule,
     rules: Rules,
     source: Source,
-    types: Sequence[_Candidate],
+    types: Sequence[Candidate],
     views: Collection[str],
     streams: Mapping[str, Stream],
 ) -> bool:
@@ -173,12 +183,12 @@ def _check_types(
         return False
     if rule.setting == WHERE and rules.view_names:
         raise UsageError(
-            f"{_no_match(rule, 'types', names)} A view takes its exact name: {', '.join(sorted(rules.view_names))}."
+            f"{no_match(rule, 'types', names)} A view takes its exact name: {', '.join(sorted(rules.view_names))}."
         )
-    raise _no_match(rule, "types", names)
+    raise no_match(rule, "types", names)
 
 
-def _check_filter(type: _Candidate, stream: Stream | None, rules: Rules) -> None:
+def _check_filter(type: Candidate, stream: Stream | None, rules: Rules) -> None:
     """One that is in use is left alone, so that the commits before the one that breaks it are still published."""
     bound = rules.bind_type(stream.rules if stream else {}, type.name)
     sql = rules.where(bound)
@@ -190,7 +200,7 @@ def _check_filter(type: _Candidate, stream: Stream | None, rules: Rules) -> None
         check_at_head(sql, type.table)
 
 
-def _check_newly_read(type: _Candidate, stream: Stream, rules: Rules, *, in_view: bool) -> None:
+def _check_newly_read(type: Candidate, stream: Stream, rules: Rules, *, in_view: bool) -> None:
     """Checks the rules of a type that is about to be read for the first time.
 
     They were never checked against its properties, and have not followed any renames.
@@ -202,19 +212,22 @@ def _check_newly_read(type: _Candidate, stream: Stream, rules: Rules, *, in_view
         rule = rules.all[key]
         must_match = rule.names_properties and rule.restricts and _names_one_type(rule, pattern)
         if must_match and not type.has_a_match(rule, pattern, rules.ignores_case.get(key, False)):
-            raise _no_match(rule, "properties", _names([type]))
+            raise no_match(rule, "properties", property_names([type]))
 
 
-def _types(source: Source, rules: Rules) -> Iterator[_Candidate]:
+def _types(source: Source, rules: Rules) -> Iterator[Candidate]:
     for name, partition in source.partitions().items():
-        if table := source.identity.table_in(name):
-            yield _Candidate(name, table, partition, rules)
-        else:
-            pins = partition.snapshot(partition.head()).pins
-            yield from (_Candidate(id, pin.type.name, partition, rules, pin) for id, pin in pins.items())
+        yield from types_in(name, partition, rules)
 
 
-def _check_properties(rule: Rule, rules: Rules, types: Sequence[_Candidate]) -> bool:
+def types_in(name: str, partition: Partition, rules: Rules) -> list[Candidate]:
+    if table := address_of(name).table:
+        return [Candidate(scoped_id(name, table), table, partition, rules)]
+    pins = partition.snapshot(partition.head()).pins
+    return [Candidate(id, pin.type.name, partition, rules, pin) for id, pin in pins.items()]
+
+
+def _check_properties(rule: Rule, rules: Rules, types: Sequence[Candidate]) -> bool:
     """Returns whether the rule must ignore case."""
     if "." not in rule.pattern:
         raise UsageError(
@@ -229,11 +242,11 @@ def _check_properties(rule: Rule, rules: Rules, types: Sequence[_Candidate]) -> 
     del rules.ignores_case[rule.key]
     named = [type for type in types if rule.property_pattern([type.name], True) is not None and type.is_read]
     if named:
-        raise _no_match(rule, "properties", _names(named))
-    raise _no_match(rule, "types", [type.name for type in types])
+        raise no_match(rule, "properties", property_names(named))
+    raise no_match(rule, "types", [type.name for type in types])
 
 
-def _fits(rule: Rule, type: _Candidate, fold: bool) -> bool:
+def _fits(rule: Rule, type: Candidate, fold: bool) -> bool:
     pattern = rule.property_pattern([type.name], fold)
     if pattern is None:
         return False
@@ -246,11 +259,11 @@ def _names_one_type(rule: Rule, pattern: str) -> bool:
     return "*" not in rule.pattern.removesuffix(pattern)
 
 
-def _names(types: Sequence[_Candidate]) -> set[str]:
+def property_names(types: Sequence[Candidate]) -> set[str]:
     return {".".join((type.name, *path)) for type in types for path in type.paths}
 
 
-def _no_match(rule: Rule, what: str, names: Collection[str]) -> UsageError:
+def no_match(rule: Rule, what: str, names: Collection[str]) -> UsageError:
     listed = ", ".join(sorted(names)[:_LISTED]) + (", …" if len(names) > _LISTED else "")
     return UsageError(
         f"{rule.place} has {rule.pattern!r}, which matches nothing. The {what} are: {listed or 'none'}."

@@ -11,6 +11,7 @@ from functools import cached_property, lru_cache, partial
 
 from ...feed.views.plan import view_id
 from ...feed.views.reading import AnyView
+from ...store.address import WHOLE, scoped_id
 from ...store.errors import UsageError
 from ...store.model import Kind, Role, Snapshot, Source
 from ..settings.model import Settings
@@ -34,13 +35,14 @@ def require_graph_files(settings: Settings, source: Source) -> None:
 
 
 def bind_paths(
-    settings: Settings, source: Source, streams: Mapping[str, Stream], rules: Rules
+    settings: Settings, source: Source, streams: Mapping[str, Stream], rules: Rules, partition: str = WHOLE
 ) -> dict[str, ViewPath]:
     """Each view's path. An unchanged one stays bound to the same types, even if they were renamed."""
     if not settings.views:
         return {}
     views = ViewDescriber(settings, rules, streams, lambda: source.snapshot(source.head()))
-    known = (streams.get(view_id(name)) or Stream(Kind.VIEW, name, "") for name in settings.views)
+    ids = {name: scoped_id(partition, view_id(name)) for name in settings.views}
+    known = (streams.get(id) or Stream(Kind.VIEW, name, "") for name, id in ids.items())
     return {view.name: views.bound(view) for view in known}
 
 

@@ -49,7 +49,7 @@ class _DryRunSink(EncodingSink, TopicStore):
         return not self._topics.holds_records(topic.name)
 
     def open_topics(self, names: Sequence[str], *, keyless: bool = False) -> list[tuple[Topic, bool]]:
-        found, partitions = self._topics.describe(names)(), self._topics.clients.settings.kafka.partitions
+        found, partitions = self._topics.describe(names)(), self._topics.clients.settings.topic_partitions
         topics = [found.get(name) or Topic(name, None, partitions) for name in names]
         return [(topic, topic.name in found and not self.is_empty(topic)) for topic in topics]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from ...feed.emit import Emit, ScanOptions
-from ...store.errors import Halt, Reason
+from ...store.errors import Halt, OmnifeedError, Reason, UsageError
 from ...store.model import MAX_TABLES, Partition, Source
 from ..catalog.default_keys import choose_key, keep_keys
 from ..catalog.describer import Describer
@@ -12,6 +12,7 @@ from ..catalog.namespaces import limit_namespaces
 from ..catalog.partitioning import require_same_partitioning
 from ..catalog.rules import Rules
 from ..catalog.sharing import check_sharing
+from ..catalog.source_rules import check_among_many
 from ..catalog.topic_names import check_template
 from ..catalog.validate import check_rules
 from ..catalog.view_paths import ViewPaths
@@ -31,7 +32,7 @@ from ..settings.model import Settings
 from ..sharding.coordinator import ShardCoordinator, is_to_be_divided
 from ..sinks.sink import Sink
 from ..state.advance import Update
-from ..state.checkpoint import Checkpoint, Stream, Topic
+from ..state.checkpoint import Checkpoint, Stream, Topic, ViewPath
 from ..state.state import State
 from ..telemetry.metrics import Metrics
 from .options import Options
@@ -71,9 +72,8 @@ class Context:
         self.recovery, self.corrector = self._recovery(comparisons)
         self.snapshotter = Snapshotter(sequencer, self.scanner, comparisons, self.scan_options, metrics)
         self.listing_pace = ListingPace(remote=source.remote)
-        paths = bind_paths(settings, source, checkpoint.streams, rules)
         self.schemas = SchemaTracker(
-            sequencer, rules, self.describer, self.recovery, ViewPaths(lambda _: paths), options.consumer
+            sequencer, rules, self.describer, self.recovery, self._view_paths(), options.consumer
         )
         self.shards = ShardCoordinator(sequencer, self.scanner, self.recovery, metrics)
 
@@ -126,10 +126,43 @@ class Context:
         self.source.forget(partition)
         self.scanner.cursors.forget(partition)
         self.snapshotter.unpin(partition)
+        self.describer.source_rules.forget(partition)
+        if self.source.identity.is_of_many:
+            self.schemas.paths.forget(partition)
         for id, stream in self.checkpoint.streams_in(partition).items():
             self.describer.forget(id)
             if stream.topic and self.sequencer.topics:
                 self.sequencer.topics.forget_limit(stream.topic.name)
+
+    def _view_paths(self) -> ViewPaths:
+        if self.source.identity.is_of_many:
+            self._require_views_to_fit_a_source()
+            return ViewPaths(self._bind_in_one_of_many)
+        paths = bind_paths(self.settings, self.source, self.streams, self.rules)
+        return ViewPaths(lambda _: paths)
+
+    def _bind_in_one_of_many(self, name: str) -> dict[str, ViewPath]:
+        """Views are about the graphs among the sources."""
+        partition = self.partitions.get(name) or self.source.partitions_beside(name).get(name)
+        if partition is None or partition.obstacle_to_joins():
+            return {}
+        return bind_paths(self.settings, partition, self.checkpoint.streams_in(name), self.rules, name)
+
+    def _require_views_to_fit_a_source(self) -> None:
+        """New views that fit no graph are a mistake in the settings. Otherwise a graph that they do not fit is held."""
+        if self.settings.views.keys() <= {stream.name for stream in self.streams.values() if stream.path}:
+            return
+        refusal: UsageError | None = None
+        for name in self.source.partitions():
+            try:
+                if self._bind_in_one_of_many(name):
+                    return
+            except UsageError as error:
+                refusal = refusal or error
+            except OmnifeedError:  # Its own turn reports that.
+                continue
+        if refusal:
+            raise refusal
 
     def _comparisons(self) -> Comparisons | None:
         """None for a sink that cannot be read back."""
@@ -181,7 +214,8 @@ def _checked_rules(settings: Settings, source: Source, checkpoint: Checkpoint, o
     if source.default_keys is not None:
         source.default_keys.choose = partial(choose_key, rules, required=settings.requires_key)
     require_graph_files(settings, source)
-    check_rules(rules, source, settings.views, checkpoint.trunk_streams)
+    check = check_among_many if source.identity.is_of_many else check_rules
+    check(rules, source, settings.views, checkpoint.trunk_streams)
     check_template(settings.topic_template, settings.connector)
     check_sharing(settings, source)
     return rules

@@ -228,9 +228,9 @@ def _require_views(checkpoint: Checkpoint, settings: Settings) -> None:
 
 
 def _require_topic_settings(checkpoint: Checkpoint, settings: Settings) -> None:
-    default = DEFAULT_TOPIC.replace("{name}", settings.connector)
+    default = settings.default_topic.replace("{name}", settings.connector)
     for name, is_used, lifted in (
-        ("topic", template_of(checkpoint, settings.connector) != default, DEFAULT_TOPIC),
+        ("topic", template_of(checkpoint, settings.connector) != default, settings.default_topic),
         ("partition_by", any(map(partitions, checkpoint.rules)), "{}"),
     ):
         if is_used and name not in settings.kafka.model_fields_set:
@@ -273,6 +273,8 @@ def _keyed_otherwise(checkpoint: Checkpoint, source: Source) -> Stream | None:
 
 
 def _has_other_key_at_head(stream: Stream, partition: Source) -> bool:
+    if not partition.is_keyed_by_settings():
+        return False
     try:
         pins = partition.snapshot(partition.head()).pins.values()
         return not all(_has_key_of(stream, pin.open()) for pin in pins)

@@ -12,6 +12,8 @@ class Options:
     take_turns: bool = False
     #: Whether a partition that halts is set aside while the others go on.
     hold_partitions: bool = False
+    #: Whether a poll goes on without those of many sources that are slow to answer. A later poll must then follow.
+    leave_slow_behind: bool = False
     #: For a command about some of a source's partitions. None means all.
     only_partitions: frozenset[str] | None = None
     #: For a command about one type, by its id. The other tables are left unopened.

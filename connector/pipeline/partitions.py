@@ -1,10 +1,11 @@
 """What is done when a partition starts, appears, goes, takes new settings or loses its history."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from ...store.errors import Gap, Halt, OmnifeedError, Replaced, UsageError
+from ...store.address import address_of, table_id
+from ...store.errors import Gap, Halt, OmnifeedError, Replaced, Unreachable
 from ...store.model import Commit, Kind, Snapshot
 from ..catalog.evolution import Occasion
 from ..state.checkpoint import Phase, Stream
@@ -21,7 +22,7 @@ from ..state.updates.offsets import (
     SkippedTo,
     SourceAdopted,
 )
-from ..state.updates.streams import StreamDeselected, TableLeftOut, Triggered
+from ..state.updates.streams import StreamDeselected, StreamForgotten, TableLeftOut, Triggered
 from ..state.updates.turns import BacklogListed, WorkFound
 from .context import Context
 from .identity import matched_by_name
@@ -32,19 +33,31 @@ def start(context: Context, failed: Callable[[str, OmnifeedError], None]) -> Non
     """The `start` setting applies on the first run only, so the first checkpoint fixes where every partition begins."""
     source = context.source
     context.apply(SourceAdopted(source.identity, source.route, {}, source.location))
-    with context.schemas.topics.opening_together():
-        for name, commit in start_commits_or_errors(context, context.settings.start).items():
-            try:
-                if isinstance(commit, OmnifeedError):
-                    raise commit
-                _start_at(context, name, commit)
-            except (Halt, UsageError) as halt:
-                failed(name, halt)
-    for name in context.partitions:
-        if not context.follows(name):  # Or after a crash it would pass for a table that appeared later.
-            _leave_out(context, name)
+    if not source.identity.is_of_many:  # `arrivals.py` starts those, a few at a time.
+        commits = start_commits_or_errors(context, context.settings.start)
+        with context.schemas.topics.opening_together():
+            start_together(context, context.partitions, commits, failed)
     store_rules(context)
     context.sequencer.flush()
+
+
+def start_together(
+    context: Context,
+    names: Iterable[str],
+    commits: Mapping[str, Commit | OmnifeedError],
+    failed: Callable[[str, OmnifeedError], None],
+) -> None:
+    """For all the partitions of one source. `commits` has those that are followed."""
+    for name, commit in commits.items():
+        try:
+            if isinstance(commit, OmnifeedError):
+                raise commit
+            _start_at(context, name, commit)
+        except OmnifeedError as error:
+            failed(name, error)
+    for name in names:
+        if not context.follows(name):  # Or after a crash it would pass for a table that appeared later.
+            _leave_out(context, name)
 
 
 def _start_at(context: Context, name: str, commit: Commit) -> None:
@@ -76,7 +89,7 @@ def resume(context: Context) -> None:
 
 def _upgrade_bookmark(context: Context, name: str, commit: Commit) -> None:
     partition = context.partitions.get(name)
-    with suppress(Halt):  # The poll hits the same error, and holds that table alone.
+    with suppress(Halt, Unreachable):  # The poll hits the same error, and holds that table alone.
         if partition and (upgraded := partition.upgraded(commit)) is not commit:
             context.apply(BookmarkUpgraded(name, upgraded))
 
@@ -84,7 +97,7 @@ def _upgrade_bookmark(context: Context, name: str, commit: Commit) -> None:
 def follow(context: Context, name: str) -> None:
     """A new table is published from its first version if all are still there, and otherwise from a snapshot."""
     partition = context.partitions[name]
-    context.describer.newcomers.admit(partition, context.checkpoint.trunk_streams)
+    context.describer.newcomers(name).admit(partition, context.checkpoint.trunk_streams)
     is_new = all(stream.dropped for stream in context.checkpoint.streams_in(name).values())
     origin = partition.origin()
     if is_new and partition.oldest_readable() is None:
@@ -102,11 +115,20 @@ def unfollow(context: Context, name: str) -> None:
     elif keys := context.source.default_keys:
         keys.kept.pop(name, None)  # A table that takes the dropped one's name gets its own key.
     context.apply(PartitionUnfollowed(name))
+    if context.source.member_of(name) is None:
+        _forget_with_its_source(context, name)
+
+
+def _forget_with_its_source(context: Context, name: str) -> None:
+    """Only what is known of hidden values outlasts a source, in case it returns."""
+    streams = context.checkpoint.streams_in(name)
+    context.apply(*(StreamForgotten(id) for id, stream in streams.items() if stream.evidence is None))
+    context.forget(name)
 
 
 def _leave_out(context: Context, name: str) -> None:
-    stream = context.streams.get(name) or Stream(Kind.TABLE, name, name)
-    evidence = context.describer.newcomers.evidence_of_excluded(context.partitions.get(name), stream)
+    stream = context.streams.get(table_id(name)) or Stream(Kind.TABLE, address_of(name).table or name, name)
+    evidence = context.describer.newcomers(name).evidence_of_excluded(context.partitions.get(name), stream)
     context.apply(TableLeftOut(name, evidence))
 
 

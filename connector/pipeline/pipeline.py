@@ -32,6 +32,7 @@ from ..turns.fair_turns import FairTurns
 from ..turns.holds import Holds
 from ..turns.watcher import Watcher
 from . import partitions, pausing
+from .arrivals import Arrivals
 from .branches.follower import BranchFollower
 from .context import Context, batch_rows
 from .history import History
@@ -55,7 +56,7 @@ def check_start(
     context = Context(settings, source, checkpoint, DiscardingSink(), Metrics(settings.connector), Options())
     if checkpoint and is_filled:
         require_same_partitioning(checkpoint.trunk_streams, context.rules, is_filled)
-    if checkpoint is None and settings.start.startswith("after:"):
+    if settings.start.startswith("after:") and (checkpoint is None or source.identity.is_of_many):
         start_commits(context, settings.start)
 
 
@@ -82,7 +83,6 @@ class Pipeline:
         takes_turns = options.take_turns and has_several
         cursors = BackgroundCursors(batch_rows(settings)) if takes_turns else None
         self._context = context = Context(settings, source, checkpoint, sink, metrics, options, cursors)
-        self._poller = Poller(context, watcher)
         self._branches = BranchFollower(context)
         self._holds = Holds(
             context.sequencer,
@@ -91,6 +91,8 @@ class Pipeline:
             context.forget,
             enabled=options.hold_partitions,
         )
+        self._arrivals = Arrivals(context, self._holds.hold)
+        self._poller = Poller(context, watcher, self._arrivals.waits)
         self._turns = FairTurns(context.sequencer, cursors) if cursors else None
         self._has_started, self._is_first_run = False, checkpoint is None
         #: What the next poll is to set aside. `state.pauses` is what holds.
@@ -123,12 +125,15 @@ class Pipeline:
         if self.pauses != self.state.pauses:
             self._branches.start_over(pausing.obey(context, self.pauses))
         started = clock.monotonic()
+        context.list_partitions()
+        self._arrivals.note_changes()
         for name, halt in self._poller.poll(requests, follow).items():
             self._holds.hold(name, halt)
         self._branches.poll()
         self._holds.release_missing(context.partitions)
         if self._turns:
             self._turns.polled(clock.monotonic() - started)
+        self._start_sources()
         return self._plan() is not None
 
     def step(self, requests: Callable[[], Sequence[Request]] = tuple) -> bool:
@@ -144,7 +149,7 @@ class Pipeline:
         sequencer.switch_to(partition)
         if task is None:
             sequencer.write(always=True)
-            return False
+            return self._start_sources()
         with self._holds.guarding(partition):
             self._perform(task)
         if isinstance(task, PublishChunk) and not self._turns:
@@ -153,6 +158,7 @@ class Pipeline:
 
     def interrupt(self) -> None:
         """Makes the scans that are under way raise `Unreachable` after their next read. Any thread may call it."""
+        self._holds.is_interrupted = True
         self._context.scanner.cursors.closing.set()
 
     def stop_shards(self) -> None:
@@ -168,10 +174,19 @@ class Pipeline:
     def _start(self) -> None:
         self._has_started = True
         self._context.list_partitions()
+        if self._context.options.leave_slow_behind:
+            self._context.source.leave_slow_behind()
         if self._is_first_run:
             partitions.start(self._context, self._holds.hold)
         else:
             partitions.resume(self._context)
+
+    def _start_sources(self) -> bool:
+        """Whether any has a turn. One that cannot start makes way for the next."""
+        while self._arrivals.start_some():
+            if self.state.turns:
+                return True
+        return False
 
     def _perform(self, task: Task) -> None:
         sequencer = self._context.sequencer

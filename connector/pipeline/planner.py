@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from ...feed.emit import ScanOptions
 from ...feed.snapshots import place
-from ...store.address import is_branch
+from ...store.address import is_branch, table_id
 from ..scan.reads import read_changes, read_rows, read_snapshot
 from ..sharding.coordinator import needs_shards
 from ..state.checkpoint import Checkpoint, Offset, Phase, Stream
@@ -179,7 +179,7 @@ def turns_with_work(state: State, found: Mapping[str, Turn]) -> dict[str, Turn]:
 def _has_work(state: State, turn: Turn) -> bool:
     name, checkpoint = turn.partition, state.checkpoint
     if turn.stage is Stage.EXCLUDED:
-        stream = checkpoint.streams.get(name)
+        stream = checkpoint.streams.get(table_id(name))
         return name in checkpoint.offsets or stream is None or stream.dropped
     if turn.stage is not Stage.BACKLOG or turn.backlog:
         return True

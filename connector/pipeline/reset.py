@@ -124,7 +124,7 @@ def _take_up(context: Context, name: str, commit: Commit, move: Move, *, is_firs
     """For a partition that has no offset."""
     partition, topics = context.partitions[name], context.sequencer.topics
     if not is_first:
-        context.describer.newcomers.admit(partition, context.checkpoint.trunk_streams)
+        context.describer.newcomers(name).admit(partition, context.checkpoint.trunk_streams)
     elif move.to == "snapshot" and partition.can_rename_types() and topics:
         announced = _announced(context.settings, topics, name, partition.snapshot(commit))
         context.apply(*(StreamDescribed(id, stream) for id, stream in announced.items()))

@@ -24,6 +24,7 @@ from ..publishing.sequencer import Sequencer, now_ms
 from ..resync.recovery import Recovery
 from ..state.checkpoint import Phase, ResyncReason, Stream
 from ..state.phases import Trigger, transition
+from ..state.updates.offsets import RulesStored
 from ..state.updates.streams import StreamDescribed, Triggered
 from ..state.updates.transactions import StreamDone
 from .topics import TopicAssigner, require_no_clash
@@ -54,13 +55,18 @@ class SchemaTracker:
         reopen: bool = True,
     ) -> None:
         """Looks at these types of a partition, and at every view. `reopen` reads columns that are known already."""
+        if partition:
+            self.admit(name)
         found: dict[str, Stream] = {}
         for id in ids:
             pin = snapshot.pins.get(id)
             type = TypeAt(partition, snapshot, pin) if partition and pin else None
             if stream := self._changed(name, id, type, occasion, reopen):
                 found[id] = stream
-        if found or occasion is not Occasion.COMMIT:
+        if partition is None:  # The views of a source that is gone have no rows either.
+            streams = self._sequencer.checkpoint.streams_in(name)
+            found |= {id: replace(view, dropped=True) for id, view in streams.items() if view.path}
+        elif found or occasion is not Occasion.COMMIT:
             streams = self._sequencer.checkpoint.streams_in(name) | found
             describer = ViewDescriber(
                 self._settings, self._rules, streams, partial(_head, partition, snapshot)
@@ -71,6 +77,16 @@ class SchemaTracker:
             self._change(
                 id, self.topics.partitioned(id, found[id], partition, snapshot), snapshot.commit, occasion
             )
+
+    def admit(self, partition: str) -> None:
+        """Raises if the rules or the views do not fit the partition's source, where that is one of many."""
+        sequencer, rules = self._sequencer, self._rules
+        if route_of(partition).address.source is None:
+            return
+        self._describer.source_rules.admit(partition, sequencer.checkpoint)
+        self.paths.of(partition)
+        if sequencer.state.rules_stored and rules.ignores_case != sequencer.checkpoint.rules:
+            sequencer.apply(RulesStored(dict(rules.ignores_case), rules.hash_key_id))
 
     def tighten(self, partition: str, commit: Commit) -> None:
         """Applies the rules that hide more, and a new hash key, to a partition that cannot take its settings yet."""
@@ -110,6 +126,8 @@ class SchemaTracker:
             if occasion is Occasion.COMMIT and stream is old and self._describer.is_unchanged(stream, type):
                 return None
             stream = self._describer.with_selection(stream, type)
+            if old is None and self._needs_no_topic_yet(stream, type):
+                return None
             return self._with_columns(stream, type, occasion, reopen)
         except Gap as gap:
             if route_of(name).is_log:
@@ -125,6 +143,14 @@ class SchemaTracker:
         if stream.phase is Phase.STALE and occasion is not Occasion.HEAD:
             return stream
         return self._describer.with_columns(stream, type, occasion, in_view=in_view, reopen=reopen)
+
+    def _needs_no_topic_yet(self, stream: Stream, type: TypeAt) -> bool:
+        """Among many sources, an empty type waits for its first row, unless a rule has to follow its renames."""
+        address = route_of(stream.partition).address
+        if address.source is None or address.branch is not None or self._sequencer.topics is None:
+            return False
+        has_rules = bool(stream.rules or self._rules.partition_by)
+        return type.pin.rows == 0 and not has_rules and not self._is_in_a_view(stream.partition, type)
 
     def _is_harmless_to_miss(self, name: str, type: TypeAt, occasion: Occasion) -> bool:
         """A new type that has no rows loses none, and the commit that replaced this version brings it."""

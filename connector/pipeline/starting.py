@@ -90,6 +90,10 @@ def begins_with_snapshot(start: str, partition: Partition) -> bool:
 def _starting_partitions(context: Context, start: str) -> dict[str, Partition]:
     only = context.options.only_partitions
     has_one_history = context.source.is_one_history() or len(only or ()) == 1
+    if start.startswith("after:") and not has_one_history and context.source.identity.is_of_many:
+        raise UsageError(
+            "`after:` needs a single history, and each source has its own. Use `snapshot`, `beginning` or `now`."
+        )
     if start.startswith("after:") and not has_one_history:
         raise UsageError(
             "`after:` needs a single table, since each has its own versions. For a folder, use `snapshot` or `since:`, "

@@ -21,11 +21,12 @@ from pydantic import (
 from ...store.errors import UsageError
 from ...store.login import Login
 from ...store.model import MAIN, Source, tidy_branch
-from ...store.open import SourceOptions, open_with, source_name
+from ...store.open import SourceOptions, is_pattern, name_of_many, open_with, source_name
 from ...store.storage import normalize
 from .include_values import AggregateCall, OrderTerm
 from .values import (
     DEFAULT_TOPIC,
+    DEFAULT_TOPIC_OF_MANY,
     Brokers,
     Condition,
     Listed,
@@ -271,6 +272,7 @@ class Settings(Section):
     kafka: KafkaSettings = KafkaSettings()
     metrics: MetricsSettings = MetricsSettings()
     _logins: dict[str, Login[Any]] = {}
+    _patterns: dict[str, bool] = {}  # In object storage, it takes a request to tell.
     _views_left_out: frozenset[str] = frozenset()
     _key_is_optional: bool = False
     _key_is_required: bool = False
@@ -303,17 +305,40 @@ class Settings(Section):
         return normalize(self.source.uri)
 
     @property
+    def has_many_sources(self) -> bool:
+        if "*" not in (self.source.uri or ""):
+            return False
+        if self.uri not in self._patterns:
+            self._patterns[self.uri] = is_pattern(self.uri, self._source_options())
+        return self._patterns[self.uri]
+
+    @property
     def connector(self) -> str:
         """The connector's name. It defaults to the source's name, plus the branch if that is not main."""
         if self.name:
             return self.name
         branch = "" if self.source.branch == MAIN else f"-{self.source.branch}"
-        return re.sub(r"[^A-Za-z0-9_-]", "_", source_name(self.uri) + branch)[:100] or "omnifeed"
+        source = name_of_many(self.uri) if self.has_many_sources else source_name(self.uri)
+        return re.sub(r"[^A-Za-z0-9_-]", "_", source + branch)[:100] or "omnifeed"
 
     @property
     def topic_template(self) -> str:
-        """`kafka.topic` with the connector's name filled in."""
-        return self.kafka.topic.replace("{name}", self.connector)
+        """`kafka.topic` with the connector's name filled in, and the source's if there is just one."""
+        template = self.kafka.topic if "topic" in self.kafka.model_fields_set else self.default_topic
+        if "{source}" in template and self.source.uri and not self.has_many_sources:
+            template = template.replace("{source}", re.sub(r"[^A-Za-z0-9_.-]", "_", source_name(self.uri)))
+        return template.replace("{name}", self.connector)
+
+    @property
+    def default_topic(self) -> str:
+        return DEFAULT_TOPIC_OF_MANY if self.has_many_sources else DEFAULT_TOPIC
+
+    @property
+    def topic_partitions(self) -> int:
+        """Of each data topic. Where every source has topics of its own, they are small and many."""
+        is_chosen = "partitions" in self.kafka.model_fields_set
+        has_own_topics = self.has_many_sources and "{source}" in self.topic_template
+        return 1 if has_own_topics and not is_chosen else self.kafka.partitions
 
     @property
     def poll_seconds(self) -> float:
@@ -364,8 +389,11 @@ class Settings(Section):
         return self.on_halt == "hold" or "on_halt" not in self.model_fields_set
 
     def open_source(self) -> Source:
+        return open_with(self.uri, self._source_options())
+
+    def _source_options(self) -> SourceOptions:
         source = self.source
-        options = SourceOptions(
+        return SourceOptions(
             branch=source.branch,
             key=source.key,
             key_is_optional=self._key_is_optional,
@@ -375,4 +403,3 @@ class Settings(Section):
             timeout=source.timeout,
             needs_type_ids=self.format == "omnigraph",
         )
-        return open_with(self.uri, options)

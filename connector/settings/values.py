@@ -15,7 +15,8 @@ _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "": 1}
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<host>[^\s:/]*)):(?P<port>[0-9]{1,5})")
 STARTS = "snapshot, beginning, now, after:<commit> or since:<time>"
 DEFAULT_TOPIC = "{name}.{kind}.{type}"
-_PLACEHOLDER = re.compile(r"\{\s*(name|kind|type)\s*\}", re.IGNORECASE)
+DEFAULT_TOPIC_OF_MANY = "{name}.{source}.{kind}.{type}"
+_PLACEHOLDER = re.compile(r"\{\s*(name|source|kind|type)\s*\}", re.IGNORECASE)
 _LOGIN = "basic.auth.user.info"
 SECRET_NAME = re.compile(
     r"password|secret|token$|credential|key\.pem|(access|account|master|sas|api|hash)_key$|jaas|user\.info"
@@ -119,7 +120,7 @@ def _topic(template: Any) -> str:
         raise ValueError('write it in quotes, such as "prod.cdc.{type}"')
     if not re.fullmatch(r"[A-Za-z0-9_.-]+", _PLACEHOLDER.sub("x", template.strip())):
         raise ValueError(
-            "use letters, digits, `.`, `_` and `-`, and the placeholders {name}, {kind} and {type}"
+            "use letters, digits, `.`, `_` and `-`, and the placeholders {name}, {source}, {kind} and {type}"
         )
     return _PLACEHOLDER.sub(lambda found: f"{{{found[1].lower()}}}", template.strip())
 

@@ -280,6 +280,8 @@ class Stream:
     incremental: Incremental | None = None  # It advances only while the stream is live.
     #: Constant columns, as names and values, that come first in its keys. They tell streams that share a topic apart.
     key_prefix: tuple[tuple[str, str], ...] = ()
+    #: In one of many sources, the hiding rules that were found to match a column of its table.
+    proven_rules: tuple[str, ...] = ()
 
     def type(self, id: str) -> Type:
         own_id = unscoped_id(id)

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from ...store import clock
 from ...store.address import address_of, is_branch
-from ...store.errors import Halt, OmnifeedError, Replaced, Unreachable, UsageError
+from ...store.errors import OmnifeedError, Replaced, Unreachable
+from ...store.login import LoginRenewed
 from ...store.model import Source
 from ...store.remedies import Target
 from ..publishing.sequencer import Sequencer
@@ -35,6 +36,8 @@ class Holds:
         """`forget` drops what is cached of a partition, so that the retry sees what the operator has fixed."""
         self._sequencer, self._source, self._policy = sequencer, source, policy
         self._forget, self._enabled = forget, enabled
+        #: Whether the scans were ended on purpose, which makes them raise `Unreachable`.
+        self.is_interrupted = False
 
     @contextmanager
     def guarding(self, partition: str | None) -> Iterator[None]:
@@ -42,7 +45,7 @@ class Holds:
         state = self._sequencer.state
         try:
             yield
-        except (Halt, UsageError) as error:
+        except OmnifeedError as error:
             self._handle(error, partition, state)
         else:
             if (
@@ -63,7 +66,9 @@ class Holds:
 
     def hold(self, partition: str, error: OmnifeedError) -> None:
         """Raises the error if the others cannot go on without this partition."""
-        if not self._can_hold(partition):
+        if self._source.identity.is_of_many:
+            error.narrow_to(target_of(partition))
+        if not self._can_hold(partition, error):
             raise error
         if self._sequencer.topics is None:  # It is logged here, before the consumer's caller can say so.
             error.rule_out_kafka()
@@ -79,24 +84,40 @@ class Holds:
     def _handle(self, error: OmnifeedError, partition: str | None, before: State) -> None:
         if isinstance(error, Replaced) and self._policy.goes_on:
             # The table was dropped after the poll. The next poll applies `on_gap` to it.
-            raise Unreachable(f"{error.statement} Try again once it is in place.") from error
-        if partition and (table := address_of(partition).table):
-            error.narrow_to(Target(table))
-        if partition is None or not self._can_hold(partition):
+            dropped, error = error, Unreachable(f"{error.statement} Try again once it is in place.")
+            error.__cause__ = dropped
+        if partition:
+            error.narrow_to(target_of(partition))
+        if partition is None or not self._can_hold(partition, error):
             raise error
         self._sequencer.roll_back(partition, before)  # A failure of the sink itself is raised again here.
         self.hold(partition, error)
 
-    def _can_hold(self, partition: str) -> bool:
+    def _can_hold(self, partition: str, error: OmnifeedError) -> bool:
+        if isinstance(error, Unreachable) and not self._is_one_sources_outage(error):
+            return False
         return self._enabled and self._source.fails_alone(partition)
+
+    def _is_one_sources_outage(self, error: Unreachable) -> bool:
+        is_routine = self.is_interrupted or isinstance(error, LoginRenewed)
+        return self._source.identity.is_of_many and error.may_be_one_source and not is_routine
+
+
+def target_of(partition: str) -> Target:
+    address = address_of(partition)
+    return Target(address.table, address.source)
 
 
 def described(partition: str) -> str:
-    return f"{'branch' if is_branch(partition) else 'table'} {address_of(partition)}"
+    address = address_of(partition)
+    if address.branch is not None:
+        return f"branch {address}"
+    return f"{'source' if address.table is None else 'table'} {address}"
 
 
 def halted_alone(partition: str) -> str:
-    others = "everything else goes" if is_branch(partition) else "the other tables go"
+    is_folders_table = not is_branch(partition) and address_of(partition).source is None
+    others = "the other tables go" if is_folders_table else "everything else goes"
     return f"The {described(partition)} has halted, and {others} on."
 
 

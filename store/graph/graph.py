@@ -198,7 +198,9 @@ class Graph(Partition):
             raise Unreachable(f"The graph at {self._storage.root} is not there any more. Check the volume.")
         if continues:
             self._extend(manifest.number)
-        elif self._start() != self.identity:
+            return
+        self._storage.caches.reset()
+        if self._start() != self.identity:
             raise another_graph(self._storage.root)
 
     def _extend(self, number: int) -> None:

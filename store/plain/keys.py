@@ -9,10 +9,11 @@ from fnmatch import fnmatchcase
 
 import pyarrow as pa
 
+from ..address import Address
 from ..errors import Gap, Unreachable, UsageError
 from ..lance.dataset import Dataset, Version
 from ..lance.table import LanceTable
-from ..model import MAIN, ROW_HASH, WHOLE, Column, DefaultKeys, Kind, NoKey, Role, Type
+from ..model import MAIN, ROW_HASH, Column, DefaultKeys, Kind, NoKey, Role, Type
 from ..remedies import Advice, reset_to_snapshot
 
 #: The key columns of every table, or of each by name or glob.
@@ -27,6 +28,8 @@ class Keys:
     #: For a reader that needs no key. It reads a table without one, rather than turn to the `defaults`.
     optional: bool = False
     defaults: DefaultKeys = dataclasses.field(default_factory=DefaultKeys)
+    #: The source's name, if it is one of many that share the `defaults`.
+    source: str | None = None
 
 
 USUAL_KEY = "id"
@@ -70,7 +73,7 @@ class TableKey:
     ) -> None:
         self._table, self._dataset_of, self._in_folder = table, dataset_of, in_folder
         self._optional, self._defaults = keys.optional, keys.defaults
-        self._partition = table if in_folder else WHOLE
+        self._partition = Address(keys.source, table if in_folder else None).name
         self._named = named = keys.named
         wanted = _entry_for(table, named) if isinstance(named, Mapping) else named
         self._wanted = [wanted] if isinstance(wanted, str) else list(wanted)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import ipaddress
 import logging
@@ -10,13 +11,14 @@ import ssl
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import httpx
 import tenacity
 
 from ..errors import Halt, OmnifeedError, Reason, Unreachable, UsageError
 from ..login import Login, as_login
-from .replies import ErrorReply, parse_problem
+from .replies import ErrorReply, parse_graph_list, parse_problem
 
 MAX_REPLY_BYTES = 256 << 20
 ATTEMPTS = 5
@@ -83,6 +85,35 @@ class Client:
             headers={"User-Agent": "omnifeed"},
         )
         weakref.finalize(self, self._http.close)
+        self._attempts: int | None = None
+        self._owner: Client | None = None  # Whose connections it uses.
+
+    def list_graphs(self) -> list[str]:
+        """The ids of all the server's graphs."""
+        server = self._sharing(self.root.rpartition("/graphs/")[0])
+        try:
+            ids = parse_graph_list(server.get("graphs"))
+        except Halt as halt:
+            if halt.reason is not Reason.DENIED:
+                raise
+            raise Halt(
+                Reason.DENIED,
+                f"{server.root} refused to list its graphs, which a `*` needs. Set source.token to a valid token, "
+                "and grant `graph_list` to its actor in the server's policy.",
+            ) from None
+        self._contract, self.opened = server._contract, True
+        return ids
+
+    def for_graph(self, id: str) -> Client:
+        """For one of many graphs. It tries each request only twice, since the others must not wait for it."""
+        client = self._sharing(f"{self.root.rpartition('/')[0]}/{quote(id, safe='')}")
+        client._attempts = 2
+        return client
+
+    def _sharing(self, root: str) -> Client:
+        client = copy.copy(self)
+        client.root, client._owner = root, self
+        return client
 
     @property
     def _token(self) -> str | None:
@@ -101,16 +132,17 @@ class Client:
         return self._retry(route, lambda: self._exchange(route, None, body, read))
 
     def _retry(self, route: str, attempt: Callable[[], T]) -> T:
+        attempts = self._attempts or ATTEMPTS
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(Retryable),
-            stop=tenacity.stop_after_attempt(ATTEMPTS),
+            stop=tenacity.stop_after_attempt(attempts),
             wait=_wait,
             reraise=True,
         )
         try:
             return retrying(attempt)
         except Retryable as error:
-            summary = f"{ATTEMPTS} requests to {self.root}/{route} failed, the last with: {error}."
+            summary = f"{attempts} requests to {self.root}/{route} failed, the last with: {error}."
             if error.status == 500:
                 raise Failed(f"{summary} Look in the server's log.") from None
             raise Unreachable(f"{summary} Check the server and the address, and try again.") from None

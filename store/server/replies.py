@@ -264,3 +264,14 @@ def _required(parent: Any, expected: type[T], *names: str) -> T:
     if value is None:
         raise malformed_reply(f"`{names[0]}` is missing")
     return value
+
+
+def parse_graph_list(data: bytes) -> list[str]:
+    """The graphs' ids, in order."""
+    try:
+        ids = [graph["graph_id"] for graph in orjson.loads(data)["graphs"]]
+    except (ValueError, KeyError, TypeError):
+        raise malformed_reply("it is no list of graphs") from None
+    if not all(isinstance(id, str) for id in ids):
+        raise malformed_reply("a graph's id is not text")
+    return sorted(ids)

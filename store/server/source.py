@@ -52,7 +52,7 @@ class Server(Partition):
 
     def __init__(
         self,
-        root: str,
+        root: str | Client,
         name: str,
         branch: str = MAIN,
         *,
@@ -63,7 +63,7 @@ class Server(Partition):
     ) -> None:
         """Set `needs_type_ids` if snapshot records show `Type.public_id`. `TypeIds.look_for` explains the risk."""
         self.name, self._needs_type_ids = name, needs_type_ids
-        self._client = Client(root, token, ca_file, timeout)
+        self._client = root if isinstance(root, Client) else Client(root, token, ca_file, timeout)
         self._on_branch = partial(Server, root, name, token=token, ca_file=ca_file, timeout=timeout)
         self._history = History(self._client, name, branch)
         self._client.opened = True
@@ -140,6 +140,9 @@ class Server(Partition):
 
     def anchor(self) -> Commit:
         return self._anchor_for(self._is_needed)
+
+    def release_anchor(self) -> None:
+        self._anchor = None
 
     def _anchor_for(self, is_needed: Callable[[Type], bool]) -> Commit:
         with self._lock:

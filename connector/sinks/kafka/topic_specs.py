@@ -48,7 +48,7 @@ class TopicSpecs:
         self._given = kafka.topic_config
         chosen = {key: value for key, value in self._given.items() if value != UNSET}
         self.data = self._spec(
-            kafka.partitions,
+            settings.topic_partitions,
             {} if "cleanup.policy" in chosen else _COMPACT,
             "Kafka would otherwise delete the rows that have not changed lately. If your consumers do not need those, "
             "set cleanup.policy to delete in kafka.topic_config",
@@ -56,7 +56,7 @@ class TopicSpecs:
             chosen,
         )
         self.keyless = self._spec(
-            kafka.partitions,
+            settings.topic_partitions,
             FOR_EVER,
             "the rows of a table without a key are counted from all of its records. A table that has a key in "
             "source.key needs no such topic",
@@ -66,7 +66,7 @@ class TopicSpecs:
         shared = {key: value for key, value in chosen.items() if not any(part in key for part in _KEEPING)}
         every_change = "compaction would remove a branch's changes"
         sizes = {key: value for key, value in chosen.items() if key == "max.message.bytes"}
-        self.log = self._spec(kafka.partitions, _DELETE, every_change, _TWO_WEEKS, shared | sizes)
+        self.log = self._spec(settings.topic_partitions, _DELETE, every_change, _TWO_WEEKS, shared | sizes)
         history = (
             "`verify` and `reset` read a type's earlier columns and names from it. If no topic can be kept for ever, "
             "create it yourself with the longest retention"

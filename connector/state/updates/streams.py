@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ....store.address import address_of, table_id
 from ....store.model import Commit, Kind
 from ..advance import Update, edit_stream, put_stream
 from ..checkpoint import ALL_OPS, Evidence, Phase, Progress, ResyncReason, Stream, Topic
@@ -57,13 +58,14 @@ class StreamDeselected(Update):
 class TableLeftOut(Update):
     """The settings leave out a folder's table, which may never have had a stream."""
 
-    name: str
+    partition: str
     evidence: Evidence | None
 
     def applied_to(self, state: State) -> State:
-        stream = state.checkpoint.streams.get(self.name) or Stream(Kind.TABLE, self.name, self.name)
-        state = put_stream(state, self.name, replace(stream, dropped=False, evidence=self.evidence))
-        return StreamDeselected(self.name).applied_to(state)
+        id, table = table_id(self.partition), address_of(self.partition).table or self.partition
+        stream = state.checkpoint.streams.get(id) or Stream(Kind.TABLE, table, self.partition)
+        state = put_stream(state, id, replace(stream, dropped=False, evidence=self.evidence))
+        return StreamDeselected(id).applied_to(state)
 
 
 @dataclass(frozen=True)
