@@ -60,7 +60,7 @@ _NAMES: dict[type, dict[str, str]] = {
     Stream: _names(
         "kind name line public_id selected gone topic phase reason position after partial ops rules key columns "
         "former path filters former_filters size_limit progress key_schema_id partitioning evidence incremental "
-        "key_prefix",
+        "key_prefix proven_rules",
         line="partition", gone="dropped", position="stale_since", after="resume_key", former="former_columns",
     ),
     Progress: _names("order rows published resumed_ms resumed_at shards"),
