@@ -116,7 +116,7 @@ def paused_by_an_operator(rig):
         last = rig.read()["checkpoint"][-1].json()["seq"]
         rig.wait(lambda: (rig.checkpoint() or {}).get("seq", -1) >= last, "the checkpoint was read")
         lines = rig.checkpoint()["lines"]
-        return {name: (lines[name]["commit"]["id"], lines[name]["open"]) for name in names or lines}
+        return {name: (lines[name]["commit"]["id"], lines[name].get("open")) for name in names or lines}
 
     rig.source.write(LARGE)
     run("pause")

@@ -4,10 +4,13 @@ import uuid
 
 import pytest
 
+from omnifeed.connector.pipeline import pausing
 from omnifeed.connector.scan.cursors import BackgroundCursors, NotReady
 from omnifeed.connector.sinks.kafka import hanging_transactions
 from omnifeed.connector.sinks.kafka.producer import Transactions
 from omnifeed.connector.sinks.kafka.publisher import Publisher
+from omnifeed.connector.state.pauses import Pauses
+from omnifeed.connector.state.updates.turns import PausesHeard
 from tests.simulation.driver import Scenario, Simulation
 from tests.simulation.features import KEYED, Plain
 from tests.simulation.scenarios import SCENARIOS
@@ -47,6 +50,10 @@ def no_fencing(patch):
     )
 
 
+def paused_tables_keep_their_turns(patch):
+    patch.setattr(pausing, "RolledBack", lambda name, checkpoint: PausesHeard(Pauses()))
+
+
 @pytest.fixture(scope="module")
 def history(tmp_path_factory):
     return Plain().history(tmp_path_factory.mktemp("history"), 1)
@@ -74,6 +81,7 @@ def seed_that_fails(history, scenario):
         (hanging_transactions_ignored, "lost_markers"),
         (markers_not_awaited, "lost_markers"),
         (no_fencing, "rivals"),
+        (paused_tables_keep_their_turns, "pausing"),
     ],
 )
 def test_a_bug_that_only_trouble_shows_is_caught(history, monkeypatch, plant, trouble):
