@@ -83,7 +83,7 @@ class Pipeline:
         takes_turns = options.take_turns and has_several
         cursors = BackgroundCursors(batch_rows(settings)) if takes_turns else None
         self._context = context = Context(settings, source, checkpoint, sink, metrics, options, cursors)
-        self._branches = BranchFollower(context)
+        self._branches = BranchFollower(context, listens=watcher is not None)
         self._holds = Holds(
             context.sequencer,
             source,

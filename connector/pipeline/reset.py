@@ -13,8 +13,10 @@ from ...store.model import Commit, Kind, Snapshot, Source
 from ...store.remedies import RESET, Advice, Target
 from ..catalog.evolution import Occasion
 from ..catalog.partitioning import require_same_partitioning
+from ..catalog.routes import KeyPrefix
 from ..catalog.topic_names import is_named_by
 from ..publishing.sequencer import Sequencer
+from ..resync.record_reader import key_prefix_in
 from ..settings.model import Settings
 from ..sharding.closing import close_generation
 from ..sinks.sharded import Shards
@@ -232,17 +234,18 @@ def _announced(
 
 
 def _last_announced(settings: Settings, topics: TopicStore, partition: str) -> list[tuple[str, Stream]]:
-    """For each data topic, the last type that was announced for it, and that type's id."""
-    last: dict[str, tuple[str, Stream]] = {}
+    """For each data topic, or share of one, the last type that was announced for it, and that type's id."""
+    last: dict[tuple[str, KeyPrefix], tuple[str, Stream]] = {}
     for stored in (record for batch in topics.read_back(f"{settings.connector}.schema") for record in batch):
         with suppress(ValueError, KeyError, TypeError):  # omnifeed did not write it.
             record = orjson.loads(stored.value or b"")
             topic, type = Topic(record["topic"]), record["type"]
             stream = Stream(Kind(record["kind"]), type["name"], partition, selected=True, topic=topic)
+            stream = replace(stream, key_prefix=key_prefix_in(record))
             if names := record.get("partition_by"):
                 stream = replace(stream, partitioning=Partitioning(tuple((str(name),) for name in names)))
             if stream.kind is not Kind.VIEW and is_named_by(settings.topic_template, topic.name):
-                last[topic.name] = type["id"], stream
+                last[topic.name, stream.key_prefix] = type["id"], stream
     return list(last.values())
 
 
