@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import filecmp
 import logging
+import shutil
 import tarfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,15 +21,41 @@ from ..state.checkpoint import Topic
 
 def unpack(folder: Path) -> tuple[Path, dict[int, str]]:
     """The graph's path, and what was done at each manifest version."""
+    _extract("basics.tar.xz", folder)
+    steps = [orjson.loads(line) for line in (folder / "basics/expected/main.jsonl").read_bytes().splitlines()]
+    graph = (folder / "basics/graph.omni").rename(folder / "crm.omni")
+    return graph, {step["commit"]["manifest_version"]: step["step"] for step in steps}
+
+
+def _extract(name: str, folder: Path) -> None:
     with (
-        files("omnifeed.connector.ops").joinpath("basics.tar.xz").open("rb") as file,
+        files("omnifeed.connector.ops").joinpath(name).open("rb") as file,
         tarfile.open(fileobj=file) as archive,
     ):
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # From Python 3.11.4.
         archive.extractall(folder)
-    steps = [orjson.loads(line) for line in (folder / "basics/expected/main.jsonl").read_bytes().splitlines()]
-    graph = (folder / "basics/graph.omni").rename(folder / "crm.omni")
-    return graph, {step["commit"]["manifest_version"]: step["step"] for step in steps}
+
+
+class Stages:
+    """A graph that agents write on, and copies of it from later on. `graph` can be brought up to any of those."""
+
+    def __init__(self, folder: Path) -> None:
+        _extract("agents.tar.xz", folder)
+        self._stages, self.graph = folder / "agents-1/stages", folder / "agents.omni"
+        self.go_to(0)
+
+    def go_to(self, stage: int) -> None:
+        later = self._stages / f"{stage}/graph.omni"
+        for path in list(self.graph.rglob("*")):
+            if path.is_file() and not (later / path.relative_to(self.graph)).exists():
+                path.unlink()
+        shutil.copytree(later, self.graph, copy_function=_copy_if_changed, dirs_exist_ok=True)
+
+
+def _copy_if_changed(source: str, target: str) -> None:
+    """A manifest that is written again would look like that of another graph."""
+    if not (Path(target).exists() and filecmp.cmp(source, target, shallow=False)):
+        shutil.copyfile(source, target)
 
 
 class Player:

@@ -143,6 +143,7 @@ class Merges:
             commit_id=commit.id,
             complete=complete,
             into=into,
+            merged_parent_id=commit.merged_parent_id,
         )
 
 

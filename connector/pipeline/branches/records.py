@@ -20,6 +20,7 @@ def announce(
     commit_id: str,
     complete: bool,
     into: str | None = None,
+    merged_parent_id: str | None = None,
 ) -> int:
     """`partition` is any of the same graph or table. Returns the record's `seq`."""
     context.apply(LifeAnnounced())
@@ -28,6 +29,8 @@ def announce(
     table = trunk.table or next((stream.name for stream in streams if stream.kind is Kind.TABLE), None)
     key = {"db": trunk.source or context.source.name, "table": table, "branch": branch}
     details = {"branch_id": branch_id, "commit_id": commit_id, "into": into, "complete": complete}
+    # Events are in other topics, and name only the branch. These place the record among them.
+    details |= {"merged_parent_commit_id": merged_parent_id, "event_seq": context.checkpoint.seq}
     context.sequencer.announce(LIVES, key, {"event": event, **key, **details, "ts_ms": now_ms(), "seq": seq})
     context.metrics.branch_event(event)
     return seq
