@@ -6,7 +6,8 @@ The connector follows one graph, with `source.branches` and the `debezium` forma
 changes that no merge has taken. The whole list is printed as a line of JSON whenever it changes.
 
 Topics and partitions arrive in any order, so the records are kept, and the list is worked out from them. It is right
-once the consumer has caught up. The topics keep 14 days, so it is whole for branches that are younger than that.
+once the consumer has caught up. It knows nothing of merges from before the connector's `start`, nor of changes that
+are older than the 14 days that the topics keep.
 """
 
 import argparse

@@ -170,10 +170,10 @@ def test_a_time_means_something_in_each_table_of_a_folder(tmp_path, kafka, name)
 
     connector = Connector(folder, kafka.brokers, name, KEY | {"start": since})
     connector.once()
-    connector("reset", "--to", since, "--yes")
-    connector.once()
-    assert sorted(event["after"]["id"] for event in Published(connector).events()) == [3, 3, 4, 4, 5, 5]
-    connector("reset", "--to", since, "--bridge", "--yes")
-    connector.once()
-    published = Published(connector)
-    assert (list(published.replay("table.old")), list(published.replay("table.young"))) == ([3], [4, 5])
+    for options in ([], ["--bridge"]):
+        known = len(Published(connector).events())
+        connector("reset", "--to", since, "--yes", *options)
+        connector.once()
+        published = Published(connector)
+        assert sorted(e["after"]["id"] for e in published.events()[known:] if e["after"]) == [3, 4, 5]
+        assert (list(published.replay("table.old")), sorted(published.replay("table.young"))) == ([3], [4, 5])
