@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import click
 import numpy as np
@@ -15,14 +17,14 @@ from ...feed.diff.tables import diff_tables, keys_agree
 from ...feed.emit import Emit, Op, ScanOptions
 from ...feed.snapshots import changed_types, open_rows
 from ...store.errors import Gap, UsageError
-from ...store.model import Commit, Cost, Partition, Snapshot, Table
+from ...store.model import Commit, Cost, Partition, Snapshot, Source, Table
 from ...store.times import EXAMPLES, parse_time
-from ..ops.browse import histories
-from ..pipeline.history import History
-from ..scan.reads import scan_options
 from ..settings.model import Settings
 from .options import json_option, optional_source, with_settings
 from .output import commit_label, moment, naming_table, print_json, print_table
+
+if TYPE_CHECKING:
+    from ..pipeline.history import History
 
 _OP_SYMBOLS = {"insert": "+", "update": "~", "delete": "-"}
 _PAGE = 50
@@ -47,7 +49,7 @@ def command(
     """List the commits of SOURCE, newest first, with their inserts (+), updates (~) and deletes (-) per type."""
     is_listed = _commit_filter(since, actor)
     source = settings.open_source()
-    by_partition = histories(settings, source)
+    by_partition = _histories(settings, source)
     partitions = {name: history.partition for name, history in by_partition.items()}
     steps = [(name, partition, *pair) for name, partition in partitions.items() for pair in _steps(partition)]
     steps = [step for step in steps if is_listed(step[3])]
@@ -71,6 +73,29 @@ def command(
         sys.stdout.flush()
 
 
+class _WithoutRules:
+    """In place of a `History`, where everything is counted."""
+
+    def __init__(self, partition: Partition, settings: Settings) -> None:
+        self.partition, self._options = partition, ScanOptions(on_duplicate_key=settings.on_duplicate_key)
+
+    def options_between(self, before: Snapshot, after: Snapshot, id: str) -> ScanOptions:
+        return self._options
+
+    def withholding_values(self, commit: Commit) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+def _histories(settings: Settings, source: Source) -> Mapping[str, History | _WithoutRules]:
+    """Rules and default keys need a pipeline, and importing that takes a third of this command's time."""
+    has_settings = settings.model_fields_set != {"source"} or bool(settings.source.branches)
+    if not has_settings and source.is_one_history() and source.default_keys is None:
+        return {name: _WithoutRules(partition, settings) for name, partition in source.partitions().items()}
+    from ..ops.browse import histories
+
+    return histories(settings, source)
+
+
 def _commit_filter(since: str | None, actor: str | None) -> Callable[[Commit], bool]:
     time = 0 if since is None else parse_time(since.lower().removeprefix("since:"))
     if time is None:
@@ -86,7 +111,9 @@ def _steps(partition: Partition) -> Iterator[tuple[Commit | None, Commit]]:
     return reversed(list(zip(parents, commits, strict=False)))
 
 
-def _counts(partition: Partition, parent: Commit | None, commit: Commit, history: History) -> Counts | None:
+def _counts(
+    partition: Partition, parent: Commit | None, commit: Commit, history: History | _WithoutRules
+) -> Counts | None:
     """None where a cleanup has made the commit unreadable."""
     if parent is None:
         return {}
@@ -103,34 +130,18 @@ def _counts(partition: Partition, parent: Commit | None, commit: Commit, history
     return counts
 
 
-def _counts_by_batch(history: History, before: Snapshot, after: Snapshot, id: str) -> Iterator[Counter[str]]:
-    was, now = _options(history, before, id), _options(history, after, id)
-    if was is None or now is None:
+def _counts_by_batch(
+    history: History | _WithoutRules, before: Snapshot, after: Snapshot, id: str
+) -> Iterator[Counter[str]]:
+    options = history.options_between(before, after, id)
+    if options is None:
         return
     pin = after.pins.get(id)
     old, new = open_rows(before.pins.get(id)), pin.open() if pin else None
-    options = replace(
-        history.scan_options,
-        hidden_before=was.hidden_after,
-        hidden_after=now.hidden_after,
-        ignored_before=was.ignored_after,
-        ignored_after=now.ignored_after,
-        where_before=was.where_after,
-        where_after=now.where_after,
-    )
     with history.withholding_values(after.commit):
         for emit in _emits(history.partition, old, new, options):
             found = zip(Op, np.bincount(emit.ops).tolist(), strict=False)
             yield Counter({op.word: count for op, count in found})
-
-
-def _options(history: History, snapshot: Snapshot, id: str) -> ScanOptions | None:
-    """What the rules leave out of the type at this snapshot, or None if it is not selected."""
-    pin = snapshot.pins.get(id)
-    if not (history.rules.all and pin and pin.rows != 0):
-        return ScanOptions() if pin is None or history.selects(pin.type) else None
-    stream = history.streams(snapshot, [id]).get(id)
-    return stream and scan_options(stream, ScanOptions())
 
 
 def _emits(

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,7 +16,9 @@ from ..settings.load import load_settings
 from ..settings.model import Settings
 from ..settings.values import STARTS
 from ..telemetry.hints import remember, remember_name
-from ..telemetry.metrics import Metrics
+
+if TYPE_CHECKING:
+    from ..telemetry.metrics import Metrics
 
 Command = Callable[..., Any]
 
@@ -134,6 +136,8 @@ def with_settings(*, needs_key: bool = True) -> Callable[[Command], Command]:
 
 @contextmanager
 def measured(settings: Settings, stats: str | None, *, served: bool = False) -> Iterator[Metrics]:
+    from ..telemetry.metrics import Metrics  # It imports the formats, which a short command can do without.
+
     metrics = Metrics(settings.connector, exported=served or bool(stats))
     try:
         file = open(stats, "wb") if stats else None  # noqa: SIM115

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from ...feed.emit import Emit, ScanOptions
 from ...feed.snapshots import changed_types
 from ...store.model import Commit, Snapshot, Type
 from ..catalog.evolution import Occasion
 from ..catalog.rules import Rules, masks_key
-from ..scan.reads import read_rows
+from ..scan.reads import read_rows, scan_options
 from ..scan.withholding import withholding_values
 from ..state.checkpoint import Stream
 from ..state.state import Stage, Turn
@@ -57,6 +58,21 @@ class History:
         selected = [id for id, stream in context.streams.items() if stream.selected]
         return {id: context.streams[id] for id in in_order(context.checkpoint, selected)}
 
+    def options_between(self, before: Snapshot, after: Snapshot, id: str) -> ScanOptions | None:
+        """For comparing a type at two snapshots under the rules. None if it is not selected."""
+        was, now = self._options_at(before, id), self._options_at(after, id)
+        if was is None or now is None:
+            return None
+        return replace(
+            self.scan_options,
+            hidden_before=was.hidden_after,
+            hidden_after=now.hidden_after,
+            ignored_before=was.ignored_after,
+            ignored_after=now.ignored_after,
+            where_before=was.where_after,
+            where_after=now.where_after,
+        )
+
     def rows(self, snapshot: Snapshot) -> Iterator[tuple[Stream, Emit]]:
         for id, stream in self.streams(snapshot).items():
             for batch in self._context.scanner.scan(
@@ -76,3 +92,11 @@ class History:
     @property
     def is_diffing(self) -> bool:
         return self._context.checkpoint.offsets[self._name].bridge is not None
+
+    def _options_at(self, snapshot: Snapshot, id: str) -> ScanOptions | None:
+        """What the rules leave out of the type at this snapshot, or None if it is not selected."""
+        pin = snapshot.pins.get(id)
+        if not (self.rules.all and pin and pin.rows != 0):
+            return ScanOptions() if pin is None or self.selects(pin.type) else None
+        stream = self.streams(snapshot, [id]).get(id)
+        return stream and scan_options(stream, ScanOptions())
