@@ -14,9 +14,11 @@ from ..runtime.session import Scope
 from ..settings.load import load_settings
 from ..settings.model import Settings
 from ..settings.values import STARTS
+from ..sinks.kafka.checkpoints import salvage_checkpoint
 from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.topics import Topics
 from ..state.checkpoint import Checkpoint
+from .one_of_many import naming_sources, partitions_called
 from .options import called, optional_source, with_settings
 from .output import commit_label, print_text
 
@@ -29,6 +31,7 @@ _EFFECTS = {
 
 @click.command("reset")
 @optional_source
+@click.argument("names", nargs=-1, metavar="[NAME]...")
 @click.option(
     "--to",
     required=True,
@@ -47,16 +50,33 @@ _EFFECTS = {
     metavar="TABLE",
     help="Reset only this table of a folder. It can be repeated.",
 )
+@click.option(
+    "--source",
+    "sources",
+    multiple=True,
+    metavar="NAME",
+    help="Reset only this one of many sources, or NAME/TABLE of it. It can be repeated.",
+)
 @click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
+@naming_sources
 @with_settings()
-def command(settings: Settings, to: str, bridge: bool, tables: tuple[str, ...], yes: bool) -> None:
+def command(
+    settings: Settings,
+    names: tuple[str, ...],
+    to: str,
+    bridge: bool,
+    tables: tuple[str, ...],
+    sources: tuple[str, ...],
+    yes: bool,
+) -> None:
     """Move the checkpoint. A running connector pauses, then resumes from the new checkpoint.
 
     --to snapshot also adopts a rebuilt or restored graph, matching types to topics by name.
+    NAME is the same as --source or --table.
     """
     to = _start(to)
     source, topics = settings.open_source(), Topics(Clients(settings))
-    move = Move(to, bridge, frozenset(_table(source, name) for name in tables) or None)
+    move = Move(to, bridge, _chosen(source, topics, (*names, *sources, *tables)))
     old = validate_reset(settings, source, topics, move)
     if not yes:
         at = _place(source, old, move)
@@ -97,6 +117,15 @@ def _confirm(question: str) -> None:
     except click.Abort:
         click.echo(err=True)
     raise UsageError("The reset was not confirmed, and nothing was changed. Answer y, or pass --yes.")
+
+
+def _chosen(source: Source, topics: Topics, names: tuple[str, ...]) -> frozenset[str] | None:
+    if not (names and source.identity.is_of_many):
+        return frozenset(_table(source, name) for name in names) or None
+    # A source that is gone is known only to the checkpoint.
+    checkpoint, _ = salvage_checkpoint(topics, settled=False)
+    known = checkpoint.trunk_offsets if checkpoint else {}
+    return partitions_called(names, {*source.partitions(), *known})
 
 
 def _table(source: Source, name: str) -> str:

@@ -1,9 +1,10 @@
 """`omnifeed resnapshot`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import click
 
+from ...store.address import address_of
 from ...store.errors import UsageError
 from ..ops.requests import have_done
 from ..ops.resnapshot import refill_deleted_topics, require_usable_condition
@@ -13,6 +14,7 @@ from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.topics import Topics
 from ..state.checkpoint import Stream
 from ..state.phases import Trigger
+from .one_of_many import listed, naming_sources
 from .options import called, leading_source, with_settings
 from .output import print_text
 
@@ -22,11 +24,13 @@ from .output import print_text
 @click.option(
     "--where", metavar="SQL", help="Only the rows of TYPE that match. Live commits go on meanwhile."
 )
+@naming_sources
 @with_settings()
 def command(settings: Settings, names: tuple[str, ...], where: str | None) -> None:
     """Publish the current rows again, and delete the keys that the source no longer has.
 
-    Name types, views or their topics to limit it to those. If a connector is running, it does the work.
+    Name types, views or their topics to limit it to those, or one of many sources, as NAME or NAME/TYPE.
+    If a connector is running, it does the work.
     A topic that was deleted is made and filled again.
     """
     if where is not None and not names:
@@ -61,8 +65,8 @@ def _chosen(names: Sequence[str], streams: Mapping[str, Stream]) -> list[str]:
 
 
 def _called(name: str, streams: Mapping[str, Stream]) -> list[str]:
-    alike = called(name, [stream.name for stream in streams.values()])
-    by_name = [id for id, stream in streams.items() if stream.name in alike]
+    by_name = _spelled(name.rstrip("/"), streams, _source_of) or _spelled(name, streams, _whole_name)
+    by_name = by_name or _spelled(name, streams, lambda stream: stream.name)
     by_topic = [id for id, stream in streams.items() if stream.topic and stream.topic.name == name]
     if not (by_name or by_topic):
         raise UsageError(
@@ -72,4 +76,18 @@ def _called(name: str, streams: Mapping[str, Stream]) -> list[str]:
 
 
 def _names(ids: Sequence[str], streams: Mapping[str, Stream]) -> str:
-    return ", ".join(sorted({streams[id].name for id in ids}))
+    names = {_whole_name(streams[id]) for id in ids}
+    return listed(names) if any(map(_source_of, streams.values())) else ", ".join(sorted(names))
+
+
+def _spelled(name: str, streams: Mapping[str, Stream], spell: Callable[[Stream], str]) -> list[str]:
+    alike = called(name, set(filter(None, map(spell, streams.values()))))
+    return [id for id, stream in streams.items() if spell(stream) in alike]
+
+
+def _source_of(stream: Stream) -> str:
+    return address_of(stream.partition).source or ""
+
+
+def _whole_name(stream: Stream) -> str:
+    return "/".join(filter(None, (_source_of(stream), stream.name)))

@@ -15,6 +15,7 @@ from ..ops.requests import end_abandoned_transactions, have_done
 from ..ops.verify import Finding, Verifier
 from ..runtime.lag import Unmerged
 from ..settings.model import Settings
+from ..sinks.kafka.checkpoints import require_checkpoint
 from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.topics import Topics
 from ..state.checkpoint import Checkpoint
@@ -22,20 +23,24 @@ from ..state.phases import Trigger
 from ..telemetry.logs import progress
 from ..telemetry.metrics import Metrics
 from ..workers.pool import Workers
+from .one_of_many import naming_sources, partitions_called
 from .options import json_option, optional_source, with_settings
 from .output import print_json, print_table, print_text
 
 
 @click.command("verify")
 @optional_source
+@click.argument("names", nargs=-1, metavar="[NAME]...")
 @click.option(
     "--repair", is_flag=True, help="Publish the corrections, through the running connector if there is one."
 )
 @json_option
+@naming_sources
 @with_settings()
-def command(settings: Settings, repair: bool, as_json: bool) -> int:
+def command(settings: Settings, names: tuple[str, ...], repair: bool, as_json: bool) -> int:
     """Replay the topics, and compare them with SOURCE at the checkpoint.
 
+    NAME limits it to one of many sources, or to a folder's table.
     The exit status is 1 if they differ, unless --repair has corrected every difference. It is 4 if
     a topic could not be compared yet and the others agree.
     """
@@ -44,7 +49,8 @@ def command(settings: Settings, repair: bool, as_json: bool) -> int:
         end_abandoned_transactions(settings, topics)
     with closing(Workers(settings, Metrics(settings.connector))) as workers:
         source = settings.open_source()
-        verifier = Verifier(settings, source, topics, workers)
+        only = partitions_called(names, require_checkpoint(topics).trunk_offsets) if names else None
+        verifier = Verifier(settings, source, topics, workers, only)
         with progress(verifier.work):
             findings = list(verifier.findings())
     unmerged = Unmerged.in_source(source, verifier.checkpoint)

@@ -68,14 +68,22 @@ class Verifier:
     """Uses the rules in the checkpoint, so it needs only the source, its key, the hash key and the registry."""
 
     def __init__(
-        self, settings: Settings, source: Source, topics: Topics, workers: Workers | None = None
+        self,
+        settings: Settings,
+        source: Source,
+        topics: Topics,
+        workers: Workers | None = None,
+        only: frozenset[str] | None = None,
     ) -> None:
+        """`only` limits it to these partitions."""
+        self._only = only
         self._settings, self._source, self._topics = settings, source, topics
         self.checkpoint = checkpoint = self._quiet_checkpoint()
         check_comparable(checkpoint, settings, source)
         keep_keys(source, checkpoint)
         rules = Rules(settings, checkpoint.rules)
-        self._streams = {id: stream for id, stream in checkpoint.trunk_streams.items() if stream.selected}
+        selected = {id: stream for id, stream in checkpoint.trunk_streams.items() if stream.selected}
+        self._streams = {id: s for id, s in selected.items() if only is None or s.partition in only}
         metrics, letters = Metrics(settings.connector), topics.own(dead_letters.TOPIC)
         as_published = settings.model_copy(update={"format": checkpoint.format})
         self._encoder = Encoder(as_published, metrics, self._limit, RegistryAccess.READ, workers)
@@ -127,6 +135,10 @@ class Verifier:
                 self.halts.append(failure)
                 why = f"its table cannot be read ({halt.reason})"
                 finding = Finding(finding.topic, finding.type, id, skipped=why)
+            except Unreachable as error:
+                if not (self._source.identity.is_of_many and error.may_be_one_source):
+                    raise
+                finding = Finding(finding.topic, finding.type, id, skipped=error.statement.rstrip("."))
             yield finding
 
     def work(self) -> list[tuple[str, int, int]]:
@@ -137,7 +149,8 @@ class Verifier:
     ) -> None:
         checkpoint, partition = self.checkpoint, self._scanner.partitions.get(stream.partition)
         if partition is None:
-            finding.skipped = "its table has been dropped"
+            trouble = self._source.trouble_with(stream.partition)
+            finding.skipped = trouble.statement.rstrip(".") if trouble else "its table has been dropped"
             return
         if skipped := self._unfinished(id, stream, partition):
             finding.skipped = skipped
@@ -160,6 +173,8 @@ class Verifier:
         offset = self.checkpoint.offsets[stream.partition]
         if stream.phase is not Phase.LIVE:
             return f"a {'snapshot' if stream.phase is Phase.SNAPSHOT else 'reconciling'} is unfinished"
+        if self._source.identity.is_of_many and partition.only_readable_commit() not in (None, offset.commit):
+            return "its server gives whole tables only at its head, and the checkpoint is not there"
         if stream.incremental:
             return "an incremental snapshot is unfinished"
         if commit := offset.open_commit:
@@ -185,7 +200,7 @@ class Verifier:
             lambda: require_checkpoint(self._topics),
             _QUIET_SECONDS,
             pause=0.1,
-            accept=lambda c: is_readable(c) and not c.unfinished,
+            accept=lambda c: is_readable(c) and not self._has_work_left(c),
         )
         if not is_readable(checkpoint):
             raise Unreachable(
@@ -193,6 +208,9 @@ class Verifier:
                 "Try again when the connector has caught up and the graph is quiet."
             )
         return checkpoint
+
+    def _has_work_left(self, checkpoint: Checkpoint) -> bool:
+        return any(map(checkpoint.is_unfinished, self._only)) if self._only else checkpoint.unfinished
 
     def _settled_ends(self, found: dict[str, Topic]) -> dict[str, Ends]:
         """Every topic's end, once the transactions that were open at that moment have ended."""

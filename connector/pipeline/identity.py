@@ -9,7 +9,7 @@ import logging
 from dataclasses import replace
 
 from ...store.errors import Halt, NoSource, Reason, Replaced, UsageError, branch_recreated
-from ...store.model import Commit, Source, Table
+from ...store.model import WHOLE, Commit, Source, Table
 from ...store.remedies import RESET, Advice
 from ..catalog.default_keys import keep_keys
 from ..catalog.partitioning import repartitioned
@@ -278,7 +278,7 @@ def _has_other_key_at_head(stream: Stream, partition: Source) -> bool:
     try:
         pins = partition.snapshot(partition.head()).pins.values()
         return not all(_has_key_of(stream, pin.open()) for pin in pins)
-    except Replaced:
+    except Halt:  # Its own turn reports that.
         return False
     except UsageError:  # The table lacks a column of the key.
         return True
@@ -299,19 +299,20 @@ def _selected(checkpoint: Checkpoint) -> list[Stream]:
 # Adopting another source.
 
 
-def matched_by_name(checkpoint: Checkpoint, source: Source, commit: Commit, *, same: bool) -> list[Update]:
+def matched_by_name(
+    checkpoint: Checkpoint, source: Source, commit: Commit, *, same: bool, partition: str = WHOLE
+) -> list[Update]:
     """Gives the streams the ids of the source's types of the same names.
 
     Ids cannot be compared between two routes to the `same` graph, or between two graphs.
     """
+    streams = checkpoint.trunk_streams if partition == WHOLE else checkpoint.streams_in(partition)
     ids = {(pin.type.kind, pin.type.name): id for id, pin in source.snapshot(commit).pins.items()}
-    new_ids = {
-        id: ids.get((s.kind, s.name), id) for id, s in checkpoint.trunk_streams.items() if not s.dropped
-    }
+    new_ids = {id: ids.get((s.kind, s.name), id) for id, s in streams.items() if not s.dropped}
     # A server reveals a type's id only when that type changes. Until then, records keep showing the id from the files.
     keeps_public_ids = same and checkpoint.route != source.route and not source.knows_all_type_ids()
     updates: list[Update] = []
-    for id, stream in checkpoint.trunk_streams.items():
+    for id, stream in streams.items():
         columns = stream.columns and tuple(column.without_ids() for column in stream.columns)
         path = stream.path and replace(
             stream.path, types=tuple(new_ids.get(type, type) for type in stream.path.types)
@@ -319,5 +320,10 @@ def matched_by_name(checkpoint: Checkpoint, source: Source, commit: Commit, *, s
         public_id = stream.public_id or id if keeps_public_ids else None
         if (rule := stream.partitioning) and rule.node:
             stream = replace(stream, partitioning=replace(rule, node=new_ids.get(rule.node, rule.node)))
-        updates.append(StreamDescribed(id, replace(stream, public_id=public_id, columns=columns, path=path)))
+        proven = stream.proven_rules if same else ()
+        updates.append(
+            StreamDescribed(
+                id, replace(stream, proven_rules=proven, public_id=public_id, columns=columns, path=path)
+            )
+        )
     return [*updates, SourceAdopted(checkpoint.source, source.route, new_ids, checkpoint.location)]

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import orjson
 
 from ...store import clock
-from ...store.errors import Halt, UsageError
+from ...store.address import address_of, scoped_id
+from ...store.errors import Halt, Reason, UsageError
 from ...store.model import Commit, Kind, Snapshot, Source
 from ...store.remedies import RESET, Advice, Target
 from ..catalog.evolution import Occasion
@@ -36,6 +37,7 @@ from ..state.updates.offsets import (
 )
 from ..state.updates.streams import StreamDescribed, Triggered
 from ..telemetry.metrics import Metrics
+from ..turns.holds import target_of
 from .context import Context
 from .identity import former_template, is_same_source, matched_by_name
 from .options import Options
@@ -59,7 +61,9 @@ def check_move(
     """Refuses a move that cannot work. `is_filled` says whether a topic holds records."""
     context = _context(settings, source, old, DiscardingSink(), move)
     require_same_partitioning(context.checkpoint.trunk_streams, context.rules, is_filled)
-    if unselected := [name for name in move.tables or () if not context.follows(name)]:
+    # A source of many may be named whole, with the tables that it leaves out.
+    named = () if source.identity.is_of_many else move.tables or ()
+    if unselected := [name for name in named if not context.follows(name)]:
         raise UsageError(
             f"The settings do not select {unselected[0]}. Change select.types or select.exclude_types."
         )
@@ -81,7 +85,7 @@ def _require_history(context: Context, name: str, first: Commit) -> None:
         "be published from the beginning. Nothing was changed.",
         Advice("Publish its current rows again with ", RESET, "."),
     )
-    error.narrow_to(Target(context.source.identity.table_in(name) if context.checkpoint.offsets else None))
+    error.narrow_to(target_of(name) if context.checkpoint.offsets else Target())
     raise error
 
 
@@ -136,6 +140,8 @@ def _context(settings: Settings, source: Source, old: Checkpoint | None, sink: S
     """A context at the old checkpoint, with the type ids of this source and the topic names of these settings."""
     if old and source.is_one_history():
         old = _with_type_ids_of(source, old, move)
+    if old and source.identity.is_of_many:
+        old = _with_type_ids_of_each(source, old, move)
     if old and former_template(old, settings):
         old = advance(State(old), *_leaving_topics(old, settings.topic_template)).checkpoint
     settings = settings.model_copy(update={"start": move.to})
@@ -160,6 +166,31 @@ def _with_type_ids_of(source: Source, old: Checkpoint, move: Move) -> Checkpoint
         rules = {key: folds for key, folds in old.rules.items() if key in bound}
         state = advance(state, RulesStored(rules, old.hash_key_id))
     return state.checkpoint
+
+
+def _with_type_ids_of_each(source: Source, old: Checkpoint, move: Move) -> Checkpoint:
+    """For those of many graphs that were rebuilt, or are reached by another route."""
+    state = State(old)
+    for name, partition in source.partitions().items():
+        is_moved = name in old.offsets and (move.tables is None or name in move.tables)
+        if not (is_moved and partition.can_rename_types()):
+            continue
+        same = _has_commit(partition, old.offsets[name].commit)
+        if not same or old.route != source.route:
+            commit = start_commit(move.to, partition)
+            checkpoint = replace(state.checkpoint, route=old.route)
+            state = advance(state, *matched_by_name(checkpoint, partition, commit, same=same, partition=name))
+    return state.checkpoint
+
+
+def _has_commit(graph: Source, commit: Commit) -> bool:
+    try:
+        graph.commits(commit)
+    except Halt as halt:
+        if halt.reason is not Reason.DIVERGED:
+            raise
+        return False
+    return True
 
 
 def _leaving_topics(checkpoint: Checkpoint, template: str) -> Iterator[Update]:
@@ -239,13 +270,15 @@ def _last_announced(settings: Settings, topics: TopicStore, partition: str) -> l
     for stored in (record for batch in topics.read_back(f"{settings.connector}.schema") for record in batch):
         with suppress(ValueError, KeyError, TypeError):  # omnifeed did not write it.
             record = orjson.loads(stored.value or b"")
+            if record.get("db") != address_of(partition).source:
+                continue
             topic, type = Topic(record["topic"]), record["type"]
             stream = Stream(Kind(record["kind"]), type["name"], partition, selected=True, topic=topic)
             stream = replace(stream, key_prefix=key_prefix_in(record))
             if names := record.get("partition_by"):
                 stream = replace(stream, partitioning=Partitioning(tuple((str(name),) for name in names)))
             if stream.kind is not Kind.VIEW and is_named_by(settings.topic_template, topic.name):
-                last[topic.name, stream.key_prefix] = type["id"], stream
+                last[topic.name, stream.key_prefix] = scoped_id(partition, type["id"]), stream
     return list(last.values())
 
 

@@ -9,7 +9,7 @@ from functools import reduce
 
 from ...store import clock
 from ...store.concurrently import for_each
-from ...store.errors import Halt, Replaced, Unreachable
+from ...store.errors import Halt, OmnifeedError, Replaced, Unreachable
 from ...store.model import Commit, Partition, Source
 from ..catalog.rules import selected_by
 from ..pipeline.pipeline import Pipeline
@@ -49,8 +49,15 @@ def unfollowed(checkpoint: Checkpoint) -> set[str]:
         stream.partition
         for stream in checkpoint.trunk_streams.values()
         if not (stream.selected or stream.partition in checkpoint.offsets)
-        and not (stream.dropped and selected_by(checkpoint.rules, stream.partition))
+        and not (stream.dropped and selected_by(checkpoint.rules, stream.name))
     }
+
+
+def _own_troubles(source: Source, partition: str) -> tuple[type[OmnifeedError], ...]:
+    """The errors that say nothing about the other partitions."""
+    if source.identity.is_of_many:
+        return (OmnifeedError,)
+    return (Halt,) if source.fails_alone(partition) else ()
 
 
 def heads_of(source: Source) -> dict[str, Commit]:
@@ -58,7 +65,7 @@ def heads_of(source: Source) -> dict[str, Commit]:
     partitions = source.partitions()
 
     def head_of(name: str) -> Commit | None:
-        with suppress(*([Halt] if source.fails_alone(name) else [])):
+        with suppress(*_own_troubles(source, name)):
             return partitions[name].head()
 
     return {name: head for name, head in for_each(partitions, head_of, remote=source.remote).items() if head}
@@ -70,7 +77,7 @@ def measure_lag(source: Source, checkpoint: Checkpoint, among: Collection[str] |
     names = (partitions.keys() | offsets.keys() if among is None else set(among)) - unfollowed(checkpoint)
 
     def lag_of(name: str) -> tuple[int, int | None]:
-        with suppress(Halt if source.fails_alone(name) else Replaced):
+        with suppress(Replaced, *_own_troubles(source, name)):
             if name in partitions:
                 return partitions[name].lag(offsets[name].commit if name in offsets else None)
         return 1, None

@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
@@ -316,8 +316,9 @@ class Runner:
     def _pipeline_for(self, ends: Ends) -> Pipeline:
         if self.pipeline is None or ends.sink is not self._sink:
             start, self._sink = self.target.load(), ends.sink
+            options = replace(self._options, leave_slow_behind=self._policy.until is Until.STOPPED)
             self.pipeline = Pipeline(
-                self._settings, ends.source, start, ends.sink, self._metrics, self._options, self.watcher
+                self._settings, ends.source, start, ends.sink, self._metrics, options, self.watcher
             )
         return self.pipeline
 
