@@ -49,8 +49,7 @@ def _commit_heading(source: Record) -> str:
 
 def event_lines(key: Record, event: Record) -> Iterator[str]:
     """One line for the row, and one for each of its properties that the event sets, changes or removes."""
-    id = ", ".join(_plain(value) for name, value in key.items() if name != ROW_HASH)
-    yield f"{_SIGNS[event['op']]} {event['source']['table']} {id}".rstrip()
+    yield f"{_SIGNS[event['op']]} {event['source']['table']} {_id(key)}".rstrip()
     before, after = event["before"] or {}, event["after"] or {}
     for name in {**after, **before}:
         old, new = _json(before.get(name)), _json(after.get(name))
@@ -61,6 +60,10 @@ def event_lines(key: Record, event: Record) -> Iterator[str]:
             yield f"    {name}: {_excerpt(old, start)} -> {_excerpt(new, start)}"
         else:
             yield f"    {name}: {_excerpt(new if after else old, 0)}"
+
+
+def _id(key: Record) -> str:
+    return ", ".join(_plain(value) for name, value in key.items() if name != ROW_HASH)
 
 
 def _first_difference(old: str, new: str) -> int:

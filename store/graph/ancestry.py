@@ -36,14 +36,14 @@ class Ancestry:
         fork = next(self._known[id] for id in of_new if id in self._shared)
         behind_old, behind_new = self._ancestors([old.id]), self._ancestors([new.id])
         common = [commit for id, commit in behind_new.items() if id in behind_old]
-        superseded = self._ancestors(id for commit in common for id in _parents(commit))
-        # Merges that cross leave several, none of which is an ancestor of another.
-        best = [commit for commit in common if commit.id not in superseded]
-        if not any(fork.id in _parents(commit) for commit in common):
-            best.append(fork)
-        own = [commit for id, commit in behind_new.items() if id not in behind_old]
-        actors = sorted({commit.actor for commit in own if commit.actor})
-        return Divergence(max(best, key=lambda commit: commit.created_at), tuple(actors))
+        actors = {commit.actor for id, commit in behind_new.items() if id not in behind_old}
+        return Divergence(self._best(common, fork), tuple(sorted(filter(None, actors))))
+
+    def _best(self, common: list[Commit], fork: Commit) -> Commit:
+        """Of the common ancestors that are behind no other, the newest. Merges that cross leave several."""
+        parents = {id for commit in common for id in _parents(commit)}
+        best = [commit for commit in (*common, fork) if commit.id not in parents]
+        return max(best, key=lambda commit: commit.created_at)
 
     def _first_parents(self, commit: Commit) -> list[str]:
         """Newest first."""
