@@ -67,9 +67,9 @@ def check_move(
         raise UsageError(
             f"The settings do not select {unselected[0]}. Change select.types or select.exclude_types."
         )
-    if move.to.startswith(("after:", "since:")):
+    if move.to.startswith("after:"):
         start_commits(context, move.to)
-    if move.to == "beginning":
+    if move.to.startswith(("beginning", "since:")):  # A time can be before the beginning.
         for name, first in start_commits(context, move.to).items():
             _require_history(context, name, first)
 
@@ -82,7 +82,7 @@ def _require_history(context: Context, name: str, first: Commit) -> None:
         return
     error = UsageError(
         f"A cleanup has removed the versions of {partition.name} before commit {oldest.id}, so its history cannot "
-        "be published from the beginning. Nothing was changed.",
+        "be published from the beginning, or from an earlier commit than that. Nothing was changed.",
         Advice("Publish its current rows again with ", RESET, "."),
     )
     error.narrow_to(target_of(name) if context.checkpoint.offsets else Target())

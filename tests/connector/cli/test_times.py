@@ -177,3 +177,20 @@ def test_a_time_means_something_in_each_table_of_a_folder(tmp_path, kafka, name)
         published = Published(connector)
         assert sorted(e["after"]["id"] for e in published.events()[known:] if e["after"]) == [3, 4, 5]
         assert (list(published.replay("table.old")), sorted(published.replay("table.young"))) == ([3], [4, 5])
+
+
+def test_a_reset_to_a_time_whose_changes_were_cleaned_up_is_refused(recorded, kafka, name):
+    connector = Connector(recorded("cleanup").graph, kafka.brokers, name)
+    connector.once()
+    refused = connector("reset", "--to", "since:2001-01-01", "--yes", status=2)
+    assert "A cleanup has removed" in refused.messages
+
+
+def test_a_time_means_something_in_each_of_many_sources(tmp_path):
+    write(tmp_path / "a/t.lance", 1, 2)
+    write(tmp_path / "b/t.lance", 3)
+    moment = spelled(made(tmp_path / "a/t.lance", 2))
+    assert sorted(ids("changes", tmp_path / "*", "--start", f"since:{moment}")) == [2, 3]
+    assert len(omnifeed("log", tmp_path / "*", "--since", moment, "--json").lines) == 2
+    exported = omnifeed("export", tmp_path / "*", "--at", moment).lines
+    assert sorted(row["data"]["id"] for row in exported) == [1, 2]
