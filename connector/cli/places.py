@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from pathlib import PurePosixPath
 
 from ...store.address import Address, address_of
 from ...store.errors import OmnifeedError, UsageError
@@ -19,9 +20,10 @@ _NAMES_SHOWN = 20
 def places_called(settings: Settings, topics: Topics, names: Sequence[str]) -> list[str]:
     """Without a name, the connector. The source is read only for a name that the connector does not know yet."""
     checkpoint = require_checkpoint(topics)
+    known = _by_name([*checkpoint.trunk_offsets, *read_pauses(topics).places])
+    names = [*_named_by_path(settings.source.uri or "", known, checkpoint), *names]
     if not names:
         return [WHOLE]
-    known = _by_name([*checkpoint.trunk_offsets, *read_pauses(topics).places])
     if settings.source.uri and not all(called(name.rstrip("/"), known) for name in names):
         with suppress(OmnifeedError):
             known |= _by_name(settings.open_source().partitions())
@@ -30,6 +32,19 @@ def places_called(settings: Settings, topics: Topics, names: Sequence[str]) -> l
 
 def described(settings: Settings, places: Sequence[str]) -> str:
     return ", ".join(str(address_of(place)) or f"the connector {settings.connector}" for place in places)
+
+
+def _named_by_path(uri: str, known: dict[str, str], checkpoint: Checkpoint) -> list[str]:
+    """`acme/orders` and `db/orders.lance` are taken for SOURCE, and must not pause the whole connector."""
+    path = PurePosixPath(uri)
+    is_own_source = "*" in uri or path.name == PurePosixPath(checkpoint.location or "").name
+    if not (uri and known) or is_own_source:
+        return []
+    if called(str(path), known):
+        return [str(path)]
+    if path.suffix.lower() in (".lance", ".omni"):
+        return [path.stem]
+    return [path.name] if checkpoint.source.is_of_many else []
 
 
 def _by_name(partitions: Iterable[str]) -> dict[str, str]:

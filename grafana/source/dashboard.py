@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from panels import DATA_SOURCE, NEUTRAL, Json, Steps, graph, lay_out, stat
+from panels import DATA_SOURCE, NEUTRAL, Json, Steps, graph, lay_out, stat, table
 
 OUTPUT = Path(__file__).parents[1] / "dashboards" / "omnifeed.json"
 LAG: Steps = [(None, "green"), (60, "orange"), (300, "red")]
@@ -26,10 +26,10 @@ def in_range(name: str) -> str:
     return f"round(sum({rise})) or 0 * sum({series('omnifeed_build_info')})"
 
 
-def of_owner(name: str, by: str = "connector") -> str:
+def of_owner(name: str, by: str = "connector", *matchers: str) -> str:
     """A gauge of the instance that publishes, leaving out a standby's."""
     ignoring = "" if by == "connector" else " on (connector, instance)"
-    return f"max by ({by}) ({series(name)} unless{ignoring} {series('omnifeed_standby')} == 1)"
+    return f"max by ({by}) ({series(name, *matchers)} unless{ignoring} {series('omnifeed_standby')} == 1)"
 
 
 def per_change(name: str) -> str:
@@ -42,6 +42,7 @@ def per_change(name: str) -> str:
 def health() -> list[Json]:
     up = series("omnifeed_build_info")
     halted = series("omnifeed_halted")
+    paused = series("omnifeed_paused", 'source=""', 'table=""')
     any_is_bad: Steps = [(None, "green"), (1, "orange")]
     return [
         stat(
@@ -62,6 +63,7 @@ def health() -> list[Json]:
             "none",
             {
                 "{{connector}}: {{reason}}": f"max by (connector, reason) ({halted}) == 1 or on (connector) "
+                f'label_replace(0 * max by (connector) ({paused}), "reason", "paused", "", "") or on (connector) '
                 f'label_replace(max by (connector) ({halted}), "reason", "ok", "", "")'
             },
             [(None, "green"), (1, "red")],
@@ -110,6 +112,54 @@ def health() -> list[Json]:
             {"omitted": in_range("omnifeed_values_omitted_total")},
             any_is_bad,
             width=3,
+        ),
+    ]
+
+
+def sources() -> list[Json]:
+    picked, by, legend = 'source=~"$source"', "connector, source", "{{connector}} {{source}}"
+    one_source = "The connector follows one source"
+
+    def in_state(state: str, rank: int) -> str:
+        matcher = f'state=~"{state}"'
+        return f"{rank} * {of_owner('omnifeed_source_state', f'{by}, state, reason', picked, matcher)}"
+
+    ranks = {"halted": 3, ".*paused": 2, "loading|behind": 1, "ok": 0}
+    lag = of_owner("omnifeed_source_lag_seconds", by, picked)
+    events = rate("omnifeed_source_events_total", picked, by=by)
+    return [
+        table(
+            "Sources",
+            "A row for each of many sources, the troubled ones first. Pick some with the variable Source.",
+            ["connector", "source", "state", "reason"],
+            {
+                "Trouble": ("none", " or ".join(in_state(state, rank) for state, rank in ranks.items())),
+                "Behind by": ("s", lag),
+                "Commits behind": ("short", of_owner("omnifeed_source_lag_commits", by, picked)),
+                "Events": ("ops", events),
+            },
+            empty=one_source,
+        ),
+        graph(
+            "Events by source",
+            "Events committed to Kafka, for the ten busiest of the picked sources.",
+            "ops",
+            {legend: f"topk(10, {events} > 0)"},
+        ),
+        graph(
+            "Lag by source",
+            "Age of the oldest commit that is not yet in Kafka, for the ten picked sources that are furthest behind.",
+            "s",
+            {legend: f"topk(10, {lag} > 0)"},
+            LAG,
+        ),
+        graph(
+            "Paused",
+            "What `omnifeed pause` holds: a whole connector, a source or a table.",
+            "none",
+            {f"{legend} {{{{table}}}}": of_owner("omnifeed_paused", f"{by}, table")},
+            stack=True,
+            empty="Nothing is paused",
         ),
     ]
 
@@ -394,27 +444,34 @@ def views() -> list[Json]:
     ]
 
 
+def variable(label: str, metric: str) -> Json:
+    """Picks any of the values that the metric has for this label."""
+    query = f"label_values({metric}, {label})"
+    return {
+        "name": label,
+        "label": label.capitalize(),
+        "type": "query",
+        "datasource": DATA_SOURCE,
+        "query": query,
+        "definition": query,
+        "refresh": 2,
+        "sort": 1,
+        "multi": True,
+        "includeAll": True,
+        "allValue": ".+",
+        "current": {"text": "All", "value": "$__all"},
+    }
+
+
 def render() -> str:
-    connectors = "label_values(omnifeed_build_info, connector)"
     variables = [
         {"name": "datasource", "label": "Data source", "type": "datasource", "query": "prometheus"},
-        {
-            "name": "connector",
-            "label": "Connector",
-            "type": "query",
-            "datasource": DATA_SOURCE,
-            "query": connectors,
-            "definition": connectors,
-            "refresh": 2,
-            "sort": 1,
-            "multi": True,
-            "includeAll": True,
-            "allValue": ".+",
-            "current": {"text": "All", "value": "$__all"},
-        },
+        variable("connector", "omnifeed_build_info"),
+        variable("source", series("omnifeed_source_state")),
     ]
     rows = {
         "Health": health(),
+        "Sources": sources(),
         "Events": events(),
         "Finding changes": scan(),
         "Time and memory": stages(),

@@ -17,7 +17,9 @@ from omnifeed import connector, feed, store
 from omnifeed.connector.cli.main import _COMMANDS
 from omnifeed.connector.settings.load import _dotted_keys, load_settings
 from omnifeed.connector.settings.model import IncludeSettings, Settings, ViewSettings
+from omnifeed.connector.state.pauses import Pauses
 from omnifeed.connector.telemetry.metrics import Metrics
+from omnifeed.store.address import Address
 from omnifeed.store.errors import Reason
 from tests.compat.recordings import Topics
 from tests.compat.scenarios import tables
@@ -126,6 +128,12 @@ def test_metrics_and_alerts():
         if hasattr(metric, "_labelnames"):
             found.append(f"metric {metric._name} {metric._type}")
             found += [f"metric {metric._name} label {label}" for label in metric._labelnames]
+    sources = Metrics("crm").sources
+    sources.pauses = Pauses(frozenset({Address("acme").name}))
+    sources.observe(sources.pauses.places, None, {})
+    for family in sources.collect():
+        found.append(f"metric {family.name} {family.type}")
+        found += [f"metric {family.name} label {label}" for label in family.samples[0].labels]
     for group in yaml.safe_load((CHECKOUT / "grafana/alerts.yaml").read_text())["groups"]:
         found += [f"alert {rule['alert']}" for rule in group["rules"] if "alert" in rule]
     assert_listed(found, "metric", "halt", "alert")
@@ -250,6 +258,11 @@ def test_json_output(recorded, kafka, name, tmp_path):
     forks = Connector(recorded("branches").graph, kafka.brokers, f"{name}-forks", {"source.branches": ["*"]})
     forks.once()
     output["status"] += forks("status", "--json").lines
+    write(tmp_path / "many/acme.lance", {"id": [1]})
+    many = Connector(tmp_path / "many/*", kafka.brokers, f"{name}-many", {"source.key": ["id"]})
+    many.once()
+    many("pause", "acme")
+    output["status"] += [{key: many("status", "--json").lines[0][key] for key in ("paused", "sources")}]
     output["verify"] = connector("verify", "--json", status=1).lines
     output["explain"] = connector("explain", "employment", "--json").lines
     with tables("1/shop")(tmp_path) as folder:

@@ -39,7 +39,11 @@ def test_the_dashboard_file_is_what_its_source_writes():
 
 
 def test_every_panel_is_described_follows_the_variables_and_has_a_place_of_its_own():
-    assert [each["name"] for each in json.loads(TEXT)["templating"]["list"]] == ["datasource", "connector"]
+    assert [each["name"] for each in json.loads(TEXT)["templating"]["list"]] == [
+        "datasource",
+        "connector",
+        "source",
+    ]
     for panel in PANELS.values():
         defaults = panel["fieldConfig"]["defaults"]
         assert panel["description"] and defaults["unit"] and defaults["thresholds"]["steps"]
@@ -63,11 +67,12 @@ class Prometheus:
         found = self._ask("query", query=query)
         return float(found[0]["value"][1]) if found else None
 
-    def history(self, query: str, connector: str = ".+") -> list[float]:
+    def history(self, query: str, connector: str = ".+", source: str = ".+") -> list[float]:
         """Every value of a panel's query since the start, with Grafana's variables filled in."""
         query = (
             query.replace("$connector", connector).replace("$__rate_interval", "5s").replace("$__range", "1h")
         )
+        query = query.replace("$source", source)
         found = self._ask("query_range", query=query, start=self._since, end=time.time() + 0.25, step=0.25)
         return [float(value) for series in found for _, value in series["values"]]
 
@@ -113,7 +118,7 @@ def test_every_panel_shows_what_real_connectors_do_and_lag_grows_while_kafka_is_
     crm.play(until=4)
     ports = {
         name: free_port()
-        for name in ("crm", "docs", "served", "lost", "letters", "halfway", "large", "forks")
+        for name in ("crm", "docs", "served", "lost", "letters", "halfway", "large", "forks", "many")
     }
     with ExitStack() as stack:
         metrics = stack.enter_context(prometheus(tmp_path, list(ports.values())))
@@ -175,6 +180,18 @@ def test_every_panel_shows_what_real_connectors_do_and_lag_grows_while_kafka_is_
         forks.create_branch("dev")
         until('omnifeed_branches{connector="forks"}')
         until('sum(rate(omnifeed_branch_events_total{connector="forks"}[5s]))')
+
+        for tenant in ("acme", "bolt"):
+            lance.write_dataset(pa.table({"id": [1]}), tmp_path / f"many/{tenant}.lance")
+        start("many", tmp_path / "many/*", key=["id"])
+        until('sum(omnifeed_source_events_total{connector="many"}) == 2')
+        subprocess.run([omnifeed, "pause", "acme", "-c", "many.yaml"], cwd=tmp_path, check=True)
+        for tenant in ("acme", "bolt"):
+            lance.write_dataset(pa.table({"id": [2]}), tmp_path / f"many/{tenant}.lance", mode="append")
+        until('omnifeed_source_lag_commits{source="acme"}')
+        until('rate(omnifeed_source_events_total{source="bolt"}[5s])')
+        trouble = PANELS["Sources"]["targets"][0]["expr"]
+        assert [metrics.history(trouble, "many", tenant)[-1] for tenant in ("acme", "bolt")] == [2, 0]
 
         crm.play()
         events = 'sum(omnifeed_events_total{connector="%s", op!="snapshot", type!="employment"}) == %d'

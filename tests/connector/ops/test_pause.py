@@ -4,6 +4,8 @@ import shutil
 import signal
 from contextlib import closing
 
+import lance
+import pyarrow as pa
 import pytest
 
 from omnifeed.connector.runtime.service import Service
@@ -13,8 +15,9 @@ from omnifeed.connector.sinks.kafka.control import Control
 from omnifeed.connector.sinks.kafka.topics import Topics
 from omnifeed.connector.state.pauses import Pauses
 from omnifeed.connector.telemetry.metrics import Metrics
-from omnifeed.store.address import Address
-from omnifeed.store.model import WHOLE
+from omnifeed.connector.telemetry.sources import MAX_TYPE_LABELS
+from omnifeed.store.address import Address, scoped_id
+from omnifeed.store.model import WHOLE, Kind, Type
 from tests.support.cli import Connector, Samples, flags
 from tests.support.tables import summary, write
 from tests.support.topics import Published
@@ -219,3 +222,90 @@ def test_a_running_connector_confirms_and_a_frozen_one_is_fenced(connector, tmp_
         connector("resume", "a")
         connector("status", "--wait")
     assert published(connector) == ["r1 c2 c3"] * 2
+
+
+def test_a_tables_path_pauses_that_table_and_not_the_connector(connector):
+    paused = connector(
+        "pause", connector.source / "a.lance", settings={"source.uri": str(connector.source / "a.lance")}
+    )
+    assert paused.stdout.startswith("Paused: a.")
+    assert connector("pause", connector.source).stdout.startswith("Paused: the connector")
+
+
+def test_a_tables_branches_pause_with_it(connector):
+    connector.settings["source.branches"] = ["*"]
+    connector.once()
+    connector("pause", "a")
+    for table in "ab":
+        branch = lance.dataset(connector.source / f"{table}.lance").create_branch("dev")
+        lance.write_dataset(pa.table({"id": [2]}, schema=branch.schema), branch, mode="append")
+
+    def followed():
+        connector.once()
+        return [each["table"] for each in status(connector)["branches"] if each["commits_behind"] == 0]
+
+    assert followed() == ["b"]
+    assert "since a is paused" in connector("status", "--wait", status=4).messages
+    connector("resume", "a")
+    assert followed() == ["a", "b"]
+
+
+@pytest.fixture
+def tenants(tmp_path, kafka, name):
+    for table in ("acme/a", "acme/b", "bolt/a", "core/a", "dyne/a"):
+        write(tmp_path / f"tenants/{table}.lance", {"id": [1]})
+    chosen = {"source.key": ["id"], "on_halt": "hold"}
+    connector = Connector(tmp_path / "tenants/*", kafka.brokers, name, chosen)
+    connector.once()
+    return connector
+
+
+def test_status_and_metrics_show_each_source_the_troubled_ones_first(tenants, tmp_path):
+    tenants("pause", "core")
+    assert tenants("pause", "acme/b").stdout.startswith("Paused: acme/b.")
+    for table in ("acme/a", "acme/b", "bolt/a", "core/a"):
+        write(tmp_path / f"tenants/{table}.lance", {"id": [2]})
+    write(tmp_path / "tenants/dyne/a.lance", {"id": [9, 9]})
+    expected = [("dyne", "halted", 1), ("core", "paused", 1), ("acme", "partly paused", 1), ("bolt", "ok", 0)]
+    with closing(ByHand(tenants)) as running:
+        running.poll()
+        for source, state, behind in expected:
+            assert running.metric("source_state", source=source, state=state) == 1
+            assert running.metric("source_lag_commits", source=source) == behind
+            assert running.metric("source_events_total", source=source) == (source in ("acme", "bolt"))
+        assert running.metric("source_state", source="dyne", reason="bad_key") == 1
+        assert (
+            len([s for s in Samples(running.metrics.text().decode()).all if s.labels.get("source") == "bolt"])
+            == 6
+        )
+    rows = status(tenants)["sources"]
+    assert [(row["source"], row["state"], row["commits_behind"]) for row in rows] == expected
+    assert (rows[0]["reason"], "9" in rows[0]["message"]) == ("bad_key", True)
+    lines = tenants("status").stdout.splitlines()[-4:]
+    assert [line.split()[0] for line in lines] == ["dyne", "core", "acme", "bolt"]
+    tenants("resume", "core", "acme/b")
+    tenants.once(status=3)
+    assert [row["state"] for row in status(tenants)["sources"]] == ["halted", "ok", "ok", "ok"]
+
+
+def test_a_paused_source_that_disappears_raises_no_alarm(tenants, tmp_path):
+    tenants("pause", "bolt")
+    shutil.rmtree(tmp_path / "tenants/bolt")
+    tenants.once()
+    assert status(tenants)["sources"][0]["state"] == "paused"
+
+
+def test_one_source_has_no_series_of_sources_or_pauses(connector):
+    with closing(ByHand(connector)) as running:
+        running.poll()
+        samples = Samples(running.metrics.text().decode()).all
+    assert samples and not [sample for sample in samples if "source" in sample.labels]
+
+
+def test_the_series_of_types_stop_growing_with_the_sources():
+    metrics, counts = Metrics("many"), []
+    for n in range(2 * MAX_TYPE_LABELS):
+        metrics.expect(Type(Kind.TABLE, scoped_id(Address(f"s{n}").name, "t"), f"t{n}"))
+        if n in (MAX_TYPE_LABELS, 2 * MAX_TYPE_LABELS - 1):
+            counts.append(len(Samples(metrics.text().decode()).all))
+    assert counts[0] == counts[1]
