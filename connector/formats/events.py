@@ -128,7 +128,7 @@ def _encoded(
         return
     values = values.view(BYTES)
     events = Events(
-        info.topic, emit.type, emit.ops, keys, values, info.seq, keyless=emit.keyless, partitions=partitions
+        info.topic, info.type, emit.ops, keys, values, info.seq, keyless=emit.keyless, partitions=partitions
     )
     if limit is None or keys.nbytes + values.nbytes + OVERHEAD <= limit.bytes:
         yield events

@@ -6,7 +6,7 @@ from itertools import islice
 
 from ...store import clock
 from ...store.address import address_of, is_branch
-from ...store.errors import Halt, NoSource, OmnifeedError, Reason
+from ...store.errors import Halt, NoSource, OmnifeedError, Reason, Unreachable
 from ..secrets import scrub
 from ..state.halted import Halted
 from ..state.state import Hold
@@ -90,7 +90,7 @@ def _by_source(halts: Mapping[str, Halted]) -> dict[str, Halted]:
 def _reason_of(error: OmnifeedError) -> Reason:
     if isinstance(error, Halt):
         return error.reason
-    return Reason.NO_SOURCE if isinstance(error, NoSource) else Reason.SETTINGS
+    return Reason.NO_SOURCE if isinstance(error, NoSource | Unreachable) else Reason.SETTINGS
 
 
 def _shown(partition: str) -> str:

@@ -309,3 +309,13 @@ def test_the_series_of_types_stop_growing_with_the_sources():
         if n in (MAX_TYPE_LABELS, 2 * MAX_TYPE_LABELS - 1):
             counts.append(len(Samples(metrics.text().decode()).all))
     assert counts[0] == counts[1]
+
+
+def test_a_source_that_cannot_be_read_hides_no_others_lag(tenants, tmp_path):
+    for manifest in (tmp_path / "tenants/bolt/a.lance/_versions").iterdir():
+        manifest.write_bytes(b"damaged")
+    shutil.rmtree(tmp_path / "tenants/dyne")
+    tenants.once(status=3)
+    write(tmp_path / "tenants/core/a.lance", {"id": [2]})
+    rows = [(row["source"], row["state"], row["commits_behind"]) for row in status(tenants)["sources"]]
+    assert rows == [("bolt", "halted", 1), ("dyne", "halted", 1), ("core", "behind", 1), ("acme", "ok", 0)]
