@@ -12,9 +12,8 @@ from ..settings.model import Settings
 from ..sinks.kafka.checkpoints import require_checkpoint
 from ..sinks.kafka.topics import Topics
 from ..state.checkpoint import Checkpoint
+from .one_of_many import listed
 from .options import called
-
-_NAMES_SHOWN = 20
 
 
 def places_called(settings: Settings, topics: Topics, names: Sequence[str]) -> list[str]:
@@ -67,5 +66,4 @@ def _called(name: str, known: dict[str, str], checkpoint: Checkpoint) -> list[st
             f"The connector follows one history, whose commits stay whole, so {name!r} cannot be paused or resumed "
             "alone. Leave out the name."
         )
-    choices = ", ".join(sorted(known)[:_NAMES_SHOWN]) + (", …" if len(known) > _NAMES_SHOWN else "")
-    raise UsageError(f"The connector follows no source or table {name!r}. Choose from: {choices}.")
+    raise UsageError(f"The connector follows no source or table {name!r}. Choose from: {listed(known)}.")

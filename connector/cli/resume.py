@@ -6,6 +6,7 @@ from ..ops.pausing import set_paused
 from ..settings.model import Settings
 from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.topics import Topics
+from .one_of_many import naming_sources
 from .options import leading_source, with_settings
 from .output import print_text
 from .places import described, places_called
@@ -13,6 +14,7 @@ from .places import described, places_called
 
 @click.command("resume")
 @leading_source("[SOURCE] [NAME]...")
+@naming_sources
 @with_settings(needs_key=False)
 def command(settings: Settings, names: tuple[str, ...]) -> None:
     """Undo the `omnifeed pause` that had these names, and go on from where it stopped.
