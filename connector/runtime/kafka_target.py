@@ -10,8 +10,9 @@ from ...store.errors import OmnifeedError, Unreachable
 from ...store.model import Source
 from ..settings.model import Settings
 from ..sinks.kafka.checkpoints import read_checkpoint
-from ..sinks.kafka.clients import Clients, Fenced, KafkaUnreachable
+from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.control import Control
+from ..sinks.kafka.errors import Fenced, KafkaUnreachable
 from ..sinks.kafka.producer import Renew
 from ..sinks.kafka.sink import KafkaSink
 from ..sinks.kafka.topics import Topics

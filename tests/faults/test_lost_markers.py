@@ -11,7 +11,8 @@ from confluent_kafka import Producer
 from omnifeed.connector.formats.partitioner import murmur2
 from omnifeed.connector.sharding import coordinator as shards
 from omnifeed.connector.sinks.kafka import hanging_transactions
-from omnifeed.connector.sinks.kafka.clients import Clients, KafkaUnreachable
+from omnifeed.connector.sinks.kafka.clients import Clients
+from omnifeed.connector.sinks.kafka.errors import KafkaUnreachable
 from omnifeed.connector.sinks.kafka.shard_producers import transactional_id
 from tests.connector.pipeline.test_shards import SHARDED, Process, assert_whole, halfway, stored
 from tests.faults.kafka_proxy import END_TRANSACTION, PRODUCE, KafkaProxy

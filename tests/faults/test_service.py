@@ -8,7 +8,7 @@ from confluent_kafka import Producer
 from omnifeed.connector.runtime import service
 from omnifeed.connector.runtime.session import Scope
 from omnifeed.connector.settings.load import load_settings
-from omnifeed.connector.sinks.kafka.clients import KafkaUnreachable
+from omnifeed.connector.sinks.kafka.errors import KafkaUnreachable
 from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.store.clock import Clock
 from tests.faults.kafka_proxy import END_TRANSACTION, INIT_PRODUCER, PRODUCE

@@ -13,7 +13,8 @@ import pytest
 from confluent_kafka import KafkaError, KafkaException
 
 from omnifeed.connector.settings.load import load_settings
-from omnifeed.connector.sinks.kafka.clients import Clients, KafkaUnreachable
+from omnifeed.connector.sinks.kafka.clients import Clients
+from omnifeed.connector.sinks.kafka.errors import KafkaUnreachable
 from omnifeed.connector.sinks.kafka.msk_iam import MskIam
 from omnifeed.store.errors import Halt, UsageError
 

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
 from confluent_kafka.admin import AdminClient
 
-from ....store.errors import Halt, OmnifeedError, Reason, Unreachable, UsageError
+from ....store.errors import Halt, OmnifeedError, Reason, UsageError
 from ...settings.model import Settings
+from .errors import Fenced, KafkaUnreachable
 from .waiting import retried
 
 TIMEOUT = 10.0
@@ -47,16 +48,6 @@ _CERTIFICATE_ALERT = re.compile("alert [a-z ]*(certificate|unknown ca)")
 
 # librdkafka's own lines repeat what the errors say, for every broker and every attempt.
 library_log = logging.getLogger("omnifeed.librdkafka")
-
-
-class KafkaUnreachable(Unreachable):
-    """The brokers did not answer, or left the outcome in doubt."""
-
-    may_be_one_source = False
-
-
-class Fenced(KafkaUnreachable):
-    """Another producer has the transactional id, or the transaction expired."""
 
 
 class Clients:

@@ -21,7 +21,8 @@ from ...state.halted import Halted
 from ...state.pauses import Pauses
 from ...state.phases import Trigger
 from ...state.state import Request
-from .clients import TIMEOUT, KafkaUnreachable
+from .clients import TIMEOUT
+from .errors import KafkaUnreachable
 from .topics import Place, Topics
 from .waiting import eventually
 

@@ -25,8 +25,9 @@ from ...formats import dead_letters
 from ...state.checkpoint import Checkpoint
 from ...state.phases import Trigger
 from .checkpoints import newest_first, read_checkpoint
-from .clients import TIMEOUT, KafkaUnreachable
+from .clients import TIMEOUT
 from .control import Control, Leftover
+from .errors import KafkaUnreachable
 from .producer import FILLER_KEY, Transactions
 from .topic_specs import SHARDS
 from .topics import Place, Topics, places_of

@@ -10,7 +10,7 @@ from botocore.credentials import CredentialProvider, ReadOnlyCredentials, Refres
 from botocore.session import Session
 
 from ....store.errors import Halt, OmnifeedError, Reason
-from .clients import KafkaUnreachable
+from .errors import KafkaUnreachable
 
 log = logging.getLogger("omnifeed")
 

@@ -20,7 +20,8 @@ from ....store.errors import Halt, Reason
 from ...formats.by_name import FORMATS
 from ...formats.events import OVERHEAD, Events, Message
 from ..topic_store import OMITTED_HEADER, SEQ_HEADER
-from .clients import TIMEOUT, KafkaUnreachable, library_log
+from .clients import TIMEOUT, library_log
+from .errors import KafkaUnreachable
 from .topics import Place, Topics
 from .waiting import retried
 

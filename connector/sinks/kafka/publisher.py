@@ -14,7 +14,7 @@ from ...state.checkpoint import Checkpoint, Topic
 from ...state.checkpoint_records import CheckpointWriter
 from ...telemetry.metrics import Metrics, Tally
 from .checkpoints import CheckpointTopic, read_topic
-from .clients import Fenced, KafkaUnreachable
+from .errors import Fenced, KafkaUnreachable
 from .expected_topics import ExpectedTopics
 from .hanging_transactions import start_clean
 from .producer import Renew

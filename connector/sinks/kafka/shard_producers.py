@@ -29,7 +29,8 @@ from ..encoding import Encoder
 from ..sharded import ShardId, Shards, ShardSink
 from ..sink import Step
 from .checkpoints import newest_first
-from .clients import Clients, KafkaUnreachable
+from .clients import Clients
+from .errors import KafkaUnreachable
 from .hanging_transactions import PRODUCER_THREADS, abort_on, ask_for_repair, known_shards
 from .producer import Renew, Transactions
 from .shard_recovery import ShardRecovery

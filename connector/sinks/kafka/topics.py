@@ -26,8 +26,9 @@ from ...catalog.topic_names import is_named_by
 from ...formats.refusals import Limit
 from ...state.checkpoint import Topic
 from ..topic_store import StoredRecord
-from .clients import TIMEOUT, Clients, KafkaUnreachable
+from .clients import TIMEOUT, Clients
 from .creation import TopicCreator
+from .errors import KafkaUnreachable
 from .topic_specs import FOR_EVER, SHARDS, TopicSpec, TopicSpecs
 from .waiting import eventually, retried
 

@@ -14,7 +14,8 @@ from omnifeed.connector.formats.events import Message
 from omnifeed.connector.runtime.service import Service
 from omnifeed.connector.settings.model import Settings
 from omnifeed.connector.sinks.kafka.checkpoints import read_checkpoint
-from omnifeed.connector.sinks.kafka.clients import Clients, KafkaUnreachable
+from omnifeed.connector.sinks.kafka.clients import Clients
+from omnifeed.connector.sinks.kafka.errors import KafkaUnreachable
 from omnifeed.connector.sinks.kafka.producer import Renew, Transactions
 from omnifeed.connector.sinks.kafka.topics import Topics
 from omnifeed.store.errors import Halt
