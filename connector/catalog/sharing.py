@@ -34,16 +34,16 @@ class Place:
 
 def check_sharing(settings: Settings, source: Source) -> None:
     """For what the settings alone rule out."""
-    if "{type}" in settings.topic_template or source.holds_one_table():
-        return
-    if _is_avro(settings):
-        raise UsageError(
-            f"kafka.topic has no {{type}}, so the {source.word_for_tables()} of {source.name} would share a topic. "
-            f"In the {settings.format} format they cannot, since a topic's schemas are the versions of one subject. "
-            "Add {type} to kafka.topic, or choose a JSON format."
-        )
-    if settings.snapshot.shards > 1:
-        log.warning("snapshot.shards does not apply to a shared topic. Add {type} to kafka.topic to use it.")
+    template, is_of_many = settings.topic_template, source.identity.is_of_many
+    has_single_tables = (
+        settings.uri.rstrip("/").endswith(".lance") if is_of_many else source.holds_one_table()
+    )
+    shares_types = "{type}" not in template and not has_single_tables
+    shares_sources = is_of_many and "{source}" not in template
+    if shares_types and _is_avro(settings):
+        raise UsageError(_why_not_avro(f"the {source.word_for_tables()} of {source.name}", settings))
+    if (shares_types or shares_sources) and settings.snapshot.shards > 1:
+        log.warning("snapshot.shards does not apply, since kafka.topic gives topics that are shared.")
 
 
 def separation(stream: Stream) -> str:
@@ -84,11 +84,20 @@ class SharedPlaces:
     def require_fit(self, id: str, stream: Stream, topic: str, streams: Mapping[str, Stream]) -> None:
         """Halts unless the stream can be in one topic with the others."""
         self._follow(streams)
+        if TYPE_COLUMN in dict(stream.key_prefix):
+            self._require_fit_for_any_type(stream, topic)
         peer = next(self._peers(id, topic), None)
-        if not stream.key and TYPE_COLUMN in dict(stream.key_prefix) and not self._has_no_keys():
+        if peer and stream.columns is not None:
+            self._require_like(peer, stream, topic)
+
+    def _require_fit_for_any_type(self, stream: Stream, topic: str) -> None:
+        """It does not depend on the others, so the table that comes first does not decide what the topic is for."""
+        if _is_avro(self._settings):
+            raise Halt(Reason.SETTINGS, _why_not_avro(f"{_called(stream)} and other types", self._settings))
+        if not stream.key and not self._has_no_keys():
             raise _keyless(stream, stream, topic)
-        if peer is None or stream.columns is None:
-            return
+
+    def _require_like(self, peer: Stream, stream: Stream, topic: str) -> None:
         if bool(peer.key) != bool(stream.key):
             raise _keyless(stream, peer if stream.key else stream, topic)
         if _is_avro(self._settings) and _typed_key(peer) != _typed_key(stream):
@@ -185,6 +194,13 @@ class SharedPlaces:
 
 def _is_avro(settings: Settings) -> bool:
     return settings.format.endswith("-avro")
+
+
+def _why_not_avro(types: str, settings: Settings) -> str:
+    return (
+        f"kafka.topic has no {{type}}, so {types} would share a topic. In the {settings.format} format they cannot, "
+        "since a topic's schemas are the versions of one subject. Add {type} to kafka.topic, or choose a JSON format."
+    )
 
 
 def _typed_key(stream: Stream) -> list[tuple[str, str | None]]:

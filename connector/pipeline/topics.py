@@ -27,8 +27,9 @@ class TopicAssigner:
         self._sequencer, self._rules = sequencer, rules
         self._chooser = TopicChooser(template, sequencer.connector)
         self._shared = SharedPlaces(template, sequencer.settings)
-        # The last schema record of each place in a shared topic. A stream that is announced later is in the checkpoint.
+        # The last schema record of each place in a shared topic, and the places that may have been announced since.
         self._announced: dict[str, dict[KeyPrefix, Record]] = {}
+        self._given: set[Place] = set()
         suffixes = BRANCH_TOPICS if sequencer.settings.source.branches else ()
         self._kept_for_branches = [f"{sequencer.connector}.{suffix}" for suffix in suffixes]
         if suffixes:
@@ -95,17 +96,23 @@ class TopicAssigner:
         """Its own topic, a dropped type's, or a new one; and whether that may hold rows already."""
         store, streams = self._sequencer.topics, self._sequencer.streams
         place = self._place(id, stream)
-        name, dropped_id = place.topic, place.dropped_id
         if store and place.key_prefix:
-            self._shared.require_fit(id, stream, name, streams)
+            self._shared.require_fit(id, stream, place.topic, streams)
         if stream.topic:
             topic = store.adopt(stream.topic, keyless=not stream.key) if store else stream.topic
             return topic, streams[id].partial or streams[id].selected
+        return self._new_topic(id, stream, place)
+
+    def _new_topic(self, id: str, stream: Stream, place: Place) -> tuple[Topic, bool]:
+        store, name = self._sequencer.topics, place.topic
         require_not_shared([*self._logs, *self._kept_for_branches], {id: replace(stream, topic=Topic(name))})
         if store is None:
             return Topic(name), False
-        if dropped_id:
-            return self._taken_over(store, dropped_id, stream)
+        if place.dropped_id:
+            return self._taken_over(store, place.dropped_id, stream)
+        if place in self._given:  # Its source has gone and come back.
+            self._announced.pop(name, None)
+        self._given.add(place)
         if self._unopened is not None and stream.key:
             self._unopened[id] = name
             return Topic(name), False
