@@ -525,6 +525,9 @@ class Partition(Source):
     def prepare(self, commit: Commit) -> None:
         """Fetches what `snapshot(commit)` will need. Calls for several commits can wait on the storage at once."""
 
+    def prepare_all(self, commits: Sequence[Commit]) -> None:
+        """`prepare` for consecutive commits whose snapshots are about to be asked for in turn."""
+
     def upgraded(self, commit: Commit) -> Commit:
         """The same commit, with whatever an earlier release left out of its bookmark."""
         return commit

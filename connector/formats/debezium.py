@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ...feed.emit import Emit, Op
 from ..version import VERSION
-from .format import Format, Record, SourceInfo
+from .format import Format, Record, Share, SourceInfo
 from .images import ImageFinder
 
 OPS = ("c", "u", "d", "r")
@@ -19,6 +19,14 @@ class Debezium(Format):
 
     def values(self, emit: Emit, info: SourceInfo) -> pa.Array:
         return self._with_ending(self.serializer.images(emit, info.topic), emit, info)
+
+    def values_in_run(self, emit: Emit, shares: Sequence[Share]) -> pa.Array:
+        serializer, endings = self.serializer, list[pa.Array]()
+        for share in shares:
+            ops, source = emit.ops[share.start : share.stop], _source(share.info, snapshot=False)
+            endings.append(serializer.join(serializer.ending(ops, share.info, source), len(share)))
+        images = serializer.images(emit, shares[0].info.topic)
+        return serializer.join([*images, pa.concat_arrays(endings)], len(emit))
 
     def bodies(self, emit: Emit, info: SourceInfo) -> pa.Array:
         return self.serializer.join(self.serializer.images(emit, info.topic), len(emit))

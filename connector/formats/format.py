@@ -64,6 +64,18 @@ class SourceInfo:
         )
 
 
+@dataclass(frozen=True)
+class Share:
+    """One commit's rows, in a batch that holds a stream's changes in a run of commits."""
+
+    info: SourceInfo
+    start: int
+    stop: int
+
+    def __len__(self) -> int:
+        return self.stop - self.start
+
+
 class WithSchema(Record):
     """A parsed value, and the schema with which its serializer can write it again."""
 
@@ -161,6 +173,10 @@ class Format(ABC):
     @abstractmethod
     def values(self, emit: Emit, info: SourceInfo) -> pa.Array:
         """One value for each change. It is null where the change is published as a tombstone alone."""
+
+    @abstractmethod
+    def values_in_run(self, emit: Emit, shares: Sequence[Share]) -> pa.Array:
+        """The `values` of each share in turn. Their infos differ only in the commit, the transaction and the counts."""
 
     def bodies(self, emit: Emit, info: SourceInfo) -> pa.Array:
         """As much of `values` as can be written before the events have their numbers, which is what a worker does."""

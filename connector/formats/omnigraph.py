@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import orjson
 import pyarrow as pa
 
 from ...feed.emit import Emit, Op
-from ...feed.text import Part, concat
+from ...feed.text import TEXT, Part, concat
 from ...store.model import Kind
-from .format import Format, Record, SourceInfo, by_op, where
+from .format import Format, Record, Share, SourceInfo, by_op, where
 from .images import ImageFinder
 from .json_encoder import EngineJsonEncoder
 from .json_images import Changes
@@ -25,8 +26,16 @@ class Omnigraph(Format):
     json = EngineJsonEncoder()
 
     def values(self, emit: Emit, info: SourceInfo) -> pa.Array:
+        return self._values(emit, info, _opening(info))
+
+    def values_in_run(self, emit: Emit, shares: Sequence[Share]) -> pa.Array:
+        openings = pa.array([_opening(share.info) for share in shares], TEXT)
+        share_of_row = np.repeat(np.arange(len(shares)), [len(share) for share in shares])
+        return self._values(emit, shares[0].info, openings.take(share_of_row))
+
+    def _values(self, emit: Emit, info: SourceInfo, opening: Part) -> pa.Array:
         keys = emit.keys.drop_columns(list(info.partitioner.added)) if info.partitioner else emit.keys
-        parts = [orjson.dumps(_heading(info)).decode()[:-1], ',"id":', *self._id(keys)]
+        parts = [opening, ',"id":', *self._id(keys)]
         parts += [',"op":"', by_op(emit.ops, _OPS), '"']
         for name, rows, present in (
             ("before", emit.before, emit.has_before),
@@ -82,6 +91,10 @@ class Omnigraph(Format):
         if kind is Kind.EDGE:
             parts += [',"endpoints":', *self.json.fields(["from", "to"], [rows["src"], rows["dst"]])]
         return [*parts, "}"]
+
+
+def _opening(info: SourceInfo) -> str:
+    return orjson.dumps(_heading(info)).decode()[:-1]
 
 
 def _heading(info: SourceInfo) -> Record:

@@ -1,11 +1,13 @@
 """The upsert envelope: the flat after image, and only a tombstone for a delete."""
 
+from collections.abc import Sequence
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...feed.emit import Emit, Op
 from ...feed.text import TEXT
-from .format import Format, Record, SourceInfo
+from .format import Format, Record, Share, SourceInfo
 
 
 class Upsert(Format):
@@ -14,6 +16,9 @@ class Upsert(Format):
             return pa.nulls(len(emit), TEXT)
         images = self.serializer.rows(emit.after, info.topic)
         return images if emit.has_after.all() else pc.if_else(emit.has_after, images, None)
+
+    def values_in_run(self, emit: Emit, shares: Sequence[Share]) -> pa.Array:
+        return self.values(emit, shares[0].info)
 
     def properties(self, record: Record) -> Record | None:
         return record

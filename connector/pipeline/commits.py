@@ -30,7 +30,7 @@ def begin(context: Context, name: str, commit: Commit) -> None:
     lost = context.recovery.unreadable_streams(partition, _affected(context, name, changed), before, after)
     if open is None:
         _track_schemas(context, name, before, after, changed)
-        context.apply(_transaction_for(context, name, commit))
+        context.apply(transaction_for(context, name, commit))
         if _skips_versions(context.checkpoint.offsets[name], commit):
             context.recovery.report_net_diff(_affected(context, name, changed), before.commit, commit)
     for id, gap in lost.items():
@@ -147,7 +147,7 @@ def _skipped_types(context: Context, name: str, commit: Commit) -> set[str]:
     return skipped
 
 
-def _transaction_for(context: Context, name: str, commit: Commit) -> TransactionBegan:
+def transaction_for(context: Context, name: str, commit: Commit) -> TransactionBegan:
     """A commit's own id can be the transaction's only if consumers cannot have seen it before."""
     partition, checkpoint = context.partitions[name], context.checkpoint
     may_repeat = checkpoint.offsets[name].bridge is not None or commit.created_at <= checkpoint.replay_until

@@ -4,7 +4,7 @@ from typing import assert_never
 
 from ..state.state import Request
 from ..state.updates.turns import TurnEnded
-from . import chunks, commits, partitions, requests, snapshotting, tasks
+from . import chunks, commits, partitions, requests, runs, snapshotting, tasks
 from .context import Context
 
 
@@ -34,6 +34,8 @@ def _perform_in_commit(context: Context, task: tasks.CommitTask) -> None:
         case tasks.EndCommit(partition):
             context.snapshotter.unpin_if_outdated(partition)
             commits.end(context, partition)
+        case tasks.PublishRun(partition, run):
+            runs.publish(context, partition, run)
         case tasks.AbandonRead(partition, stream, commit):
             commits.abandon_read(context, partition, stream, commit)
         case _:

@@ -12,7 +12,8 @@ the steps. BEGIN and END are records on the transaction topic. They enclose a so
 | `ReadChanges`, last | The stream's last batch   | That stream among the `done`    | Reads the other streams       |
 | `EndCommit`         | END                       | The commit as the offset        | Goes on with the next commit  |
 
-A small commit's steps all share one Kafka transaction, so a crash inside it only means that it is read again.
+A small commit's steps all share one Kafka transaction, so a crash inside it only means that it is read again. In a
+backlog, one `PublishRun` takes the place of these tasks for many small commits (`runs.py`).
 """
 
 import logging
@@ -31,7 +32,7 @@ from ..telemetry.metrics import Metrics
 from ..turns.fair_turns import FairTurns
 from ..turns.holds import Holds
 from ..turns.watcher import Watcher
-from . import partitions, pausing
+from . import partitions, pausing, runs
 from .arrivals import Arrivals
 from .branches.follower import BranchFollower
 from .context import Context, batch_rows
@@ -97,6 +98,7 @@ class Pipeline:
         self._has_started, self._is_first_run = False, checkpoint is None
         #: What the next poll is to set aside. `state.pauses` is what holds.
         self.pauses = self.state.pauses
+        self._has_runs = runs.are_possible(context)
         source.limit_whole_reads(self._is_to_be_read_whole)
 
     @property
@@ -214,7 +216,8 @@ class Pipeline:
 
     def _plan(self) -> Task | None:
         context = self._context
-        return plan(context.state, context.scan_options, one_commit_each=context.options.one_commit_each)
+        one_commit_each = context.options.one_commit_each
+        return plan(context.state, context.scan_options, one_commit_each=one_commit_each, runs=self._has_runs)
 
     def _next_in_turn(
         self, turns: FairTurns, requests: Callable[[], Sequence[Request]]

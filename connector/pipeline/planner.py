@@ -9,12 +9,15 @@ from ..scan.reads import read_changes, read_rows, read_snapshot
 from ..sharding.coordinator import needs_shards
 from ..state.checkpoint import Checkpoint, Offset, Phase, Stream
 from ..state.phases import PENDING
+from ..state.run_pace import SHORTEST_RUN
 from ..state.state import Request, Stage, State, Turn
 from . import tasks
 from .tasks import Task
 
 
-def plan(state: State, options: ScanOptions, *, one_commit_each: bool = False) -> Task | None:
+def plan(
+    state: State, options: ScanOptions, *, one_commit_each: bool = False, runs: bool = False
+) -> Task | None:
     """The next task, or None once all that the last poll found is published."""
     for turn in state.turns.values():
         if is_branch(turn.partition):
@@ -26,6 +29,8 @@ def plan(state: State, options: ScanOptions, *, one_commit_each: bool = False) -
             return task
         if one_commit_each and turn.published and turn.next_commit:
             return tasks.EndTurn(turn.partition)
+        if runs and (task := _plan_run(state, turn, offset)):
+            return task
         return _plan_backlog(state, turn, offset) or _plan_chunk(state, turn) or tasks.EndTurn(turn.partition)
     if not state.rules_stored:
         return tasks.StoreRules()
@@ -74,6 +79,18 @@ def _plan_unfinished(state: State, turn: Turn, offset: Offset, options: ScanOpti
     if turn.stage is Stage.DROPPED:
         return tasks.Unfollow(name)
     return None
+
+
+def _plan_run(state: State, turn: Turn, offset: Offset) -> Task | None:
+    """A long backlog goes in runs, unless a reset or a gap has left something to be done between its commits."""
+    if turn.backlog is None or turn.commits_left < SHORTEST_RUN or turn.published < turn.pace.start:
+        return None
+    streams = state.checkpoint.streams_in(turn.partition)
+    is_recovering = any(id in state.unchanged or s.phase is not Phase.LIVE for id, s in streams.items())
+    if offset.unfinished or is_recovering:
+        return None
+    commits = turn.backlog[turn.published : turn.published + turn.pace.length]
+    return tasks.PublishRun(turn.partition, tuple(commits))
 
 
 def _plan_backlog(state: State, turn: Turn, offset: Offset) -> Task | None:

@@ -38,6 +38,13 @@ class EndCommit(PartitionTask):
     """Publishes the END marker, and moves the offset."""
 
 
+@dataclass(frozen=True)
+class PublishRun(PartitionTask):
+    """Publishes at once as many of these commits, from the first on, as are small and change no schema."""
+
+    commits: tuple[Commit, ...]
+
+
 class BeginSnapshot(PartitionTask):
     """Opens one transaction for all the streams that have a snapshot, a reconciling or a repair pending."""
 
@@ -132,7 +139,7 @@ class Waiting:
     """In place of a task: every partition that has work is waiting for its scan."""
 
 
-CommitTask = BeginCommit | ReadChanges | AbandonRead | EndCommit
+CommitTask = BeginCommit | ReadChanges | AbandonRead | EndCommit | PublishRun
 SnapshotTask = BeginSnapshot | Correct | ReadRows | OpenShards | AwaitShards | CloseShards | EndSnapshot
 OffsetTask = Follow | Unfollow | ApplySettings | ListCommits | SeekHead | ReconcileStale | ReplaceTable
 Task = CommitTask | SnapshotTask | PublishChunk | OffsetTask | LookAtBranch | EndTurn | StoreRules | Request

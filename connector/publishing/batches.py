@@ -41,7 +41,7 @@ def publish_batch(
     if rows is None:
         _write(sequencer, then)
         return
-    _prepare(sequencer, id, rows)
+    prepare(sequencer, id, rows)
     stops_at_bad_rows, before = sequencer.settings.on_bad_row == "stop", sequencer.state
     if stops_at_bad_rows or not placeholder_addresses(rows.order):
         try:
@@ -60,7 +60,7 @@ def publish_corrections(
     sequencer: Sequencer, id: str, rows: Corrections, commit: Commit, *, then: Sequence[Update] = ()
 ) -> None:
     """The comparison has left the bad rows out already."""
-    _prepare(sequencer, id, rows)
+    prepare(sequencer, id, rows)
     if sequencer.settings.on_bad_row != "stop":
         rows = with_large_updates_split(sequencer, id, rows, commit)
     sequencer.publish(id, rows, commit)
@@ -88,7 +88,7 @@ def _write_with_dead_letters(
         log.warning(message, count, name, commit.id, bad_rows[0].message)
 
 
-def _prepare(sequencer: Sequencer, id: str, rows: Emit | Corrections) -> None:
+def prepare(sequencer: Sequencer, id: str, rows: Emit | Corrections) -> None:
     """Stores what the stream's first records fix for good."""
     require_as_many_partitions(sequencer.streams[id], sequencer.streams)
     if encoder := sequencer.encoder:

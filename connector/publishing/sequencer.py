@@ -1,6 +1,6 @@
 """Numbers the events, and keeps the records and the checkpoint in step on their way to the sink."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ...feed.emit import Emit
@@ -94,6 +94,14 @@ class Sequencer:
             self.apply(
                 EventsPublished(id, len(rows), rows.continuation.key if isinstance(rows, Emit) else None)
             )
+
+    def publish_commit(self, partition: str, whole: OpenTransaction, batches: Sequence[EventBatch]) -> None:
+        """Adds a whole commit of a run, with its markers. The caller numbers the events and updates the state."""
+        if batches:
+            self._mark(partition, "BEGIN", whole, None)
+            self._records += batches
+            self._mark(partition, "END", whole, whole.counts)
+        self._commits += 1
 
     def truncate(self, id: str, commit: Commit) -> None:
         """Tells the consumer to drop a stream's rows, and schedules a snapshot."""

@@ -110,7 +110,7 @@ class Scanner:
         if read.after.view:
             return self._measured(self._with_redactors(read), partition)
         batches = self._measured(self._with_redactors(read) if read.keyless else read, partition)
-        return (self._redacted(read, batch) for batch in batches)
+        return (self.redacted(read, batch) for batch in batches)
 
     def _measured(self, read: Read, partition: Partition) -> Iterator[Emit]:
         cost, view = Cost(is_cancelled=self.cursors.closing.is_set), read.after.view
@@ -132,7 +132,7 @@ class Scanner:
                 return
             yield batch
 
-    def _redacted(self, read: Read, batch: Emit) -> Emit:
+    def redacted(self, read: Read, batch: Emit) -> Emit:
         old, new = read.before.redactions if read.before else {}, read.after.redactions
         if not (old or new):
             return batch

@@ -2,7 +2,8 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import orjson
 import pyarrow as pa
@@ -11,15 +12,23 @@ from ...feed.emit import Emit
 from ..formats.by_name import open_format
 from ..formats.corrections import Corrections, encode_corrections, oversized_updates
 from ..formats.events import DeadLetterMessage, Events, Message, encode, refusals
-from ..formats.format import SourceInfo
+from ..formats.format import Share, SourceInfo
 from ..formats.refusals import Limit, Refused
 from ..formats.registry_access import RegistryAccess
+from ..formats.runs import encode_run
 from ..settings.model import Settings
 from ..telemetry.metrics import Metrics
 from ..telemetry.sources import source_of
 from ..workers.encoding import with_bodies
 from ..workers.pool import Workers
 from .sink import DeadLetter, EventBatch, Metadata, Sink, Truncate
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncodedBatch(EventBatch):
+    """One commit's batch in a run, whose `events` were encoded together with those of the others."""
+
+    events: Events
 
 
 class Encoder:
@@ -48,7 +57,21 @@ class Encoder:
                 weakref.finalize(batch, self._bodies.pop, id(batch), None)
             yield batch
 
+    def batches_of_run(self, emit: Emit, shares: Sequence[Share]) -> list[EncodedBatch] | None:
+        """None if a row cannot be published as it is."""
+        started = time.perf_counter()
+        encoded = encode_run(self.format, emit, shares, self.limit_of(shares[0].info.topic))
+        self._metrics.spent("encode", time.perf_counter() - started)
+        if encoded is None:
+            return None
+        return [
+            EncodedBatch(share.info, emit.slice(share.start, share.stop), events=events)
+            for share, events in zip(shares, encoded, strict=True)
+        ]
+
     def events(self, batch: EventBatch) -> list[Events]:
+        if isinstance(batch, EncodedBatch):
+            return [batch.events]
         started, limit = time.perf_counter(), self.limit_of(batch.source.topic)
         if isinstance(batch.rows, Corrections):
             return encode_corrections(

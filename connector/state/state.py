@@ -11,6 +11,7 @@ from .checkpoint import Checkpoint
 from .generations import Generation, ShardProgress
 from .pauses import Pauses
 from .phases import Trigger
+from .run_pace import RunPace
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Turn:
     gap: Gap | None = None  # What the last read of the open commit met, until `on_gap` is applied to it.
     problem: str = ""  # In the stage REPLACED, what happened to the table.
     sharding: Sharding | None = None
+    pace: RunPace = field(default_factory=RunPace)
 
     @property
     def commits_left(self) -> int:

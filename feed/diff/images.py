@@ -74,10 +74,10 @@ def to_emits(
         return
     if not keep.all():
         images = images.filter(keep)
-    yield from within_budget(_emit(type, images, key), options)
+    yield from within_budget(emit_of(type, images, key), options)
 
 
-def _emit(type: Type, images: Images, key: Sequence[ColumnPair]) -> Emit:
+def emit_of(type: Type, images: Images, key: Sequence[ColumnPair]) -> Emit:
     """Leaves out a side that none of the changes has."""
     deleted = images.ops == Op.DELETE.value
     keys = pa.table({pair.after.name: _key(pair, images.before, images.after, deleted) for pair in key})

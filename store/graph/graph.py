@@ -90,6 +90,11 @@ class Graph(Partition):
             with suppress(Gap):  # `snapshot` has other places to look.
                 reader.prepare(commit.version)
 
+    def prepare_all(self, commits: Sequence[Commit]) -> None:
+        for branch, reader in list(self._readers.items()):
+            with suppress(Gap):
+                reader.prepare_all([commit.version for commit in commits if commit.branch == branch])
+
     def word_for_tables(self) -> str:
         return "types"
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from cachetools import FIFOCache
 
+from ..concurrently import for_each
 from ..errors import Gap
 from ..lance.dataset import Dataset, Version
 from ..model import Commit
@@ -42,6 +45,10 @@ class ManifestReader:
             if decoder.INCREMENTAL:
                 flat.prepare(manifest)
             self._prepared[number] = manifest, None if decoder.INCREMENTAL else decoder.state(manifest, None)
+
+    def prepare_all(self, numbers: Sequence[int]) -> None:
+        if self.dataset.storage.remote:
+            for_each(numbers, self.prepare, remote=True)
 
     def state(self, number: int) -> ManifestState:
         return self._at(number)[1]

@@ -6,7 +6,7 @@ import copy
 import hashlib
 import threading
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -16,6 +16,7 @@ import lance
 from cachetools import LRUCache
 from google.protobuf.message import DecodeError
 
+from ..concurrently import for_each
 from ..errors import Gap, Halt, Reason, corrupt
 from ..storage import Storage, normalize
 from ..storage_errors import Missing
@@ -29,8 +30,10 @@ from .schema import Field, aliased, describe, ids_by_path
 
 DETACHED = 1 << 63
 _NEWEST_FIRST = (1 << 64) - 1
+_DELETION_FILES = 1
 _STABLE_ROW_IDS = 2
 _CACHED_VERSIONS = 4
+_VERSIONS_AT_ONCE = 32
 _PREFIX_BYTES = 512
 _WIDE_FIELDS = 32
 _OLD_PYLANCE = int(lance.__version__.partition(".")[0]) < 15
@@ -111,6 +114,15 @@ class Dataset:
                 return Version(self, number, data)
         return None
 
+    def read_each(self, numbers: Sequence[int]) -> Iterator[Version]:
+        """Yields those of the versions that exist. From object storage, several are fetched at once."""
+        remote = self.storage.remote
+        at_once = _VERSIONS_AT_ONCE if remote else 1
+        for start in range(0, len(numbers), at_once):
+            yield from filter(
+                None, for_each(numbers[start : start + at_once], self.read, remote=remote).values()
+            )
+
     def probe(self, number: int) -> bytes | None:
         """A manifest's bytes, in one request. It looks only under the kind of name that was last found."""
         return self.storage.read(self._path(number, self._inverted_names is not False))
@@ -189,7 +201,7 @@ class Dataset:
 class Version:
     """One manifest: a schema and a list of fragments."""
 
-    #: True for the result of `without_appended`, which lacks some of the rows that its `number` has.
+    #: True for the result of `without_appended` or `with_fragments`, which lacks some of the rows that its `number` has.
     is_cut = False
 
     def __init__(self, dataset: Dataset, number: int, data: bytes | Parsed) -> None:
@@ -246,11 +258,30 @@ class Version:
         """This version with only its first so many fragments. Lance lists appended fragments last."""
         if fragments >= self.fragment_count:
             return self
+        return self._with_raw_fragments(self._raw_fragments[:fragments])
+
+    def with_fragments(self, fragments: list[Fragment]) -> Version:
+        """This version's schema over other fragments, which come from versions that are read like it."""
+        other = self._with_raw_fragments([fragment.raw for fragment in fragments])
+        other.fragments = fragments
+        return other
+
+    def is_read_like(self, other: Version) -> bool:
+        """Whether a fragment of either version reads the same in the other."""
+        ours, theirs = self._proto, other._proto
+        same_format = (ours.data_format, self._layout_flags) == (theirs.data_format, other._layout_flags)
+        return same_format and self.fields == other.fields and self.bases == other.bases
+
+    @property
+    def _layout_flags(self) -> int:
+        return self._proto.reader_flags & ~_DELETION_FILES
+
+    def _with_raw_fragments(self, fragments: list[bytes]) -> Version:
         cut = copy.copy(self)
         for name, attribute in vars(Version).items():
             if isinstance(attribute, cached_property):
                 vars(cut).pop(name, None)
-        cut._raw_fragments, cut.is_cut = self._raw_fragments[:fragments], True
+        cut._raw_fragments, cut.is_cut = fragments, True
         cut._full_handle = None
         return cut
 

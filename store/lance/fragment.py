@@ -143,6 +143,22 @@ class Fragment:
         """The fragment with all of its physical rows, and without stable row ids."""
         return Fragment(self.without_row_ids(deletions=False), self._bases)
 
+    @property
+    def undeleted_raw(self) -> bytes:
+        """Equal for fragments of versions with the same bases only if they differ at most in which rows are deleted."""
+        return self._without_deletions().SerializeToString() if self.deletion_file else self.raw
+
+    def renumbered(self, id: int) -> Fragment:
+        """The fragment with all of its physical rows, under another id."""
+        proto = self._without_deletions()
+        proto.id = id
+        return Fragment(proto.SerializeToString(), self._bases)
+
+    def _without_deletions(self) -> Any:
+        proto = protos.Fragment.FromString(self.raw)
+        proto.ClearField("deletion_file")
+        return proto
+
     def without_row_ids(self, *, deletions: bool) -> bytes:
         """The fragment without stable row ids, so that Lance addresses its rows by offset."""
         proto = protos.Fragment()

@@ -69,6 +69,12 @@ class LanceTable(Table):
         columns = tuple(Column(field.name, field.type, field.nullable) for field in version.fields)
         return cls(type, version, columns, (), {field.name: field for field in version.fields}, internal=True)
 
+    def at(self, version: Version) -> LanceTable:
+        """The same columns in a version with the same fields."""
+        return LanceTable(
+            self.type, version, self.columns, self.key, self._fields, unique_keys=self.unique_keys
+        )
+
     @property
     def fragments(self) -> list[Fragment]:
         return self.version.fragments

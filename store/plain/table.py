@@ -259,10 +259,9 @@ class PlainTable(Partition):
         """The commits of those versions that exist. Many are kept, since they would not stay in the cache."""
         if len(numbers) <= _FEW_COMMITS:
             return [commit for number in numbers if (commit := self._read(dataset, number))]
-        for number in numbers:
-            if number not in self._listed and (version := dataset.read(number)):
-                dataset.keep(version)
-                self._listed[number] = self._commit(version)
+        for version in dataset.read_each([number for number in numbers if number not in self._listed]):
+            dataset.keep(version)
+            self._listed[version.number] = self._commit(version)
         return [self._listed[number] for number in numbers if number in self._listed]
 
     def _read(self, dataset: Dataset, number: int) -> Commit | None:

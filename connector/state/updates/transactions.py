@@ -30,13 +30,16 @@ class TransactionBegan(Update):
     id: str
     made_up: bool  # If so, `id` is only a prefix, and gets a serial number that was never used.
 
-    def applied_to(self, state: State) -> State:
+    def whole_id(self, serial: int) -> str:
         # Sources are often copies of one graph, and so have the same commit ids.
         source = address_of(self.partition).source
         id = f"{source}:{self.id}" if source else self.id
+        return f"{id}:{serial}" if self.made_up else id
+
+    def applied_to(self, state: State) -> State:
         if self.made_up:
             state = edit_checkpoint(state, serial=state.checkpoint.serial + 1)
-            id = f"{id}:{state.checkpoint.serial}"
+        id = self.whole_id(state.checkpoint.serial)
         return edit_offset(state, self.partition, transaction=OpenTransaction(id, self.commit))
 
 
