@@ -10,11 +10,12 @@ import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..lance.compaction import same_fragments
 from ..lance.dataset import Version
 from ..lance.fragment import Fragment
 from ..model import MAIN, Commit, Kind
 from .format_version import unexpected_layout
-from .manifest_rows import read_rows
+from .manifest_rows import read_ahead, read_rows
 from .schema_ir import TableId
 from .state import Entry, ManifestState, parse_table_key
 
@@ -85,7 +86,7 @@ def fold(manifest: Version, previous: tuple[Version, ManifestState] | None, cloc
     if previous and isinstance(known := previous[1].decoder_data, FoldedRows):
         # A publish only adds rows or replaces them, and a compaction only moves them.
         operation = manifest.transaction and manifest.transaction.operation
-        if operation == "rewrite" or fragments == previous[0].fragments:
+        if operation == "rewrite" or same_fragments(previous[0], manifest):
             return known
         if operation in _PUBLISHES:
             folded = known.copy()
@@ -130,6 +131,16 @@ def prepare(manifest: Version) -> None:
     if manifest.transaction and manifest.transaction.operation in _PUBLISHES:
         _require_columns(manifest)
         list(read_rows(manifest, manifest.fragments[-1:], COLUMNS))
+
+
+def prepare_all(manifests: Sequence[Version]) -> None:
+    """`prepare` for many versions, with one read."""
+    publishes = [each for each in manifests if each.transaction and each.transaction.operation in _PUBLISHES]
+    if publishes:
+        last = publishes[-1]
+        _require_columns(last)
+        alike = [each for each in publishes if each.is_read_like(last)]
+        read_ahead(last, [fragment for each in alike for fragment in each.fragments[-1:]], COLUMNS)
 
 
 def _require_columns(manifest: Version) -> None:

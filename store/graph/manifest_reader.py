@@ -36,8 +36,8 @@ class ManifestReader:
         self._prepared: dict[int, tuple[Version, ManifestState | None]] = {}
 
     def prepare(self, number: int) -> None:
-        """Prefetches what `state(number)` needs. This is the only method that may run concurrently with the
-        others.
+        """Prefetches what `state(number)` needs. Only this and `prepare_all` may run concurrently with the
+        other methods.
         """
         if number not in self._states:
             manifest = self.dataset.version(number)
@@ -47,8 +47,16 @@ class ManifestReader:
             self._prepared[number] = manifest, None if decoder.INCREMENTAL else decoder.state(manifest, None)
 
     def prepare_all(self, numbers: Sequence[int]) -> None:
-        if self.dataset.storage.remote:
-            for_each(numbers, self.prepare, remote=True)
+        """`prepare` for many versions. In a flat format, the rows that they added are read at once."""
+        remote = self.dataset.storage.remote
+        unread = [number for number in numbers if number not in self._states]
+        manifests = for_each(unread, self.dataset.version, remote=remote)
+        incremental = [manifest for manifest in manifests.values() if decoder_for(manifest).INCREMENTAL]
+        flat.prepare_all(incremental)
+        for number, manifest in manifests.items():
+            self._prepared[number] = manifest, None
+        if remote:
+            for_each(manifests.keys() - {each.number for each in incremental}, self.prepare, remote=True)
 
     def state(self, number: int) -> ManifestState:
         return self._at(number)[1]

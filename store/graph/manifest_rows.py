@@ -11,6 +11,7 @@ import pyarrow as pa
 from ..concurrently import for_each
 from ..lance.dataset import Version
 from ..lance.fragment import Fragment
+from ..lance.gathering import Gathering
 from ..lance.table import LanceTable
 from ..lance.take import Addresses
 from ..lance.whole_file import read_whole_file
@@ -19,6 +20,7 @@ from ..model import Cost, Kind, Type
 MANIFEST = Type(Kind.TABLE, "__manifest", "__manifest")
 _BATCH_ROWS = 32_768
 _FEW_FILES = 128
+_FEW_ROWS = 256
 
 
 def read_rows(manifest: Version, fragments: Sequence[Fragment], names: Collection[str]) -> Iterator[pa.Table]:
@@ -28,6 +30,22 @@ def read_rows(manifest: Version, fragments: Sequence[Fragment], names: Collectio
             yield from (rows for _, rows in _scan(manifest, group, names))
         else:
             yield _read_cached(manifest, group, names)
+
+
+def read_ahead(manifest: Version, fragments: Sequence[Fragment], names: Collection[str]) -> None:
+    """Caches the rows of small fragments without deletions. Their versions must be read like this one."""
+    cache, gathering = manifest.dataset.storage.caches.rows, Gathering()
+    small = [f for f in fragments if f.rows <= _FEW_ROWS and f.deletion_file is None]
+    unread = [fragment for fragment in small if cache.get(fragment.layout) is None]
+    addresses = [address for f in unread for address in gathering.addresses(f, range(f.rows))]
+    if not addresses:
+        return
+    table = gathering.table(LanceTable.as_stored(MANIFEST, manifest))
+    columns = [column for column in table.columns if column.name in names]
+    rows, start = table.fetch(np.array(addresses, np.uint64), columns, Cost()).combine_chunks(), 0
+    for fragment in unread:
+        cache.put(fragment.layout, rows.slice(start, fragment.rows))
+        start += fragment.rows
 
 
 def _read_cached(manifest: Version, group: Sequence[Fragment], names: Collection[str]) -> pa.Table:

@@ -58,11 +58,11 @@ def _keeps_values(parent: Version, version: Version) -> bool:
         return False
     if version.transaction and version.transaction.operation == "rewrite":
         return not (may_damage_blobs(version) or _fills_in_a_struct(parent, version))
-    return _same_fragments(parent, version)
+    return same_fragments(parent, version)
 
 
 def _same_contents(one: Version, other: Version) -> bool:
-    return one.fields == other.fields and _same_fragments(one, other)
+    return one.fields == other.fields and same_fragments(one, other)
 
 
 def may_damage_blobs(rewritten: Version) -> bool:
@@ -90,7 +90,7 @@ def _fills_in_a_struct(parent: Version, rewritten: Version) -> bool:
     return any(not fragment.holds(field.ids) for fragment in gone for field in structs)
 
 
-def _same_fragments(one: Version, other: Version) -> bool:
+def same_fragments(one: Version, other: Version) -> bool:
     return len(one.fragments) == len(other.fragments) and all(
         a.same_as(b) for a, b in zip(one.fragments, other.fragments, strict=True)
     )

@@ -144,7 +144,7 @@ class LanceTable(Table):
             return pa.schema([(column.name, column.type) for column in columns]).empty_table()
         cached = {id: self.cached_rows(self.version.fragment(id), columns) for id in fragment_ids(addresses)}
         if all(whole is None for whole in cached.values()):
-            return self._fetch(addresses, columns, cost)
+            return self.fetch(addresses, columns, cost)
         pieces: list[pa.Table] = []
         places: list[NDArray[np.int64]] = []
         owners, unread = addresses >> np.uint64(32), np.ones(len(addresses), bool)
@@ -155,7 +155,7 @@ class LanceTable(Table):
                 unread[here] = False
         if unread.any():
             places.append(np.flatnonzero(unread))
-            pieces.append(self._fetch(addresses[unread], columns, cost))
+            pieces.append(self.fetch(addresses[unread], columns, cost))
         rows, order = pa.concat_tables(pieces).combine_chunks(), np.concatenate(places)
         return rows if (np.diff(order) == 1).all() else rows.take(order.argsort())
 
@@ -261,11 +261,11 @@ class LanceTable(Table):
         each = [np.arange(f.id << 32, (f.id << 32) + f.rows, dtype=np.uint64) for f in fragments]
         addresses = each[0] if len(each) == 1 else np.concatenate(each)
         if len(fragments) > 1 or any(holds_blobs(column.type) for column in columns):
-            return addresses, self._fetch(addresses, columns, cost)
+            return addresses, self.fetch(addresses, columns, cost)
         (fragment,) = fragments
         rows = self._read_whole_file(fragment, columns, cost)
         if rows is None:
-            rows = self._fetch(addresses, columns, cost)
+            rows = self.fetch(addresses, columns, cost)
         self._keep(fragment, columns, rows)
         return addresses, rows
 
@@ -285,7 +285,8 @@ class LanceTable(Table):
         if not self._internal:
             self._caches.rows.put(self._cache_key(fragment, columns), rows)
 
-    def _fetch(self, addresses: Addresses, columns: Sequence[Column], cost: Cost) -> pa.Table:
+    def fetch(self, addresses: Addresses, columns: Sequence[Column], cost: Cost) -> pa.Table:
+        """`take`, without looking in the cache."""
         with translating_errors(self.version):
             handle, stored = self._take_stored(addresses, columns, cost)
             return self._to_images(handle, stored, addresses, columns, cost)
@@ -344,7 +345,7 @@ class LanceTable(Table):
             return guess
         if (fragment, varying) not in self._sampled:
             offsets = np.linspace(0, fragment.physical_rows - 1, _SAMPLES).astype(np.uint64)
-            sample = self._fetch(offsets + (fragment.id << 32), varying, cost)
+            sample = self.fetch(offsets + (fragment.id << 32), varying, cost)
             self._sampled[fragment, varying] = sample.nbytes // _SAMPLES
         return max(guess, self._sampled[fragment, varying])
 
