@@ -6,9 +6,10 @@ import os
 import shutil
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
+import lance
 import numpy as np
 import pyarrow as pa
 
@@ -16,6 +17,7 @@ from benchmarks import people
 from benchmarks.authors import GRAPH, Generator, best_author
 from tests.support.writer import GraphWriter
 
+TABLE = "people.lance"
 ONE_ROW = ("insert", "update", "delete")
 MERGE_ROWS = 8_000  # The engine takes at most 8,192 rows in one keyed load.
 
@@ -47,6 +49,14 @@ class Graph:
 
     def index(self, label):
         return [name for name, _ in self.steps].index(label)
+
+
+class Table(Graph):
+    """A plain table, whose `steps` have its own versions."""
+
+    @property
+    def path(self):
+        return self.folder / TABLE
 
 
 def _cached(name, write):
@@ -117,6 +127,24 @@ def aged(sizes, commits):
 def backlog(rows, commits, every):
     writes = [*_loaded(rows), *_history(rows, commits, every)]
     return _authored(f"backlog-{rows}-{commits}-{every}", best_author(), writes)
+
+
+def plain_backlog(rows, commits, every):
+    """The same commits in a plain table. It has stable row ids, without which `delta()` does not work."""
+
+    def write(folder):
+        table = lance.write_dataset(people.rows(range(rows)), folder / TABLE, enable_stable_row_ids=True)
+        yield "loaded", table.version
+        for label, method, *numbers in _history(rows, commits, every):
+            if method == "insert":
+                table.insert(people.rows(numbers))
+            elif method == "update":
+                table.update({"age": "7"}, f"id = '{people.key(*numbers)}'")
+            else:
+                table.optimize.compact_files()
+            yield label, table.version
+
+    return Table(*astuple(_cached(f"plain-backlog-{rows}-{commits}-{every}", write)))
 
 
 def bulk(rows):

@@ -92,6 +92,16 @@ class Delta:
         return sum(map(self.between, pins, pins[1:]))
 
 
+class PlainDelta(Delta):
+    """The same on a plain table, each of whose versions is a commit."""
+
+    def __init__(self, table):
+        self._count, self._dataset = _encode, lance.dataset(table)
+
+    def pins(self):
+        return list(range(1, self._dataset.version + 1))
+
+
 def _encode(batches):
     return sum(len([orjson.dumps(row) for row in batch.to_pylist()]) for batch in batches)
 

@@ -9,7 +9,7 @@ import orjson
 
 from benchmarks import graphs, people
 from benchmarks.authors import GRAPH, ExistingCluster, has_engine
-from benchmarks.peers import Delta, changes_in, engine_feed
+from benchmarks.peers import Delta, PlainDelta, changes_in, engine_feed
 from benchmarks.product import OURS, Following, command
 from benchmarks.results import DELTA, ENGINE, FULL, Row
 from benchmarks.timing import expect, race, rates, timed
@@ -17,6 +17,7 @@ from omnifeed.store import open_source
 from tests.support.s3 import S3
 
 _S3_LATENCY = 0.02
+_KEY = {"source.key": ["id"]}
 
 
 def stdout(bench):
@@ -84,7 +85,7 @@ def catch_up(bench):
 
     Times `omnifeed changes` over alternating inserts and updates, optimized every 100 commits. The peers
     would take minutes, so their rates come from 5 samples spread evenly over that history. A sample is one
-    whole poll for OmniGraph, and 16 commits for `delta()`.
+    whole poll for OmniGraph, and 16 commits for `delta()`. A plain table then gets the same commits.
     """
     sizes, count = bench.sizes, bench.sizes.backlog_commits
     graph = graphs.backlog(sizes.history_rows, count, sizes.backlog_optimize_every)
@@ -102,7 +103,7 @@ def catch_up(bench):
             feed = _feed(stack, ExistingCluster(graph.folder))
             rate[ENGINE] = _rate_of(ENGINE, written, (_engine_poll(feed, backlog, at) for at in starts))
     work, control = f"Catching up on {count:,} one-row commits", rate.spreads[OURS]
-    for peer, target in ((ENGINE, 5), (DELTA, 2)):
+    for peer, target in ((ENGINE, 5), (DELTA, 3)):
         yield Row(
             work,
             "commits/s",
@@ -113,6 +114,21 @@ def catch_up(bench):
             plot=(work, None),
             control=control,
         )
+    yield _plain_catch_up(sizes)
+
+
+def _plain_catch_up(sizes):
+    count = sizes.backlog_commits
+    table = graphs.plain_backlog(sizes.history_rows, count, sizes.backlog_optimize_every)
+    table.warm()
+    ours = partial(command, "changes", table.path, "--start", "after:1", settings=_KEY)
+    rate, delta = rates(race({OURS: ours}, count, sizes), count), PlainDelta(table.path)
+    pins, changing = delta.pins(), {version for label, version in table.steps if label == "history"}
+    written = [version in changing for version in pins[1:]]
+    starts = [round((at + 0.5) * len(written) / sizes.engine_polls) for at in range(sizes.engine_polls)]
+    theirs = _rate_of(DELTA, written, (_delta_stretch(delta, pins, at) for at in starts))
+    work = f"Catching up on {count:,} one-row commits of a plain table"
+    return Row(work, "commits/s", rate[OURS], DELTA, theirs, at_least=3, control=rate.spreads[OURS])
 
 
 def _rate_of(peer, written, stretches):
@@ -146,6 +162,7 @@ def s3(bench):
 
     Times `omnifeed changes` on MinIO, behind a proxy that delays and counts requests. omnifeed's figures
     include its startup. OmniGraph's server is restarted for each run, and its startup is not counted.
+    Starting takes most of the time of so short a backlog, so omnifeed also gets one that is ten times as long.
     """
     sizes, count = bench.sizes, bench.sizes.s3_commits
     graph = graphs.backlog(sizes.history_rows, count, sizes.backlog_optimize_every)
@@ -177,6 +194,22 @@ def s3(bench):
     yield Row(
         "The same, requests per commit", "requests", requests[OURS], peer, requests.get(ENGINE), up_to=8
     )
+    yield from _long_backlogs_in_s3(sizes)
+
+
+def _long_backlogs_in_s3(sizes):
+    count = 10 * sizes.s3_commits
+    shape = sizes.history_rows, count, sizes.backlog_optimize_every
+    graph, table = graphs.backlog(*shape), graphs.plain_backlog(*shape)
+    sources = {"a graph": (graph, _backlog(graph)[0].parent_id, {}), "a plain table": (table, 1, _KEY)}
+    with S3() as server, server.proxy() as proxy:
+        proxy.latency, env = _S3_LATENCY, os.environ | proxy.reader.env
+        for kind, (source, start, settings) in sources.items():
+            uri = server.upload(source.path, f"long/{source.path.name}")
+            ours = partial(command, "changes", uri, "--start", f"after:{start}", settings=settings, env=env)
+            seconds = race({OURS: ours}, count, sizes)[OURS]
+            work = f"Catching up on {count:,} commits of {kind} in S3, for each commit"
+            yield Row(work, "ms", 1000 * seconds / count, up_to=10)
 
 
 def _backlog(graph):

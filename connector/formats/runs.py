@@ -29,7 +29,7 @@ def encode_run(
     return [
         Events(
             info.topic,
-            emit.type,
+            info.type,
             emit.ops[share.start : share.stop],
             keys.slice(share.start, len(share)),
             values.slice(share.start, len(share)),
