@@ -220,6 +220,10 @@ def test_record_fields_headers_and_topics(recorded, kafka, name, tmp_path):
     found = [f"topic {topic}" for topic in published.topics if "." not in topic]
     values |= {topic: published.values(topic) for topic in ("schema", "transaction")}
 
+    shared = Connector(graph, kafka.brokers, f"{name}-shared", {"kafka.topic": "{name}.all"})
+    shared.once()
+    values["schema"] += Published(shared).values("schema")
+
     # Only a record that is too large for Kafka says what was omitted.
     write(tmp_path / "notes.lance", {"id": [1], "text": ["x" * 2_000_000]})
     for format in USERS_OWN:
