@@ -66,6 +66,20 @@ def command(settings: Settings, wait: bool, timeout: float | None, as_json: bool
 
 
 def _print_for_people(status: dict[str, Any]) -> None:
+    sources = status["sources"]
+    if not sources:
+        _print_connector(status | {"sources": None})
+        return
+    counts = Counter(source["state"] for source in sources)
+    summary = ", ".join(f"{count:,} {state}" for state, count in counts.items())
+    # A line for each source takes the place of the lists that grow with them.
+    lists = {"checkpoint": None, "head": None, "halted_tables": {}, "unfinished": []}
+    _print_connector(status | lists | {"sources": summary})
+    print_text()
+    print_table(("SOURCE", "STATE", "COMMITS BEHIND", "BEHIND BY", "REASON"), map(_source_row, sources))
+
+
+def _print_connector(status: dict[str, Any]) -> None:
     owner = status["owner"]
     status["owner"] = owner and f"process {owner['pid']} on {owner['host']}, last heard {owner['time']}"
     status["unfinished"] = ", ".join(status["unfinished"]) or None
@@ -80,18 +94,8 @@ def _print_for_people(status: dict[str, Any]) -> None:
     branches = [_branch_row(each) for each in status.pop("branches")]
     status["checkpoint"], status["head"] = _commits(status["checkpoint"]), _commits(status["head"])
     status["paused"] = ", ".join(map(_pause, status["paused"])) or None
-    sources = status.pop("sources")
-    if sources:  # Their own lines take the place of lists that grow with them.
-        for key in ("checkpoint", "head", "halted_tables", "unfinished"):
-            del status[key]
-        status["sources"] = ", ".join(
-            f"{n:,} {state}" for state, n in Counter(s["state"] for s in sources).items()
-        )
     rows = [(key.replace("_", " "), value) for key, value in status.items() if value is not None]
     print_table((), [*rows, *snapshots, *comparisons, *branches])
-    if sources:
-        print_text()
-        print_table(("SOURCE", "STATE", "COMMITS BEHIND", "BEHIND BY", "REASON"), map(_source_row, sources))
 
 
 def _pause(pause: dict[str, Any]) -> str:
@@ -243,8 +247,7 @@ def _wait(
                     ", ".join(names),
                 )
         control.catch_up()
-        if checkpoint:
-            require_nothing_waits(settings, source, checkpoint, control.pauses)
+        require_nothing_waits(settings, source, checkpoint, control.pauses)
         if (owner := control.owner) and owner.reason:
             raise owner.halt("The connector will not catch up")
         if timeout is not None and time.monotonic() - started > timeout:

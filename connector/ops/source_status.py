@@ -1,13 +1,13 @@
 """What `status` says of each of many sources, and of what is paused."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from ...store.address import Address, address_of
 from ...store.errors import Unreachable
 from ...store.model import Source
 from ...store.remedies import Advice, Command
-from ..runtime.lag import measure_lag, unfollowed
+from ..runtime.lag import measure_lag
 from ..settings.model import Settings
 from ..sinks.kafka.control import Owner
 from ..state.checkpoint import Checkpoint
@@ -60,22 +60,27 @@ def paused_rows(pauses: Pauses, lags: Mapping[str, SourceLag] | None = None) -> 
     return rows
 
 
-def require_nothing_waits(settings: Settings, source: Source, checkpoint: Checkpoint, pauses: Pauses) -> None:
+def require_nothing_waits(
+    settings: Settings, source: Source, checkpoint: Checkpoint | None, pauses: Pauses
+) -> None:
     """Ends a wait for commits that a pause holds back. Success would let a cleanup remove them."""
-    if not pauses.places:
+    if checkpoint is None or not pauses.places:
         return
-    paused = {name for name in (*source.partitions(), *checkpoint.trunk_offsets) if pauses.covers(name)}
-    lags = measure_lag(source, checkpoint, paused - unfollowed(checkpoint)).partitions
-    waiting = [name for name in paused if name in lags or checkpoint.is_unfinished(name)]
+    if name := min(_held_back(settings, source, checkpoint, pauses), default=None):
+        subject = paused_subject(pauses, name)
+        raise Unreachable(
+            f"The connector will not catch up, since {subject} is paused.", resuming(pauses, name)
+        )
+
+
+def _held_back(settings: Settings, source: Source, checkpoint: Checkpoint, pauses: Pauses) -> Iterator[str]:
+    paused = set(filter(pauses.covers, (*source.partitions(), *checkpoint.trunk_offsets)))
+    yield from measure_lag(source, checkpoint, paused).partitions
+    yield from filter(checkpoint.is_unfinished, paused)
     for branch in branches_with_lag(settings, source, checkpoint):
         name = Address(branch["source"], branch["table"], branch["branch"]).name
         if branch["commits_behind"] and pauses.covers(name):
-            waiting.append(name)
-    if waiting:
-        raise Unreachable(
-            f"The connector will not catch up, since {paused_subject(pauses, min(waiting))} is paused.",
-            resuming(pauses, min(waiting)),
-        )
+            yield name
 
 
 def paused_subject(pauses: Pauses, partition: str) -> str:

@@ -20,13 +20,14 @@ from omnifeed.connector.sinks.kafka.clients import Clients
 from omnifeed.connector.sinks.kafka.producer import Transactions
 from omnifeed.connector.sinks.kafka.sink import KafkaSink
 from omnifeed.connector.sinks.kafka.topics import Topics
+from omnifeed.connector.state.pauses import Pauses
 from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.connector.workers.worker import Worker, WorkerLost
 from omnifeed.feed.diff.spans import StoredRows
 from omnifeed.feed.diff.tables import table_rows
 from omnifeed.feed.emit import ScanOptions
 from omnifeed.store import Unreachable, UsageError, open_source
-from omnifeed.store.model import Cost
+from omnifeed.store.model import WHOLE, Cost
 from tests.support.cli import Connector, Samples, flags
 from tests.support.kafka import admin
 from tests.support.tables import write
@@ -121,6 +122,21 @@ def halfway(connector):
     assert process.until_a_job_waits()
     assert process.work(one_batch=True) is False
     return process
+
+
+def test_a_pause_fences_the_shards_and_a_resume_publishes_the_rest(path, connector):
+    rows = stored(path)
+    process = halfway(connector)
+    process.pipeline.pauses = Pauses(frozenset({WHOLE}), 0)
+    assert not process.pipeline.poll()
+    at_pause = len(Published(connector).events())
+    while process.jobs:
+        process.work()
+    assert 0 < at_pause == len(Published(connector).events()) < len(rows)
+    process.pipeline.pauses = Pauses(as_of=1)
+    assert process.pipeline.poll()
+    process.finish()
+    assert_whole(connector, rows)
 
 
 @pytest.mark.parametrize("workers", [1, 2])
