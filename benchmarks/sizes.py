@@ -38,6 +38,7 @@ class Sizes:
     compared_vectors: int = 60_000
     gap_growth_rows: int = 10_000_000
     tables: int = 300
+    sources: int = 500
     wide_tables: int = 2_000
     branches: int = 1_000
     branch_commits: int = 40
@@ -92,6 +93,7 @@ QUICK = Sizes(
     compared_vectors=200,
     gap_growth_rows=2_000,
     tables=20,
+    sources=20,
     wide_tables=20,
     branches=20,
     branch_commits=3,

@@ -28,6 +28,7 @@ from benchmarks.cases.subscriber import (
     subscribe_memory,
     subscribe_vectors_memory,
 )
+from benchmarks.cases.tenants import many_sources
 from benchmarks.cases.workers import shards, workers
 
 
@@ -50,6 +51,7 @@ SECTIONS = {
         *(plain_delete, filtered, many_columns, turns, many_tables, many_tables_s3, many_wide_tables),
         *(storage_order, appends, long_values_memory, dropped_column_memory, allow_list),
     ),
+    "sources": _named(many_sources),
     "comparing": _named(gap_narrow, gap_vectors, verify, gap_growth),
     "incremental": _named(incremental),
     "branches": _named(idle_branches, new_branch, passing_branches),

@@ -4,12 +4,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 
+from ...store.address import address_of
 from ...store.concurrently import for_each
 from ...store.errors import Replaced
 from ...store.model import Commit, Source
 from ..catalog.rules import Rules, selected_by
+from ..catalog.source_rules import check_among_many
 from ..catalog.validate import check_rules
-from ..runtime.lag import describe_unmerged, measure_lag, unmerged_writes
+from ..runtime.lag import describe_unmerged, heads_of, measure_lag, unmerged_writes
 from ..settings.model import Settings
 from ..state.checkpoint import Checkpoint, Offset
 from .branch_status import BranchHeads
@@ -23,7 +25,10 @@ class Target:
     def __init__(self, settings: Settings, source: Source) -> None:
         self._settings, self._source = settings, source
         partitions = source.partitions()
-        self._heads = for_each(partitions, lambda name: partitions[name].head(), remote=source.remote)
+        if source.identity.is_of_many:  # One that cannot be read has no head, and is never reached.
+            self._heads = heads_of(source)
+        else:
+            self._heads = for_each(partitions, lambda name: partitions[name].head(), remote=source.remote)
         self._partitions, self._unmerged = partitions, unmerged_writes(partitions, None)
         self._has_named_unmerged = False
         self._rules: Rules | None = None
@@ -40,7 +45,8 @@ class Target:
             return True
         offsets = checkpoint.trunk_offsets
         dropped = offsets.keys() - self._heads.keys() - self._source.partitions().keys()
-        return not dropped and all(
+        is_unreadable = not self._heads.keys() >= self._partitions.keys() & offsets.keys()
+        return not (dropped or is_unreadable) and all(
             _has_reached(offsets[name], head) for name, head in self._heads.items() if name in offsets
         )
 
@@ -49,9 +55,19 @@ class Target:
         streams = checkpoint.trunk_streams.values()
         published = {stream.name for stream in streams if stream.selected}
         yield from (view for view in self._settings.views if view not in published)
+        if self._source.identity.is_of_many:
+            yield from self._not_started(checkpoint)
+            return
         for name, rules in self._candidates(checkpoint).items():
             if name not in published and self._selects(checkpoint, name, rules):
                 yield name
+
+    def _not_started(self, checkpoint: Checkpoint) -> Iterator[str]:
+        """Of many sources, and of their tables."""
+        for name in (self._partitions.keys() & self._source.partitions().keys()) - checkpoint.offsets.keys():
+            address = address_of(name)
+            if address.table is None or self._selects(checkpoint, address.table, {}):
+                yield str(address)
 
     def _candidates(self, checkpoint: Checkpoint) -> dict[str, dict[str, str]]:
         """The tables or types that the settings might select, each with the rules that are bound to it."""
@@ -86,7 +102,8 @@ class Target:
             return selected_by(checkpoint.rules, name)
         if self._rules is None:
             self._rules = Rules(self._settings, checkpoint.rules)
-            check_rules(self._rules, self._source, self._settings.views, checkpoint.streams)
+            check = check_among_many if self._source.identity.is_of_many else check_rules
+            check(self._rules, self._source, self._settings.views, checkpoint.streams)
         return self._rules.selects(self._rules.bind_type(bound, name))
 
 

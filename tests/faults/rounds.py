@@ -10,6 +10,7 @@ from tests.faults import process_faults as process
 from tests.faults import server_faults as server
 from tests.faults import shard_faults as shard
 from tests.faults import storage_faults as storage
+from tests.faults import tenant_faults as tenant
 from tests.faults import upgrades
 from tests.faults.folder_rig import BusyFolderRig, FolderRig
 from tests.faults.rig import Rig
@@ -86,6 +87,7 @@ ON_TABLES = [
     process.paused_by_an_operator,
 ]
 ON_BRANCHES = [branch.kill_in_a_branchs_commit, branch.branches_come_and_go]
+ON_SOURCES = [tenant.kill_in_a_new_sources_snapshot, tenant.source_removed, tenant.source_damaged]
 UPGRADES = [upgrades.upgrade_in_a_snapshot, upgrades.upgrade_in_a_large_commit, upgrades.upgrade_at_rest]
 BEFORE_AN_UPGRADE = [process.kill_in_a_split_commit, kafka.commit_reply_dropped, kafka.connections_cut]
 ON_SHARDS = [
@@ -102,7 +104,7 @@ STORAGE_ORDER = {"snapshot.order": "storage"}
 CYCLE = (
     *("graph", "LanceDB", "server", "tables", "graph upgrade"),
     *("graph", "LanceDB on S3", "tables in storage order", "tables upgrade", "graph"),
-    *("shards", "shards on Ray", "branches"),
+    *("shards", "shards on Ray", "branches", "many sources"),
 )
 
 
@@ -147,6 +149,11 @@ def plan(seed, number):
             return Round(kind, [first, *dealt(ON_TABLES * 2)], FolderRig, settings)
         case "branches":
             return Round(kind, [first, *dealt(ON_BRANCHES * 4)], branch.BranchRig)
+        case "many sources":
+            usual = {
+                fault: USUAL[fault] for fault in ON_ANY_SOURCE if fault is not process.kill_in_a_resnapshot
+            }
+            return Round(kind, [first, *dealt(ON_SOURCES * 2, usual)], tenant.TenantRig)
         case "shards":
             return Round(kind, [first, *dealt(ON_SHARDS * 3 + UNDER_SHARDS, count=0)], ShardRig)
         case "shards on Ray":

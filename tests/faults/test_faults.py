@@ -13,6 +13,7 @@ from tests.faults.branch_faults import BranchRig
 from tests.faults.folder_rig import BusyFolderRig, FolderRig
 from tests.faults.server_faults import ServerRig
 from tests.faults.shard_faults import ShardRig
+from tests.faults.tenant_faults import TenantRig
 from tests.support.kafka import Cluster
 
 RUNS = {
@@ -110,6 +111,11 @@ def test_branches_that_come_and_go(make_rig, kafka):
     assert rounds.play(make_rig(kafka, BranchRig), rounds.ON_BRANCHES) > 200
 
 
+def test_sources_that_are_added_removed_and_damaged(make_rig, kafka):
+    faults = [process.kill_in_the_first_snapshot, *rounds.ON_SOURCES]
+    assert rounds.play(make_rig(kafka, TenantRig), faults) > 200
+
+
 def test_shards_whose_workers_and_owner_are_killed_and_paused(make_rig, kafka):
     assert rounds.play(make_rig(kafka, ShardRig), rounds.ON_SHARDS) > 1000
 
@@ -128,6 +134,7 @@ def test_the_soak_deals_the_same_kinds_and_its_seed_fixes_their_order():
         *(*rounds.ON_S3, *rounds.ON_THREE_BROKERS, *rounds.ON_A_SERVER, *rounds.ON_TABLES, *rounds.CLEANUPS),
         *(upgrades.start_the_older_release, *rounds.UPGRADES),
         *(*rounds.ON_SHARDS, *rounds.UNDER_SHARDS, *rounds.ON_RAY, *rounds.ON_BRANCHES),
+        *rounds.ON_SOURCES,
     }
     assert rounds.plan(7, 3) == rounds.plan(7, 3) != rounds.plan(8, 3)
 

@@ -102,9 +102,17 @@ class Simulation:
             assert self.clock.monotonic() < deadline, "the connector never caught up"
             before = len(writes)
             self._round()
-            is_quiet = len(writes) == before and not any(each.is_polling for each in self.instances)
+            is_quiet = not self._has_worked(writes[before:]) and not any(
+                each.is_polling for each in self.instances
+            )
             quiet = quiet + 1 if is_quiet else 0
             self.clock.advance(_QUIET_ROUND_SECONDS if is_quiet else self.rng.uniform(0, _LONGEST_PAUSE))
+
+    def _has_worked(self, writes: list[Write]) -> bool:
+        """While anything is held, the owner renews its claim without end."""
+        if self.act in self._history.troubled:
+            return any(write.subject != "crm.control" for write in writes)
+        return bool(writes)
 
     def _round(self) -> None:
         for instance in self.rng.sample(self.instances, len(self.instances)):

@@ -25,6 +25,7 @@ from tests.simulation.history import (
 )
 from tests.simulation.kafka.partitioners import murmur2
 from tests.simulation.oracle import Replay
+from tests.simulation.tenants import check_tenants, tenant_history
 from tests.support.documents import PERSON, Definition, check_events
 from tests.support.registry import StandInRegistry, reader
 from tests.support.topics import Published
@@ -325,6 +326,17 @@ class Documents(Plain):
         return {id: each for id, each in documents.items() if (each["name"], each["mean"]) != (None, None)}
 
 
+class Tenants(Plain):
+    def history(self, root, seed, *, short=False):
+        return tenant_history(root, seed, writes=1 if short else 3)
+
+    def chosen(self, history):
+        return {"source.uri": f"{history.folder}/*"}
+
+    def check(self, published, history):
+        check_tenants(published, history)
+
+
 def _by_id(rows):
     return {row["id"]: {name: value for name, value in row.items() if value is not None} for row in rows}
 
@@ -355,6 +367,7 @@ FEATURES = {
     "shared_topic": SharedTopic(),
     "graph": GraphWithView(),
     "documents": Documents(),
+    "tenants": Tenants(),
     "graph_branches": GraphBranches(),
     "table_branches": TableBranches(),
 }

@@ -157,6 +157,7 @@ class History:
     root: Path
     versions: dict  # What the source held at each commit, for the checks.
     requests: list[list[Ask]] = field(default_factory=list)  # By act. They follow its commits.
+    troubled: set[int] = field(default_factory=set)  # The acts in which a part of the source must be held.
 
     @property
     def folder(self) -> Path:

@@ -167,3 +167,9 @@ def test_a_servers_graph_that_does_not_answer_holds_up_no_other(tmp_path):
         wait_until(lambda: len(set(versions().values())) == 1 and not pipeline.state.held, "it went on")
     published = memory.published.check(interleaved=True)
     assert published.replay("a.node.Person") == published.replay("c.node.Person") != {}
+
+
+def test_status_waits_for_a_source_that_has_not_started(root, connector):
+    connector("status", "--wait", "--timeout", "5")
+    graph(root, "late")
+    assert connector("status", "--wait", "--timeout", "0.2", status=None).status == 4
