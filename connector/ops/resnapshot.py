@@ -21,7 +21,9 @@ from ..state.checkpoint import Checkpoint, ResyncReason, Stream, Topic
 from ..state.phases import Trigger
 from ..state.updates.streams import TopicOpened, Triggered
 from ..state.updates.transactions import StreamDone
+from .pausing import read_pauses
 from .requests import stand_in
+from .source_status import resuming
 
 
 def require_usable_condition(
@@ -87,6 +89,13 @@ def refill_deleted_topics(settings: Settings, topics: Topics, checkpoint: Checkp
     ids = _with_deleted_topics(checkpoint, topics)
     if not ids:
         return []
+    pauses = read_pauses(topics)
+    if paused := [id for id in ids if pauses.covers(checkpoint.streams[id].partition)]:
+        stream = checkpoint.streams[paused[0]]
+        raise UsageError(
+            f"The topic of {stream.name} was deleted, and cannot be filled again during a pause.",
+            resuming(pauses, stream.partition),
+        )
     if not (settings.source.uri and has_same_settings(checkpoint, settings)):
         raise UsageError(
             f"The topic of {checkpoint.streams[ids[0]].name} was deleted, and filling it again takes the settings "
