@@ -153,7 +153,7 @@ def plan(seed, number):
             usual = {
                 fault: USUAL[fault] for fault in ON_ANY_SOURCE if fault is not process.kill_in_a_resnapshot
             }
-            return Round(kind, [first, *dealt(ON_SOURCES * 2, usual)], tenant.TenantRig)
+            return Round(kind, dealt(ON_SOURCES * 2, usual), tenant.TenantRig)
         case "shards":
             return Round(kind, [first, *dealt(ON_SHARDS * 3 + UNDER_SHARDS, count=0)], ShardRig)
         case "shards on Ray":

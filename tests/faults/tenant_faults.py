@@ -5,8 +5,11 @@ from pathlib import Path
 
 from tests.faults.folder_checker import judge_folder
 from tests.faults.folders import LiveFolder
-from tests.faults.process_faults import IN_SNAPSHOT, LARGE, kill_inside
+from tests.faults.process_faults import LARGE, kill_inside
 from tests.faults.rig import PATIENCE, Rig
+
+# Among many sources, a transaction's id starts with the name of its source.
+IN_SNAPSHOT = rb'"open":\{"id":"\w+:snapshot:'
 
 
 class TenantRig(Rig):

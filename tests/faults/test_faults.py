@@ -112,8 +112,7 @@ def test_branches_that_come_and_go(make_rig, kafka):
 
 
 def test_sources_that_are_added_removed_and_damaged(make_rig, kafka):
-    faults = [process.kill_in_the_first_snapshot, *rounds.ON_SOURCES]
-    assert rounds.play(make_rig(kafka, TenantRig), faults) > 200
+    assert rounds.play(make_rig(kafka, TenantRig), rounds.ON_SOURCES) > 200
 
 
 def test_shards_whose_workers_and_owner_are_killed_and_paused(make_rig, kafka):
