@@ -16,7 +16,7 @@ from .branch_list import BranchList
 from .errors import Gap, OmnifeedError, UsageError
 from .lineage import Layout, Lineage, Path, Trail
 from .remedies import LOG, Advice, Command
-from .times import commit_named_by_time
+from .times import parse_time, spelled
 
 _Value = TypeVar("_Value")
 
@@ -27,6 +27,8 @@ MAX_SOURCES = 2000
 
 #: The one key column of a record whose table has no key. It holds a hash of the row.
 ROW_HASH = "_rowhash"
+#: What `source.key` says for such a table.
+NO_KEY = "none"
 
 #: The Arrow type of a blob: its bytes, or the URI and byte range of an external blob, which is never opened.
 BLOB = pa.struct(
@@ -473,7 +475,43 @@ class Partition(Source):
         return None
 
     def by_tag_or_time(self, name: str) -> Commit | None:
-        return self.tagged(name.strip()) or commit_named_by_time(self, name)
+        return self.tagged(name.strip()) or self._commit_named_by_time(name)
+
+    def commit_before(self, time: int) -> Commit | None:
+        """The commit that precedes every one made at `time` or later. None if there is none so old.
+
+        Writers' clocks differ, so the history need not be in the order of time, and is not bisected.
+        """
+        commits = self.commits()
+        at = next((at for at, commit in enumerate(commits) if commit.created_at >= time), None)
+        if at is None:
+            return commits[-1]
+        first = commits[at]
+        previous = commits[at - 1] if at else self.origin()
+        if first.parent_id not in (None, previous.id):
+            raise Gap(
+                f"A cleanup has removed versions of {self.name} that were made before {spelled(first.created_at)}, "
+                f"so what it held at {spelled(time, 'milliseconds')} is not known.",
+                Advice("Choose a later time: ", LOG, " lists the versions that remain."),
+            )
+        return previous if at else None
+
+    def commit_at(self, time: int) -> Commit | None:
+        """The head as of that time. None if the history begins later."""
+        # Records and `log` cut a commit's time to milliseconds, and that time must name it.
+        return self.commit_before(time + (1000 if time % 1000 == 0 else 1))
+
+    def _commit_named_by_time(self, name: str) -> Commit | None:
+        """None if `name` is not a time."""
+        time = parse_time(name)
+        if time is None:
+            return None
+        if commit := self.commit_at(time):
+            return commit
+        raise UsageError(
+            f"{self.name} has no commit as old as {spelled(time, 'milliseconds')}.",
+            Advice("Choose a later time: ", LOG, " lists the commits."),
+        )
 
     def divergence(self, old: Commit, new: Commit) -> Divergence:
         """Where `new` left `old`, as `git merge-base` has it. They may be on any branches."""

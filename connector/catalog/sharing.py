@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 
 from ...store.address import address_of, is_branch
 from ...store.errors import Halt, Reason, UsageError
-from ...store.model import Kind, Source
-from ...store.plain.keys import NO_KEY
+from ...store.model import NO_KEY, Kind, Source
 from ..settings.model import Settings
 from ..state.checkpoint import Stream
 from ..state.frozen import differences

@@ -9,7 +9,7 @@ import pyarrow as pa
 from ...feed.emit import Emit
 from ...feed.text import Part, concat
 from ...store.model import Commit, Kind, Partition, Source
-from ...store.times import commit_at, parse_time
+from ...store.times import parse_time
 from ..formats.json_encoder import EngineJsonEncoder, literal
 from ..ops.browse import explaining_gaps, histories
 from ..settings.model import Settings
@@ -55,7 +55,7 @@ def command(settings: Settings, at: str | None, view: str | None) -> None:
 
 def _commit(source: Source, partition: Partition, at: str, time: int | None) -> Commit | None:
     """A time means something in each table of a folder. None for one that was made later."""
-    return source.find(at) if time is None else commit_at(partition, time)
+    return source.find(at) if time is None else partition.commit_at(time)
 
 
 def _lines(stream: Stream, batch: Emit, _: Worker | None = None) -> pa.Array:

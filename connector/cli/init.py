@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 import click
 import yaml
 
-from ...store.model import MAIN, Source
-from ...store.plain.keys import NO_KEY
+from ...store.model import MAIN, NO_KEY, Source
 from ..catalog.rules import Rules
 from ..ops.survey import KeyFinding, TableSurvey, survey
 from ..secrets import scrub

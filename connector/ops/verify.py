@@ -27,7 +27,7 @@ from ..scan.scanner import Scanner
 from ..settings.model import Settings
 from ..sinks.encoding import Encoder
 from ..sinks.kafka.checkpoints import require_checkpoint
-from ..sinks.kafka.clients import KafkaUnreachable
+from ..sinks.kafka.errors import KafkaUnreachable
 from ..sinks.kafka.topics import Ends, Topics
 from ..sinks.kafka.waiting import eventually
 from ..sinks.topic_store import StoredRecord

@@ -6,7 +6,7 @@ from contextlib import suppress
 from ...store.concurrently import for_each
 from ...store.errors import Halt, OmnifeedError, UsageError
 from ...store.model import Commit, Partition, choose_commit
-from ...store.times import commit_before, parse_time
+from ...store.times import parse_time
 from .context import Context
 
 log = logging.getLogger("omnifeed")
@@ -39,7 +39,7 @@ def start_commits_or_errors(context: Context, start: str) -> dict[str, Commit | 
 def start_commit(start: str, partition: Partition) -> Commit:
     if start.startswith("after:"):
         return _named_commit(start.removeprefix("after:"), partition)
-    if (time := _since(start)) is not None and (commit := commit_before(partition, time)):
+    if (time := _since(start)) is not None and (commit := partition.commit_before(time)):
         keyed = partition.key_added_at()
         return keyed if keyed and keyed.version > commit.version else commit
     if start in ("beginning", OLDEST) or time is not None:

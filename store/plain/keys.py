@@ -13,7 +13,7 @@ from ..address import Address
 from ..errors import Gap, Unreachable, UsageError
 from ..lance.dataset import Dataset, Version
 from ..lance.table import LanceTable
-from ..model import MAIN, ROW_HASH, Column, DefaultKeys, Kind, NoKey, Role, Type
+from ..model import MAIN, NO_KEY, ROW_HASH, Column, DefaultKeys, Kind, NoKey, Role, Type
 from ..remedies import Advice, reset_to_snapshot
 
 #: The key columns of every table, or of each by name or glob.
@@ -33,7 +33,6 @@ class Keys:
 
 
 USUAL_KEY = "id"
-NO_KEY = "none"
 ROW_ID = "_rowid"
 _KEY_TYPES = (
     pa.types.is_string,

@@ -10,7 +10,8 @@ import pytest
 
 from omnifeed.connector import subscribe
 from omnifeed.store import Commit, clock, open_source
-from omnifeed.store.times import commit_before, parse_time, spelled
+from omnifeed.store.model import Partition
+from omnifeed.store.times import parse_time, spelled
 from tests.support.cli import Connector, omnifeed
 from tests.support.topics import Published
 
@@ -61,7 +62,7 @@ def test_times_as_people_write_them(text, seconds):
 
 def test_since_misses_no_commit_of_a_writer_whose_clock_is_off():
     commits = [Commit(str(n), n, time, str(n - 1)) for n, time in enumerate([1, 2, 9, 3, 4, 5, 10])]
-    assert commit_before(SimpleNamespace(commits=lambda: commits), 8) == commits[1]
+    assert Partition.commit_before(SimpleNamespace(commits=lambda: commits), 8) == commits[1]
 
 
 def test_each_time_that_log_prints_names_its_commit(recorded):
