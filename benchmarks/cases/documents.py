@@ -13,7 +13,7 @@ from benchmarks import graphs
 from benchmarks.cases.memory import LIMIT_MB
 from benchmarks.product import command, running, settings_of
 from benchmarks.results import Row
-from benchmarks.timing import Mismatch, expect, race, rotated, timed
+from benchmarks.timing import Mismatch, expect, race, rotated, spread, timed
 from omnifeed.connector.ops.browse import histories
 from omnifeed.store import open_source
 
@@ -57,7 +57,9 @@ def document_commit(bench):
             times[rows].append(1000 * sample.seconds)
     work = f"One-row commit to a document, {large:,} rows"
     ours, theirs = median(times[large][1:]), median(times[small][1:])
-    yield Row(work, "ms", ours, f"itself at {small:,} rows", theirs, at_most=1.5)
+    yield Row(
+        work, "ms", ours, f"itself at {small:,} rows", theirs, at_most=1.5, control=spread(times[large][1:])
+    )
     yield Row(f"{work}, a process's first", "ms", times[large][0])
 
 
@@ -80,7 +82,13 @@ def document_install(bench):
         "DuckDB, unsorted": partial(timed, lambda: _items(_joined(graph, _UNORDERED))),
     }
     seconds = race(sides, edges, bench.sizes)
-    row = partial(Row, f"Installing documents over {edges:,} edges", "s", seconds["ours"])
+    row = partial(
+        Row,
+        f"Installing documents over {edges:,} edges",
+        "s",
+        seconds["ours"],
+        control=seconds.spreads["ours"],
+    )
     yield row("DuckDB", seconds["DuckDB"], at_most=2)
     yield row("DuckDB, unsorted", seconds["DuckDB, unsorted"])
 

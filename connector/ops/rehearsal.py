@@ -14,7 +14,7 @@ from ..settings.model import Settings
 from ..sinks.encoding import Encoder, EncodingSink
 from ..sinks.kafka.topics import Topics
 from ..sinks.sink import Step
-from ..sinks.topic_store import StoredRecord, TopicStore
+from ..sinks.topic_store import StoredColumns, TopicStore
 from ..state.checkpoint import Checkpoint, Topic
 from ..telemetry.metrics import Metrics, Tally
 
@@ -53,7 +53,7 @@ class _DryRunSink(EncodingSink, TopicStore):
         topics = [found.get(name) or Topic(name, None, partitions) for name in names]
         return [(topic, topic.name in found and not self.is_empty(topic)) for topic in topics]
 
-    def read_back(self, topic: str) -> Iterator[list[StoredRecord]]:
+    def read_back(self, topic: str) -> Iterator[StoredColumns]:
         return self._topics.replay(topic)
 
     def _find(self, name: str) -> Topic | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -113,7 +113,7 @@ class Verifier:
         # Whatever the connector has added since the checkpoint was read has a seq in this range.
         later = range(checkpoint.seq + 1, require_checkpoint(self._topics, settled=True).seq + 1)
 
-        def read_back(topic: str) -> Iterator[list[StoredRecord]]:
+        def read_back(topic: str) -> Iterator[Iterable[StoredRecord]]:
             return self._topics.replay(topic, ends.get(topic, {}))
 
         with closing(KeptShares(read_back, self._encoder.format.serializer)) as shares:

@@ -48,7 +48,7 @@ class DeadLetterIndex:
 
     def __init__(
         self,
-        read_back: Callable[[str], Iterable[list[StoredRecord]]],
+        read_back: Callable[[str], Iterable[Iterable[StoredRecord]]],
         connector: str,
         topic: str,
         key_prefix: Iterable[tuple[str, str]] = (),

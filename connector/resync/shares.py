@@ -32,7 +32,7 @@ class _Owners:
             names, values = zip(*stream.key_prefix, strict=True)
             self._prefixes[names][values] = stream.key_prefix
 
-    def divided(self, records: list[StoredRecord]) -> dict[KeyPrefix, list[StoredRecord]]:
+    def divided(self, records: Iterable[StoredRecord]) -> dict[KeyPrefix, list[StoredRecord]]:
         shares: dict[KeyPrefix, list[StoredRecord]] = defaultdict(list)
         for record in records:
             if record.key is not None and (owner := self._owner(record.key)):

@@ -14,14 +14,13 @@ from numpy.typing import NDArray
 
 from ...feed.diff.equality import Mask
 from ..formats.images import ImageFinder
-from ..sinks.topic_store import OMITTED_HEADER, SEQ_HEADER, StoredRecord
+from ..sinks.topic_store import OMITTED_HEADER, SEQ_HEADER, Headers, StoredColumns, StoredRecord
 from .digests import ABSENT, UNKNOWN, Digests, digest_table, digests_of, repeated
 from .record_reader import StoredRow
 from .spool import Spool
 from .suspects import Suspects, buckets_of
 from .table_records import PARTITION_BYTES
 
-_Headers = Sequence[tuple[str, bytes | None]] | None
 _MAX_SEQ_DIGITS = 18
 
 
@@ -30,7 +29,7 @@ class _Batch(NamedTuple):
 
     keys: Sequence[bytes]
     values: Sequence[bytes | None]
-    headers: Sequence[_Headers]
+    headers: Sequence[Headers]
 
 
 class TopicSide:
@@ -49,11 +48,13 @@ class TopicSide:
         self._with_partitions, self._names_hold_from, self._later = with_partitions, names_hold_from, later
         self._spool = Spool[_Batch](memory)
 
-    def digests(self, stored: Iterable[list[StoredRecord]]) -> Iterator[pa.Table]:
+    def digests(self, stored: Iterable[Iterable[StoredRecord]]) -> Iterator[pa.Table]:
         for records in stored:
-            keyed = [record for record in records if record.key is not None]
-            if keyed:
-                yield self._digest_batch(self._by_column(keyed))
+            columns = StoredColumns.of(records)
+            if None in columns.keys:
+                columns = StoredColumns.of(record for record in columns if record.key is not None)
+            if columns:
+                yield self._digest_batch(self._as_compared(columns))
 
     def suspect_rows(self) -> Iterator[list[StoredRow]]:
         """Every record of the suspects, in the topic's order."""
@@ -66,12 +67,12 @@ class TopicSide:
     def close(self) -> None:
         self._spool.close()
 
-    def _by_column(self, records: list[StoredRecord]) -> _Batch:
-        keys = [record.key or b"" for record in records]
+    def _as_compared(self, records: StoredColumns) -> _Batch:
+        keys = [key or b"" for key in records.keys]
         if self._with_partitions:
-            partitions = (record.partition.to_bytes(PARTITION_BYTES) for record in records)
+            partitions = (partition.to_bytes(PARTITION_BYTES) for partition in records.partitions)
             keys = list(map(bytes.__add__, keys, partitions))
-        return _Batch(keys, [record.value for record in records], [record.headers for record in records])
+        return _Batch(keys, records.values, records.headers)
 
     def _digest_batch(self, batch: _Batch) -> pa.Table:
         buckets = buckets_of(batch.keys)
@@ -97,7 +98,7 @@ class TopicSide:
         return digests, is_unknown
 
 
-def _seqs_and_omissions(headers: Sequence[_Headers]) -> tuple[NDArray[np.int64], Mask]:
+def _seqs_and_omissions(headers: Sequence[Headers]) -> tuple[NDArray[np.int64], Mask]:
     """Each record's `seq` or 0, and whether it names omitted values."""
     seqs, omits = np.zeros(len(headers), np.int64), np.zeros(len(headers), bool)
     if any(headers):
@@ -106,7 +107,7 @@ def _seqs_and_omissions(headers: Sequence[_Headers]) -> tuple[NDArray[np.int64],
     return seqs, omits
 
 
-def _seq_and_omitted(headers: _Headers) -> tuple[int | None, bytes | None]:
+def _seq_and_omitted(headers: Headers) -> tuple[int | None, bytes | None]:
     by_name = dict(headers or ())
     seq = by_name.get(SEQ_HEADER) or b""
     is_number = seq.isdigit() and len(seq) <= _MAX_SEQ_DIGITS

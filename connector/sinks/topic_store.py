@@ -1,7 +1,8 @@
 """What a sink offers if its records stay in topics that can be read back. Reconciling needs that."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..state.checkpoint import Topic
@@ -9,20 +10,45 @@ from ..state.checkpoint import Topic
 SEQ_HEADER = "omnifeed.seq"
 OMITTED_HEADER = "omnifeed.omitted"
 
+Headers = Sequence[tuple[str, bytes | None]] | None
+
 
 class StoredRecord(NamedTuple):
     key: bytes | None
     value: bytes | None
-    headers: Sequence[tuple[str, bytes | None]] | None
+    headers: Headers
     partition: int = 0
 
 
-ReadBack = Callable[[str], Iterator[list[StoredRecord]]]
+@dataclass(frozen=True)
+class StoredColumns:
+    """Records by column. A comparison reads millions, and an object for each would take a sixth of its time."""
+
+    keys: Sequence[bytes | None]
+    values: Sequence[bytes | None]
+    headers: Sequence[Headers]
+    partitions: Sequence[int]
+
+    @classmethod
+    def of(cls, records: Iterable[StoredRecord]) -> "StoredColumns":
+        if isinstance(records, StoredColumns):
+            return records
+        columns = list(zip(*records, strict=True))
+        return cls(*columns) if columns else cls((), (), (), ())
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __iter__(self) -> Iterator[StoredRecord]:
+        return map(StoredRecord, self.keys, self.values, self.headers, self.partitions)
+
+
+ReadBack = Callable[[str], Iterator[Iterable[StoredRecord]]]
 
 
 class TopicStore(ABC):
     @abstractmethod
-    def read_back(self, topic: str) -> Iterator[list[StoredRecord]]:
+    def read_back(self, topic: str) -> Iterator[Iterable[StoredRecord]]:
         """Every delivered record, in order within each partition of the topic."""
 
     @abstractmethod

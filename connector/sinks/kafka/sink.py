@@ -12,7 +12,7 @@ from ...workers.pool import Workers
 from ..encoding import Encoder
 from ..sharded import ShardedSink
 from ..sink import Step
-from ..topic_store import StoredRecord, TopicStore
+from ..topic_store import StoredColumns, TopicStore
 from .producer import Renew
 from .publisher import EncodedStep, Publisher
 from .shard_producers import KafkaShards
@@ -104,7 +104,7 @@ class KafkaSink(ShardedSink, TopicStore):
     def is_empty(self, topic: Topic) -> bool:
         return not self._topics.holds_records(topic.name)
 
-    def read_back(self, topic: str) -> Iterator[list[StoredRecord]]:
+    def read_back(self, topic: str) -> Iterator[StoredColumns]:
         return self._topics.replay(topic)
 
     def _wait(self) -> None:

@@ -25,7 +25,7 @@ from ....store.remedies import RESET, Advice, Command
 from ...catalog.topic_names import is_named_by
 from ...formats.refusals import Limit
 from ...state.checkpoint import Topic
-from ..topic_store import StoredRecord
+from ..topic_store import StoredColumns
 from .clients import TIMEOUT, Clients
 from .creation import TopicCreator
 from .errors import KafkaUnreachable
@@ -315,12 +315,17 @@ class Topics:
                     raise KafkaException(start.error)
         return {(start.topic, start.partition): start.offset for start in found if start.offset >= 0}
 
-    def replay(self, topic: str, ends: Ends | None = None) -> Iterator[list[StoredRecord]]:
+    def replay(self, topic: str, ends: Ends | None = None) -> Iterator[StoredColumns]:
         if ends is None:
             found = self.describe([topic])().get(topic)
             ends = self.ends(found) if found else {}
         for messages in self.read(topic, dict.fromkeys(ends, 0), ends):
-            yield [StoredRecord(m.key(), m.value(), m.headers(), m.partition()) for m in messages]  # pyright: ignore[reportArgumentType]
+            yield StoredColumns(
+                [message.key() for message in messages],
+                [message.value() for message in messages],
+                [message.headers() for message in messages],  # pyright: ignore[reportArgumentType]
+                [message.partition() or 0 for message in messages],
+            )
 
     def read(
         self, topic: str, starts: Ends, ends: Ends, *, committed: bool = True
