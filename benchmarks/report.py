@@ -23,7 +23,7 @@ def cells(row):
     peer = ratio = target = ""
     if row.peer:
         peer = f"{row.peer}: {'not run' if row.theirs is None else amount(number(row.theirs))}"
-    if row.theirs is not None and row.unit in ("requests", "reads", "MB"):
+    if row.theirs is not None and row.unit in ("requests", "reads", "MB", "threads", "files"):
         ratio = f"{number(row.ours / row.theirs)}× as many"
     elif row.theirs is not None:
         ratio = f"{number(1 / row.speed)}× the time" if row.at_most else f"{number(row.speed)}× as fast"
