@@ -30,7 +30,7 @@ class Rest:
         self._is_trusted = True
         # As of the last poll.
         self._checkpoint: Checkpoint | None = None
-        self._notices = 0
+        self._notices, self._pauses = 0, runner.pauses
         self._active_at = clock.monotonic()
 
     def polled(self) -> None:
@@ -38,12 +38,13 @@ class Rest:
         pipeline, now = self._runner.pipeline, clock.monotonic()
         checkpoint = pipeline.state.checkpoint if pipeline else None
         notices = self._watcher.count_notices()
-        has_heard = notices != self._notices
+        # What was paused catches up on commits that were reported long ago.
+        has_heard = notices != self._notices or self._runner.pauses != self._pauses
         if self.is_resting and not has_heard:
             self._check_trust(checkpoint)
         if has_heard or checkpoint is not self._checkpoint or not self._is_idle():
             self._active_at = now
-        self._checkpoint, self._notices = checkpoint, notices
+        self._checkpoint, self._notices, self._pauses = checkpoint, notices, self._runner.pauses
         self.is_resting = self._is_trusted and now - self._active_at >= _SETTLE_SECONDS
 
     def watched(self) -> None:
