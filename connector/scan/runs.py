@@ -7,7 +7,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from functools import partial
+from itertools import pairwise, takewhile
 
 from ...feed.diff.runs import RunChanges, SmallChange, has_blobs, read_run, small_change
 from ...feed.emit import ScanOptions
@@ -74,13 +75,14 @@ class _Budget:
         return min(self.rows, self.stored_bytes, self.fragments) >= 0
 
 
-@dataclass
+@dataclass(eq=False)
 class _Step:
     """One commit: the types that it changes, and then the tables of those and the changes of the published ones."""
 
     before: Snapshot
     after: Snapshot
     types: list[str]
+    fetched: Sequence[Table] = ()  # Held so that their versions are not fetched again.
     tables: dict[str, Table] = field(default_factory=dict)
     changes: dict[str, SmallChange] = field(default_factory=dict)
 
@@ -125,7 +127,8 @@ class RunReader:
     def _opened_commits(self) -> Iterator[_Step]:
         """In object storage every request is a wait, so each stage is done for many commits at once."""
         for steps in self._listed_commits():
-            opened = list(self._while_possible(steps, self._open))
+            fetched = self._while_possible(steps, self._fetch_tables) if self._partition.remote else steps
+            opened = list(takewhile(partial(_passes, self._open), fetched))
             found = 0
             for step in self._while_possible(opened, self._find_changes):
                 found += 1
@@ -176,6 +179,12 @@ class RunReader:
             return False
         return not stream.selected or self._read_of(id).partition_keys is None
 
+    def _fetch_tables(self, step: _Step) -> bool:
+        """`TypeAt.table` would do that for one commit at a time, since before Python 3.12 its threads share a lock."""
+        pins = (step.after.pins[id] for id in step.types if self._streams[id].columns is not None)
+        step.fetched = [pin.open() for pin in pins]
+        return True
+
     def _open(self, step: _Step) -> bool:
         """Whether the commit leaves every stream's description as it is, the evidence for hidden values included."""
         for id in step.types:
@@ -197,18 +206,11 @@ class RunReader:
         return True
 
     def _while_possible(self, steps: Sequence[_Step], stage: Callable[[_Step], bool]) -> Iterator[_Step]:
-        """Yields the steps up to the first for which the stage gives False or fails."""
-
-        def passes(at: int) -> bool:
-            with suppress(OmnifeedError):
-                return stage(steps[at])
-            return False
-
-        ahead = for_each(range(len(steps)), passes, remote=True) if self._partition.remote else None
-        for at, step in enumerate(steps):
-            if not (ahead[at] if ahead else passes(at)):
-                return
-            yield step
+        """The steps up to the first for which the stage gives False or fails."""
+        if not self._partition.remote:
+            return takewhile(partial(_passes, stage), steps)
+        passed = for_each(steps, partial(_passes, stage), remote=True)
+        return takewhile(passed.__getitem__, steps)
 
     # Their rows.
 
@@ -243,3 +245,9 @@ class RunReader:
                 id, self._streams[id], request.offset, request.commits[-1], request.options
             )
         return self._reads[id]
+
+
+def _passes(stage: Callable[[_Step], bool], step: _Step) -> bool:
+    with suppress(OmnifeedError):
+        return stage(step)
+    return False

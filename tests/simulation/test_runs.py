@@ -31,7 +31,7 @@ class Backlogs(Plain):
 
 class GraphBacklogs(Plain):
     def history(self, root, seed, *, short=False):
-        return graph_history(root, seed, commits=4, acts=2 if short else 3)
+        return graph_history(root, seed, commits=7, acts=2 if short else 3)
 
     @contextmanager
     def settings(self, history):
