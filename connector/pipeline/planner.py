@@ -196,11 +196,18 @@ def turns_with_work(state: State, found: Mapping[str, Turn]) -> dict[str, Turn]:
 def _has_work(state: State, turn: Turn) -> bool:
     name, checkpoint = turn.partition, state.checkpoint
     if turn.stage is Stage.EXCLUDED:
-        stream = checkpoint.streams.get(table_id(name))
-        return name in checkpoint.offsets or stream is None or stream.dropped
+        return _must_be_left_out(state, name)
     if turn.stage is not Stage.BACKLOG or turn.backlog:
         return True
     return name not in checkpoint.offsets or name not in state.configured or checkpoint.is_unfinished(name)
+
+
+def _must_be_left_out(state: State, name: str) -> bool:
+    """Each process looks at an excluded table once, since it may have been made again in the meantime."""
+    if name in state.checkpoint.offsets or name not in state.configured:
+        return True
+    stream = state.checkpoint.streams.get(table_id(name))
+    return stream is None or stream.dropped
 
 
 def in_order(checkpoint: Checkpoint, ids: Iterable[str]) -> tuple[str, ...]:

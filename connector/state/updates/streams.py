@@ -65,6 +65,7 @@ class TableLeftOut(Update):
         id, table = table_id(self.partition), address_of(self.partition).table or self.partition
         stream = state.checkpoint.streams.get(id) or Stream(Kind.TABLE, table, self.partition)
         state = put_stream(state, id, replace(stream, dropped=False, evidence=self.evidence))
+        state = replace(state, configured=state.configured | {self.partition})
         return StreamDeselected(id).applied_to(state)
 
 
