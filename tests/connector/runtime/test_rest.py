@@ -14,6 +14,7 @@ from omnifeed.connector.runtime import rest, scheduler
 from omnifeed.connector.runtime.runner import FOLLOW, Runner
 from omnifeed.connector.runtime.target import SinkTarget
 from omnifeed.connector.settings.load import load_settings
+from omnifeed.connector.state.pauses import Pauses
 from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.connector.turns.watcher import Watcher
 from tests.support.memory import Collecting
@@ -23,6 +24,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tell
 
 def write(folder, id, table="t"):
     lance.write_dataset(pa.table({"id": [id]}), folder / f"{table}.lance", mode="append")
+
+
+class Pausable(SinkTarget):
+    pauses = Pauses()
 
 
 @pytest.fixture
@@ -35,7 +40,7 @@ def runner(tmp_path, published, monkeypatch):
     monkeypatch.setattr(rest, "_SETTLE_SECONDS", 1e-9)
     write(tmp_path, 0)
     settings = load_settings(flags={"source.uri": str(tmp_path), "source.key": ["id"], "start": "now"})
-    target = SinkTarget(settings.open_source(), Collecting(settings, published.put))
+    target = Pausable(settings.open_source(), Collecting(settings, published.put))
     with closing(Runner(settings, Metrics("t"), target, Options(), FOLLOW, watcher=Watcher())) as runner:
         yield runner
 
@@ -64,6 +69,16 @@ def test_it_rests_no_more_after_a_commit_that_was_not_reported(runner, tmp_path,
     assert runner.watcher._inotify.read(0)  # As on a network volume, the watcher gets no event.
     assert not rests_after_polls(runner, resting, 5)
     assert published.qsize() == 1
+
+
+def test_catching_up_after_a_pause_is_no_missed_commit(runner, tmp_path, published):
+    resting = rest.Rest(runner, runner.watcher)
+    assert rests_after_polls(runner, resting, 3)
+    runner.target.pauses = Pauses().changed("t", 0, is_paused=True)
+    write(tmp_path, 1)
+    assert rests_after_polls(runner, resting, 4) and published.empty()
+    runner.target.pauses = runner.pauses.changed("t", 1, is_paused=False)
+    assert rests_after_polls(runner, resting, 4) and published.qsize() == 1
 
 
 def test_a_commit_ends_the_rest_at_once(runner, tmp_path, published, monkeypatch):
