@@ -29,9 +29,7 @@ def plan(
             return task
         if one_commit_each and turn.published and turn.next_commit:
             return tasks.EndTurn(turn.partition)
-        if runs and (task := _plan_run(state, turn, offset)):
-            return task
-        return _plan_backlog(state, turn, offset) or _plan_chunk(state, turn) or tasks.EndTurn(turn.partition)
+        return _plan_new(state, turn, offset, runs=runs)
     if not state.rules_stored:
         return tasks.StoreRules()
     return ready_request(state)
@@ -79,6 +77,12 @@ def _plan_unfinished(state: State, turn: Turn, offset: Offset, options: ScanOpti
     if turn.stage is Stage.DROPPED:
         return tasks.Unfollow(name)
     return None
+
+
+def _plan_new(state: State, turn: Turn, offset: Offset, *, runs: bool) -> Task:
+    if runs and (task := _plan_run(state, turn, offset)):
+        return task
+    return _plan_backlog(state, turn, offset) or _plan_chunk(state, turn) or tasks.EndTurn(turn.partition)
 
 
 def _plan_run(state: State, turn: Turn, offset: Offset) -> Task | None:

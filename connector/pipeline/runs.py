@@ -37,6 +37,7 @@ def publish(context: Context, name: str, commits: Sequence[Commit]) -> None:
     if run is None:
         context.apply(RunFailed(name, len(commits)))
         return
+    context.scanner.prefetcher.pass_over(context.partitions[name], run.commits)
     context.snapshotter.unpin_if_outdated(name)
     beginnings = [transaction_for(context, name, commit) for commit in run.commits]
     publish_run(context.sequencer, name, run, beginnings, len(commits))

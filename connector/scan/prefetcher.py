@@ -4,7 +4,7 @@ It only guesses what the planner will ask for. A guess is used if its versions a
 asked for. If it failed or was not made, the ordinary read takes its place, and reports any error.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -78,6 +78,11 @@ class Prefetcher:
     ) -> tuple[TableDiff, Cost] | None:
         guess = self._guesses.pop(id, None)
         return guess.read if guess and (guess.pins, guess.options) == ((before, after), options) else None
+
+    def pass_over(self, partition: Partition, commits: Iterable[Commit]) -> None:
+        """A run has published these, so their guesses would never be taken."""
+        for commit in commits:
+            self._fetches.pop((partition, commit.id), None)
 
     def close(self) -> None:
         if self._pool:

@@ -175,7 +175,9 @@ class RunReader:
 
     def _can_be_in_a_run(self, id: str) -> bool:
         stream = self._streams.get(id)
-        if stream is None or stream.dropped or stream.former_columns is not None or id in self._in_views:
+        if stream is None or stream.dropped or id in self._in_views:
+            return False
+        if stream.former_columns is not None or stream.resume_key is not None:
             return False
         return not stream.selected or self._read_of(id).partition_keys is None
 

@@ -72,19 +72,22 @@ class RunChanges:
 
 def small_change(before: Table | None, after: Table, options: ScanOptions, cost: Cost) -> SmallChange | None:
     """None unless a run can take it. No data file is read."""
-    if not isinstance(after, LanceTable) or not isinstance(before, LanceTable | None):
-        return None
+    assert isinstance(after, LanceTable) and isinstance(before, LanceTable | None)
     if not after.key or (before and not _is_read_alike(before, after)):
         return None
     chosen = plan(before, after, options.strategy)
-    may_move_repeats = chosen.why is Why.COMPACTION and policy_of(after, options) == "keep_one"
-    if may_move_repeats or not chosen.reads_at_most(_FEW_ROWS):
+    if _may_move_repeats(chosen, after, options) or not chosen.reads_at_most(_FEW_ROWS):
         return None
     columns = self_paired(visible(after, options.hidden_after)) if chosen.pairs else []
     old, new = find_candidates(chosen, before, after, columns, cost, options.where_after)
     check_row_count(after, len(new) - len(old), after.rows - row_count(before))
     change = SmallChange(before, after, chosen, old, new)
     return change if change.rows <= _FEW_ROWS else None
+
+
+def _may_move_repeats(chosen: Plan, table: Table, options: ScanOptions) -> bool:
+    """A compaction can change which of a repeated key's rows is the one that is kept."""
+    return chosen.why is Why.COMPACTION and policy_of(table, options) == "keep_one"
 
 
 def has_blobs(table: Table, options: ScanOptions) -> bool:

@@ -35,8 +35,9 @@ def read_rows(manifest: Version, fragments: Sequence[Fragment], names: Collectio
 def read_ahead(manifest: Version, fragments: Sequence[Fragment], names: Collection[str]) -> None:
     """Caches the rows of small fragments without deletions. Their versions must be read like this one."""
     cache, gathering = manifest.dataset.storage.caches.rows, Gathering()
-    small = [f for f in fragments if f.rows <= _FEW_ROWS and f.deletion_file is None]
-    unread = [fragment for fragment in small if cache.get(fragment.layout) is None]
+    unread = [
+        fragment for fragment in filter(_is_small_and_whole, fragments) if not cache.get(fragment.layout)
+    ]
     addresses = [address for f in unread for address in gathering.addresses(f, range(f.rows))]
     if not addresses:
         return
@@ -46,6 +47,10 @@ def read_ahead(manifest: Version, fragments: Sequence[Fragment], names: Collecti
     for fragment in unread:
         cache.put(fragment.layout, rows.slice(start, fragment.rows))
         start += fragment.rows
+
+
+def _is_small_and_whole(fragment: Fragment) -> bool:
+    return fragment.rows <= _FEW_ROWS and fragment.deletion_file is None
 
 
 def _read_cached(manifest: Version, group: Sequence[Fragment], names: Collection[str]) -> pa.Table:

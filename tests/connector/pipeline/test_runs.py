@@ -66,7 +66,8 @@ def both_ways(source, settings, max_bytes=None, **options):
     in_runs = publish()
     with patch.object(runs, "are_possible", lambda _: False):
         singly = publish()
-    assert singly.records and not singly.commits_in_runs
+    assert singly.records, singly.error
+    assert not singly.commits_in_runs
     assert in_runs.error == singly.error
     assert in_runs.records == singly.records
     assert in_runs.committed == singly.committed
@@ -212,6 +213,23 @@ def test_runs_end_at_changes_of_schema_and_go_on_after_them(tmp_path, seed):
     table = played(tmp_path, seed, ("compact", *odd))
     connector = both_ways(table, FROM_THE_START | {"select.mask": ["t.secret"]})
     assert connector.commits_in_runs and connector.error is None
+
+
+@pytest.mark.parametrize("key", ["_rowid", "owner.id"])
+def test_row_ids_and_nested_values_are_read_from_the_fragments_of_a_run(tmp_path, key):
+    path = tmp_path / "t.lance"
+    for id in range(5):
+        rows = {
+            "owner": [{"id": 2 * id, "tags": ["a"]}, {"id": 2 * id + 1, "tags": None}],
+            "n": [id, -id - 1],
+            "kind": pa.array([f"kind {id}", None]).dictionary_encode(),
+        }
+        schema = pa.table(rows).schema
+        schema = schema.set(0, schema.field(0).with_nullable(False))
+        write(path, pa.table(rows, schema), enable_stable_row_ids=True)
+    lance.dataset(path).update({"n": "99"}, "n IN (1, -3)")
+    lance.dataset(path).delete("n IN (0, 99)")
+    assert both_ways(path, FROM_THE_START | {"source.key": [key]}).commits_in_runs == 6
 
 
 def appends(path, ids, **columns):
