@@ -1,6 +1,6 @@
 """Matches columns across schema versions, and names them in images."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeVar
 
 
@@ -24,27 +24,44 @@ def match_columns(before: Sequence[Old], after: Sequence[Named]) -> dict[str, Ol
     Columns match by stable id if both have one, and otherwise by name. Among those left over, an equal id and
     type is taken as a rename. Such ids come last because Lance reuses them.
     """
-    by_id = {column.id: column for column in before if column.stable}
-    by_name = {column.name: column for column in before}
-    matched = {c.name: by_id[c.id] for c in after if c.stable and c.id in by_id}
+    matched = _by_stable_id(before, after)
+    for match in (_by_name, _by_reusable_id):
+        old, new = _left_over(before, after, matched)
+        matched |= match(old, new)
+    return matched
+
+
+def _left_over(
+    before: Sequence[Old], after: Sequence[Named], matched: Mapping[str, Old]
+) -> tuple[list[Old], list[Named]]:
     taken = {column.name for column in matched.values()}
+    old = [column for column in before if column.name not in taken]
+    new = [column for column in after if column.name not in matched]
+    return old, new
+
+
+def _by_stable_id(before: Sequence[Old], after: Sequence[Named]) -> dict[str, Old]:
+    by_id = {column.id: column for column in before if column.stable}
+    return {column.name: by_id[column.id] for column in after if column.stable and column.id in by_id}
+
+
+def _by_name(before: Sequence[Old], after: Sequence[Named]) -> dict[str, Old]:
+    by_name = {column.name: column for column in before}
+    matched: dict[str, Old] = {}
     for column in after:
         old = by_name.get(column.name)
-        if (
-            old
-            and column.name not in matched
-            and old.name not in taken
-            and not (old.stable and column.stable)
-        ):
+        # Two stable ids that differ are two columns, whatever their names.
+        if old and not (old.stable and column.stable):
             matched[column.name] = old
-            taken.add(old.name)
-    left = {(c.id, c.type): c for c in before if c.name not in taken and c.id and not c.stable}
+    return matched
+
+
+def _by_reusable_id(before: Sequence[Old], after: Sequence[Named]) -> dict[str, Old]:
+    by_id = {(column.id, column.type): column for column in before if column.id and not column.stable}
+    matched: dict[str, Old] = {}
     for column in after:
-        if (
-            column.name not in matched
-            and not column.stable
-            and (old := left.get((column.id or "", column.type)))
-        ):
+        old = by_id.get((column.id or "", column.type))
+        if old and not column.stable:
             matched[column.name] = old
     return matched
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 from ...feed.structs import Path
@@ -29,26 +30,31 @@ def properties_of(table: Table) -> tuple[Property, ...]:
 def carry_rules(type: str, old: Sequence[Property], new: Sequence[Property]) -> tuple[Property, ...]:
     """Gives each property of a graph's type the rules of the old one that it matches. `evidence` does so for plain tables."""
     matched = match_columns(old, new)
-    continued = {column.name for column in matched.values()}
     # Without stable ids, a rename can look like a drop and an addition. Hide the new column, since a leak cannot be undone.
-    vanished = [
-        column for column in old if column.name not in continued and column.redaction and not column.stable
-    ]
+    vanished = _vanished_with_redactions(old, matched)
     orphans = tuple(dict.fromkeys(rule for column in vanished for rule in column.rules if hides(rule)))
     carried = []
     for column in new:
-        before = matched.get(column.name)
-        if before is None and orphans and column.role is Role.PROPERTY:
+        if before := matched.get(column.name):
+            carried.append(replace(column, rules=before.rules, fields=before.fields))
+            continue
+        if orphans and column.role is Role.PROPERTY:
             log.warning(
                 "%s.%s may be a renamed %s, so it gets the same rules. To lift them, restate those in the settings.",
                 *(type, column.name, vanished[0].name),
             )
-        carried.append(
-            replace(column, rules=before.rules, fields=before.fields)
-            if before
-            else replace(column, rules=orphans)
-        )
+        carried.append(replace(column, rules=orphans))
     return tuple(carried)
+
+
+def _vanished_with_redactions(old: Sequence[Property], matched: Mapping[str, Property]) -> list[Property]:
+    """Only those without a stable id, since the others are known to have been dropped."""
+    return [column for column in _unmatched(old, matched) if column.redaction and not column.stable]
+
+
+def _unmatched(old: Sequence[Property], matched: Mapping[str, Property]) -> list[Property]:
+    continued = {column.name for column in matched.values()}
+    return [column for column in old if column.name not in continued]
 
 
 def later_names(columns: Sequence[Property], at_head: Sequence[Property]) -> dict[Path, Path]:
@@ -86,21 +92,18 @@ class SchemaChange:
 
     @classmethod
     def between(cls, before: Stream | None, after: Stream) -> SchemaChange:
-        old, new = published(before and before.columns), published(after.columns)
+        old = published(before.columns) if before else []
+        new = published(after.columns)
         matched = match_columns(old, new)
-        pairs = [(matched[column.name], column) for column in new if column.name in matched]
-        continued = {was.name for was, _ in pairs}
         return cls(
             is_first=before is None,
             renamed_from=before.name if before and before.name != after.name else None,
             added=[column for column in new if column.name not in matched],
-            renamed=[(was.name, now.name) for was, now in pairs if was.name != now.name],
-            dropped=[column.name for column in old if column.name not in continued],
-            retyped=[now.name for was, now in pairs if was.type != now.type],
-            redaction_changed=[
-                now.name for was, now in pairs if (was.redaction, was.fields) != (now.redaction, now.fields)
-            ],
-            nullability_changed=[now.name for was, now in pairs if was.nullable != now.nullable],
+            renamed=[(matched[name].name, name) for name in _differing(matched, new, attrgetter("name"))],
+            dropped=[column.name for column in _unmatched(old, matched)],
+            retyped=_differing(matched, new, attrgetter("type")),
+            redaction_changed=_differing(matched, new, attrgetter("redaction", "fields")),
+            nullability_changed=_differing(matched, new, attrgetter("nullable")),
         )
 
     @property
@@ -135,20 +138,27 @@ class SchemaChange:
         )
 
 
+def _differing(
+    matched: Mapping[str, Property], new: Sequence[Property], trait: Callable[[Property], object]
+) -> list[str]:
+    """The names of the columns that were there before, but with another value of this trait."""
+    continued = [column for column in new if column.name in matched]
+    return [column.name for column in continued if trait(column) != trait(matched[column.name])]
+
+
 def schema_record(
     id: str, new: Stream, change: SchemaChange, commit: Commit, seq: int, now_ms: int
 ) -> dict[str, Any]:
     """`seq` is the number of the connector's next event, which is the first that can have these columns."""
     assert new.topic
     return {
-        "change": "dropped" if new.dropped else "created" if change.is_first else "altered",
+        "change": _word_for(new, change),
         "kind": new.kind,
         "type": {"id": new.public_id or unscoped_id(id), "name": new.name},
         "renamed_from": change.renamed_from,
         "topic": new.topic.name,
         "key": (*dict(new.key_prefix), *new.record_key),
-        **({"key_prefix": dict(new.key_prefix)} if new.key_prefix and not is_branch(new.partition) else {}),
-        **({"partition_by": new.partition_by} if new.partitioning else {}),
+        **_placement(new),
         "columns": [column_record(column) for column in published(None if new.dropped else new.columns)],
         "added": [] if change.is_first else [column.name for column in change.added],
         "renamed": [{"from": was, "to": now} for was, now in change.renamed],
@@ -158,6 +168,22 @@ def schema_record(
         "seq": seq,
         "ts_ms": now_ms,
     }
+
+
+def _word_for(new: Stream, change: SchemaChange) -> str:
+    if new.dropped:
+        return "dropped"
+    return "created" if change.is_first else "altered"
+
+
+def _placement(stream: Stream) -> dict[str, Any]:
+    """The fields that a schema record has only if its stream shares a topic, or is partitioned by columns."""
+    fields: dict[str, Any] = {}
+    if stream.key_prefix and not is_branch(stream.partition):
+        fields["key_prefix"] = dict(stream.key_prefix)
+    if stream.partitioning:
+        fields["partition_by"] = stream.partition_by
+    return fields
 
 
 def column_record(column: Property) -> dict[str, Any]:

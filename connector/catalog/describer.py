@@ -130,8 +130,7 @@ class Describer:
         if stream.columns is None or occasion is Occasion.HEAD:
             stream = self._with_inherited_rules(stream, found, occasion)
         where = self._rules.where(stream.rules) if stream.selected or in_view else None
-        has_new_filter = where is not None and [where] != [filter.written for filter in stream.filters]
-        if not (reopen or stream.columns is None or has_new_filter):
+        if not (reopen or stream.columns is None or _is_new_filter(where, stream)):
             columns = self._rules.bind_again(stream.name, stream.rules, stream.columns)
             return replace(stream, columns=columns, filters=stream.filters if where else ())
         stream = self._with_filter(stream, found, where, occasion)
@@ -145,9 +144,9 @@ class Describer:
             return None
         try:
             later = self._with_rules_bound(stream, found)
-        except Halt as halt:
-            if isinstance(halt, Gap):
-                raise
+        except Gap:
+            raise
+        except Halt:
             return None  # A hidden column may have another name now, and must not be read.
         had_rules = {column.name for column in stream.columns or () if column.all_rules}
         return later if had_rules <= {column.name for column in later.columns or ()} else None
@@ -203,6 +202,10 @@ class Describer:
             for pin in snapshot.pins.values():
                 return TypeAt(found.partition, snapshot, pin).plain
         return None
+
+
+def _is_new_filter(where: str | None, stream: Stream) -> bool:
+    return where is not None and [where] != [filter.written for filter in stream.filters]
 
 
 def _needs_evidence(stream: Stream) -> bool:

@@ -92,25 +92,38 @@ class _Last:
     @classmethod
     def of(cls, stream: Stream, now: TableAt, last: TableAt | None, rules: Rules) -> _Last:
         evidence = stream.evidence
-        trail = evidence and Trail(evidence.version, evidence.shape, evidence.ids, evidence.verdicts[0].files)
         if stream.columns is None:
-            return cls._from_verdicts(trail, evidence.verdicts[0]) if evidence else cls()
+            return cls._from_evidence(evidence) if evidence else cls()
         # The allow-list is written with today's names, which may have been another column's then.
         bound = {key: "" if allows(key) else pattern for key, pattern in stream.rules.items()}
         fields = Fields(rules.bind_columns(stream.name, bound, stream.columns))
-        if evidence and len(evidence.ids) == len(fields.stored_paths):
-            ids = dict(zip(fields.stored_paths, evidence.ids, strict=True))
-        elif known := next((at for at in (last, now) if at and fields.are_like(at.columns)), None):
-            trail, ids = known.layout.trail, known.layout.ids
-        else:  # That version is gone, and nothing was kept of it but its columns.
-            trail, ids = Trail(now.layout.version, "", (), ()), dict.fromkeys(fields.stored_paths, -1)
+        trail, ids = _trail_and_ids(fields, evidence, now, last)
         by_id = {id: fields.rules.get(path, ()) for path, id in ids.items()}
-        return cls(trail, fields, ids, by_id, frozenset(ids[path] for path in fields.hidden if path in ids))
+        hidden = frozenset(ids[path] for path in fields.hidden if path in ids)
+        return cls(trail, fields, ids, by_id, hidden)
 
     @classmethod
-    def _from_verdicts(cls, trail: Trail | None, verdicts: Verdicts) -> _Last:
+    def _from_evidence(cls, evidence: Evidence) -> _Last:
         """For a table that was dropped or left out for a while, and for a copy of another."""
-        return cls(trail, rules=_rules_by_id(verdicts), hidden=frozenset(verdicts.hidden))
+        verdicts = evidence.verdicts[0]
+        return cls(_trail_of(evidence), rules=_rules_by_id(verdicts), hidden=frozenset(verdicts.hidden))
+
+
+def _trail_of(evidence: Evidence) -> Trail:
+    return Trail(evidence.version, evidence.shape, evidence.ids, evidence.verdicts[0].files)
+
+
+def _trail_and_ids(
+    fields: Fields, evidence: Evidence | None, now: TableAt, last: TableAt | None
+) -> tuple[Trail, Mapping[Path, int]]:
+    """Where the lineage of the fields that were judged last starts, and the id that each of them had there."""
+    if evidence and len(evidence.ids) == len(fields.stored_paths):
+        return _trail_of(evidence), dict(zip(fields.stored_paths, evidence.ids, strict=True))
+    for version in (last, now):
+        if version and fields.are_like(version.columns):
+            return version.layout.trail, version.layout.ids
+    # That version is gone, and nothing was kept of it but its columns.
+    return Trail(now.layout.version, "", (), ()), dict.fromkeys(fields.stored_paths, -1)
 
 
 @dataclass

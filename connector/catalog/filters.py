@@ -69,21 +69,34 @@ def bind_filter(sql: str, table: Table, at_head: AtHead, commit: Commit, bound: 
     A condition that is already in use as it is written keeps to its names. A new one follows renames even if it fits,
     since another column may have had the name.
     """
-    problem, is_in_use = _problem(sql, table), any(f.written == f.sql == sql for f in bound)
+    problem = _problem(sql, table)
+    is_in_use = any(filter.written == filter.sql == sql for filter in bound)
     head = at_head() if problem or not is_in_use else None
-    if not problem and not (head and _names_in(sql, head[1]) and fits(sql, head[0])):
+    if not problem and not _reads_a_renamed_column(sql, head):
         return Filter(sql, sql, _reads(sql, table.columns))
     if head is None or _problem(sql, head[0]):
-        raise Halt(
-            Reason.SCHEMA_CHANGE,
-            f"At commit {commit.id}, the filter {sql!r} no longer fits {table.type.name}: {problem}. Everything "
-            f"before it was delivered. Change select.where to use the columns that it has now, and restart: "
-            f"{', '.join(column.name for column in (head[0] if head else table).columns)}.",
-        )
+        raise _does_not_fit(sql, problem, commit, table, head[0] if head else table)
     earlier = rewritten(sql, lambda reference: _in_earlier_version(reference, sql, table, *head))
     if _problem(earlier, table):  # A column had another type, so no row of this version can be said to match.
         return Filter(sql, "false", ("",))
     return Filter(sql, earlier, _reads(earlier, table.columns, _names_in(sql, head[1])))
+
+
+def _reads_a_renamed_column(sql: str, head: tuple[Table, Mapping[str, str]] | None) -> bool:
+    """Whether the condition fits the head, where it names a column that was called otherwise."""
+    if head is None:
+        return False
+    table, earlier_names = head
+    return bool(_names_in(sql, earlier_names)) and fits(sql, table)
+
+
+def _does_not_fit(sql: str, problem: BadFilter | None, commit: Commit, table: Table, latest: Table) -> Halt:
+    return Halt(
+        Reason.SCHEMA_CHANGE,
+        f"At commit {commit.id}, the filter {sql!r} no longer fits {table.type.name}: {problem}. Everything "
+        f"before it was delivered. Change select.where to use the columns that it has now, and restart: "
+        f"{', '.join(column.name for column in latest.columns)}.",
+    )
 
 
 def fits(sql: str, table: Table) -> bool:

@@ -1,8 +1,9 @@
 """Keeps a trunk's rules with its values on a branch. Rules are written for the trunk, whose columns may have other names."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
-from ..state.checkpoint import Stream
+from ..state.checkpoint import Property, Stream
 from .fields import Fields, with_rules
 from .rules import hides
 
@@ -27,11 +28,19 @@ def with_new_rules(stream: Stream, trunk: Stream) -> Stream:
     new = {key: pattern for key, pattern in trunk.rules.items() if key not in stream.rules}
     if not new or stream.columns is None:
         return replace(stream, rules=stream.rules | new)
-    names = {column.id: column.name for column in stream.columns}
-    own_names = {column.name: names.get(column.id) for column in trunk.columns or ()}
-    rules = dict(Fields(stream.columns).rules)
-    for (name, *inside), keys in Fields(trunk.columns or ()).rules.items():
+    columns = _with_hiding_rules(stream.columns, trunk.columns or (), set(filter(hides, new)))
+    return replace(stream, rules=stream.rules | new, columns=columns)
+
+
+def _with_hiding_rules(
+    columns: tuple[Property, ...], on_trunk: tuple[Property, ...], hiding: Collection[str]
+) -> tuple[Property, ...]:
+    """Gives each of a branch's columns and fields those of the `hiding` rules that it has on the trunk."""
+    names_by_id = {column.id: column.name for column in columns}
+    own_names = {column.name: names_by_id.get(column.id) for column in on_trunk}
+    rules = dict(Fields(columns).rules)
+    for (name, *inside), keys in Fields(on_trunk).rules.items():
         path = (own_names[name] or name, *inside)
         if path in rules:
-            rules[path] = (*rules[path], *(key for key in keys if key in new and hides(key)))
-    return replace(stream, rules=stream.rules | new, columns=with_rules(stream.columns, rules))
+            rules[path] = (*rules[path], *(key for key in keys if key in hiding))
+    return with_rules(columns, rules)

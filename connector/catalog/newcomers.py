@@ -6,7 +6,7 @@ settings say what it is.
 """
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -94,9 +94,7 @@ class Newcomers:
             if stream.evidence is None or name == newcomer.name:
                 continue
             is_likely = name in stricter or name not in present
-            if newcomer.has_a_file_of(stream.evidence) or (
-                is_likely and newcomer.has_the_version_of(stream.evidence)
-            ):
+            if _comes_from(newcomer, stream.evidence, is_likely=is_likely):
                 yield replace(stream, rules=self._rules.bind_type(stream.rules, name))
         for name in stricter:
             if self._shares_files(newcomer, name):
@@ -155,9 +153,7 @@ class Newcomers:
         if originals:
             return
         if alike := self._named_like_hidden(table, None, streams):
-            raise self._held(
-                table.name, _like_hidden(alike), [".".join((table.name, *path)) for path in alike]
-            )
+            raise self._held(table.name, _like_hidden(alike), _entries(table.name, alike))
         if newcomer.is_cut and not has_own_rule:
             for other in streams.values():
                 self._require_not_moved_from(newcomer, other)
@@ -169,7 +165,7 @@ class Newcomers:
         if not alike or created_at <= self._rules.reviewed.get(table.name, 0):
             return
         if next(self._originals(Relative(table), streams), None) is None:
-            entries = [".".join((table.name, *path)) for path in alike]
+            entries = _entries(table.name, alike)
             raise self._held(
                 table.name, _like_hidden(alike), entries, confirm=reviewed_setting(table.name, created_at)
             )
@@ -178,20 +174,21 @@ class Newcomers:
         self, table: Partition, known: Stream | None, streams: Mapping[str, Stream]
     ) -> dict[Path, str]:
         """Its new public columns and fields that have the name of a hidden one, each with the table that hid that."""
-        hidden_in = {
-            name: id for id, other in streams.items() if id != table.name for name in _hidden_names(other)
-        }
+        hidden_in = _hiders_by_name(streams, table.name)
         if not hidden_in:
             return {}
+        paths = self._new_public_paths(table, known)
+        return {path: hidden_in[path[-1].casefold()] for path in paths if path[-1].casefold() in hidden_in}
+
+    def _new_public_paths(self, table: Partition, known: Stream | None) -> list[Path]:
+        """Those at the head that are no key, that `known` lacks, and that no rule hides or allows by name."""
         bound = self._rules.bind_type(known.rules if known else {}, table.name)
         fields = Fields(self._rules.bind_columns(table.name, bound, TableAt.head_of(table).columns))
-        settled = {*fields.hidden, *fields.key, *Fields(known.columns or () if known else ()).rules}
-        unlisted = [
-            path
-            for path in fields.rules
-            if path not in settled and not self._is_listed(fields, path, table.name)
-        ]
-        return {path: hidden_in[path[-1].casefold()] for path in unlisted if path[-1].casefold() in hidden_in}
+        settled = {*fields.hidden, *fields.key}
+        if known:
+            settled.update(Fields(known.columns or ()).rules)
+        unsettled = [path for path in fields.rules if path not in settled]
+        return [path for path in unsettled if not self._is_listed(fields, path, table.name)]
 
     def _is_listed(self, fields: Fields, path: Path, table: str) -> bool:
         return any(allows(key) and Rule.of(key).names_exactly(table) for key in fields.rules_around(path))
@@ -256,6 +253,23 @@ class Newcomers:
 def _like_hidden(alike: Mapping[Path, str]) -> str:
     columns, tables = ", ".join(map(".".join, alike)), ", ".join(dict.fromkeys(alike.values()))
     return f"has {columns}, which is or was hidden in {tables}, and so may be a copy"
+
+
+def _comes_from(newcomer: Relative, evidence: Evidence, *, is_likely: bool) -> bool:
+    """Looking for the very version costs a read, so that is done only for a likely original."""
+    if newcomer.has_a_file_of(evidence):
+        return True
+    return is_likely and newcomer.has_the_version_of(evidence)
+
+
+def _hiders_by_name(streams: Mapping[str, Stream], but: str) -> dict[str, str]:
+    """For each name that another table than `but` hides, such a table."""
+    return {name: id for id, other in streams.items() if id != but for name in _hidden_names(other)}
+
+
+def _entries(table: str, paths: Iterable[Path]) -> list[str]:
+    """As a rule would name them."""
+    return [".".join((table, *path)) for path in paths]
 
 
 def _hidden_names(stream: Stream) -> Collection[str]:

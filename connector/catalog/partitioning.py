@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 
 from ...feed.structs import Path
 from ...store.errors import Halt, Reason, UsageError
 from ...store.model import Commit, Kind, Table
 from ...store.remedies import RESET, Advice, reset_to_snapshot
-from ..state.checkpoint import Partitioning, Redaction, Stream, redactions_of
+from ..state.checkpoint import Partitioning, Property, Redaction, Stream, redactions_of
 from .columns import properties_of
 from .rules import Rules
 from .struct_fields import fields_of
@@ -71,17 +72,31 @@ def repartitioned(streams: Mapping[str, Stream], rules: Rules) -> Iterator[tuple
     """The streams whose topics have another rule than the settings give them, each with the new columns."""
     for id, stream in streams.items():
         was = stream.partitioning or Partitioning(())
-        if not (stream.topic and (was.columns or rules.partition_by)) or stream.dropped:
-            continue
-        if not rules.publishes(stream):
+        has_or_had_rules = bool(was.columns or rules.partition_by)
+        if not has_or_had_rules or not _is_published_to_a_topic(stream, rules):
             continue
         matched = _matched(stream, rules)
-        names = [*(".".join(path) for path in _columns(stream, matched, rules)), *_missing(matched, rules)]
-        if stream.columns is None:  # Only the rules' own words are known.
-            words = rules.partition_rules(rules.bind_type(stream.rules, stream.name)).values()
-            names = [word for word in words if word in names or word in was.names]
-        if (not was.rules or tuple(matched) != was.rules) and names != list(was.names):
+        names = _names_under(rules, stream, matched, was)
+        has_same_rules = bool(was.rules) and tuple(matched) == was.rules
+        if not has_same_rules and names != list(was.names):
             yield id, names
+
+
+def _is_published_to_a_topic(stream: Stream, rules: Rules) -> bool:
+    return stream.topic is not None and not stream.dropped and rules.publishes(stream)
+
+
+def _names_under(
+    rules: Rules, stream: Stream, matched: Mapping[str, Sequence[Path]], was: Partitioning
+) -> list[str]:
+    """The columns that these rules would partition the stream by, including those that it lacks so far."""
+    names = [".".join(path) for path in _columns(stream, matched, rules)]
+    names += _missing(matched, rules)
+    if stream.columns is not None:
+        return names
+    # Only the rules' own words are known.
+    words = rules.partition_rules(rules.bind_type(stream.rules, stream.name)).values()
+    return [word for word in words if word in names or word in was.names]
 
 
 def require_same_partitioning(
@@ -115,26 +130,46 @@ def _matched(stream: Stream, rules: Rules) -> dict[str, list[Path]]:
         return {}
     # A view's columns have the redactions of its inputs, and no rules.
     columns = rules.bind_columns(stream.name, keys if stream.path else bound, stream.columns or ())
-    parts = [((c.name,), c.rules) for c in columns]
-    parts += [((c.name, *field.path), field.rules) for c in columns for field in c.fields]
-    matched = {key: [path for path, bound_to in parts if key in bound_to] for key in keys}
+    matched = {key: _paths_with_rule(key, columns) for key in keys}
     redactions = redactions_of(stream.columns if stream.path else columns)
-    for path in (path for paths in matched.values() for path in paths):
-        if verb := next((_VERBS.get(how) for at, how in redactions.items() if path[: len(at)] == at), None):
-            raise _refused(stream, path, f"is {verb}, and keys are published in clear")
+    for path in chain.from_iterable(matched.values()):
+        _require_in_clear(stream, path, redactions)
     return matched
 
 
+def _paths_with_rule(key: str, columns: Sequence[Property]) -> list[Path]:
+    """Whole columns come before fields."""
+    paths: list[Path] = [(column.name,) for column in columns if key in column.rules]
+    for column in columns:
+        paths += [(column.name, *field.path) for field in column.fields if key in field.rules]
+    return paths
+
+
+def _require_in_clear(stream: Stream, path: Path, redactions: Mapping[Path, Redaction]) -> None:
+    around = [how for at, how in redactions.items() if path[: len(at)] == at]
+    if around and around[0] in _VERBS:
+        raise _refused(stream, path, f"is {_VERBS[around[0]]}, and keys are published in clear")
+
+
 def _columns(stream: Stream, matched: Mapping[str, Sequence[Path]], rules: Rules) -> tuple[Path, ...]:
-    columns = tuple(dict.fromkeys(path for paths in matched.values() for path in paths))
+    columns = tuple(dict.fromkeys(chain.from_iterable(matched.values())))
     for path in columns:
-        if _UNFIT.match(type := _type_at(stream, path) or "list"):
-            raise _refused(stream, path, f"is {'inside a list' if type == 'list' else f'of the type {type}'}")
-        if rules.keeps_one and stream.kind is Kind.TABLE and stream.key and path[0] not in stream.key:
-            raise _refused(
-                stream, path, "can differ among the rows of one key under `on_duplicate_key: keep_one`"
-            )
-    return () if stream.kind is Kind.NODE and columns == (("id",),) else columns  # That is the default.
+        _require_fit_for_a_key(stream, path, rules)
+    is_the_default = stream.kind is Kind.NODE and columns == (("id",),)
+    return () if is_the_default else columns
+
+
+def _require_fit_for_a_key(stream: Stream, path: Path, rules: Rules) -> None:
+    type = _type_at(stream, path)
+    if type is None:
+        raise _refused(stream, path, "is inside a list")
+    if _UNFIT.match(type):
+        raise _refused(stream, path, f"is of the type {type}")
+    may_repeat_keys = rules.keeps_one and stream.kind is Kind.TABLE and bool(stream.key)
+    if may_repeat_keys and path[0] not in stream.key:
+        raise _refused(
+            stream, path, "can differ among the rows of one key under `on_duplicate_key: keep_one`"
+        )
 
 
 def _missing(matched: Mapping[str, Sequence[Path]], rules: Rules) -> list[str]:

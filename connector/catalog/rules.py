@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import hmac
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
@@ -64,6 +64,11 @@ class Rule:
     def restricts(self) -> bool:
         """Whether a type that it misses would publish more."""
         return restricts(self.key)
+
+    @property
+    def keeps_back(self) -> bool:
+        """Whether it keeps tables, rows or values back."""
+        return self.restricts or self.setting == EXCLUDE_TYPES
 
     def is_about(self, type: str) -> bool:
         return self.property_pattern([type], True) is not None
@@ -134,6 +139,25 @@ def masks_key(stream: Stream) -> bool:
     )
 
 
+def _selection_rules(settings: Settings) -> list[Rule]:
+    names = (TYPES, EXCLUDE_TYPES, WHERE, PROPERTIES, *_REDACTIONS)
+    return [Rule(name, pattern) for name in names for pattern in getattr(settings.select, name)]
+
+
+def _view_rules(settings: Settings) -> list[Rule]:
+    views = settings.views.items()
+    return [Rule(SHOW, pattern, name) for name, view in views for pattern in view.properties or ()]
+
+
+def _partition_rules(settings: Settings) -> dict[Rule, tuple[str, str]]:
+    """Each with the type and the column that it names."""
+    return {
+        Rule(PARTITION_BY, f"{type}.{column}"): (type, column)
+        for type, columns in settings.kafka.partition_by.items()
+        for column in columns
+    }
+
+
 class Rules:
     """The rules in the settings.
 
@@ -145,20 +169,8 @@ class Rules:
         self, settings: Settings, ignores_case: Mapping[str, bool], *, views_only: bool = False
     ) -> None:
         select = settings.select
-        listed = [
-            Rule(s, pattern)
-            for s in (TYPES, EXCLUDE_TYPES, WHERE, PROPERTIES, *_REDACTIONS)
-            for pattern in getattr(select, s)
-        ]
-        listed += [
-            Rule(SHOW, p, name) for name, view in settings.views.items() for p in view.properties or ()
-        ]
-        partition_by = {
-            Rule(PARTITION_BY, f"{type}.{column}"): (type, column)
-            for type, columns in settings.kafka.partition_by.items()
-            for column in columns
-        }
-        listed += partition_by
+        partition_by = _partition_rules(settings)
+        listed = [*_selection_rules(settings), *_view_rules(settings), *partition_by]
         #: The type and the column of each rule of `kafka.partition_by`, by its key.
         self.partition_by = {rule.key: words for rule, words in partition_by.items()}
         self.keeps_one = settings.on_duplicate_key == "keep_one"
@@ -174,7 +186,7 @@ class Rules:
         self._views, self._views_only = settings.views.keys(), views_only
         self.selected_types = select.types
         #: Whether any rule keeps tables, rows or values back.
-        self.restrict = any(rule.restricts or rule.setting == EXCLUDE_TYPES for rule in listed)
+        self.restrict = any(rule.keeps_back for rule in listed)
         self._references = settings.blobs == "reference"
         self.branches = settings.source.branches
         #: By table, the time up to which its columns are what their names say, in microseconds since 1970.
@@ -198,15 +210,19 @@ class Rules:
         """
         kept = {key: pattern for key, pattern in bound.items() if keep or key in self.all}
         for key, rule in self.all.items():
+            if kept.get(key):  # It is bound already, and follows the type through renames.
+                continue
             names = [name, former] if former and rule.restricts else [name]
-            pattern = (
-                None if kept.get(key) else rule.property_pattern(names, self.ignores_case.get(key, False))
-            )
+            pattern = rule.property_pattern(names, self.ignores_case.get(key, False))
             if pattern is not None:
                 kept[key] = pattern
-        if keep and any(allows(key) and key in self.all for key in kept):  # An old entry would publish more.
-            return {key: pattern for key, pattern in kept.items() if key in self.all or not allows(key)}
-        return kept
+        return self._without_old_allow_list(kept) if keep else kept
+
+    def _without_old_allow_list(self, bound: dict[str, str]) -> dict[str, str]:
+        """Beside the allow-list in the settings, an entry that has left them would publish more."""
+        if not any(allows(key) and key in self.all for key in bound):
+            return bound
+        return {key: pattern for key, pattern in bound.items() if key in self.all or not allows(key)}
 
     def selects(self, bound: Collection[str]) -> bool:
         named = not self.selected_types or any(key.startswith(f"{TYPES} ") for key in bound)
@@ -237,11 +253,7 @@ class Rules:
 
     def restrict_exactly(self, name: str) -> bool:
         """Whether a rule keeps this table, or some of it, back by its name and not through a glob."""
-        return any(
-            rule.names_exactly(name)
-            for rule in self.all.values()
-            if rule.restricts or rule.setting == EXCLUDE_TYPES
-        )
+        return any(rule.keeps_back and rule.names_exactly(name) for rule in self.all.values())
 
     def lists(self, name: str) -> bool:
         """Whether `select.types` has this very name."""
@@ -264,8 +276,7 @@ class Rules:
         are `in_use` have had a column, so they are not about one that will only get their name later.
         """
         # A rule that chooses partitions keeps to its column, even if another takes the name.
-        placed = {key for column in columns for key in column.all_rules if partitions(key)}
-        patterns = {key: "" if key in placed else pattern for key, pattern in bound.items()}
+        patterns = _kept_to_their_columns(partitions, bound, columns)
         matcher = _Matcher(PathPatterns(patterns, self.ignores_case), at_head or {}, in_use)
         is_listed = any(map(allows, bound))
         has_paths = any("." in pattern for pattern in bound.values())
@@ -273,7 +284,8 @@ class Rules:
         for column in columns:
             keys = matcher.rules_for(column, (), column.rules)
             rules = {(): tuple(k for k in keys if self._applies(k, patterns[k], type, column, columns))}
-            rules |= matcher.rules_inside(column) if has_paths or column.fields else {}
+            if has_paths or column.fields:
+                rules |= matcher.rules_inside(column)
             treated.append(self._treated(column, rules, is_listed))
         require_keys_in_clear(type, bound, treated)
         return tuple(treated)
@@ -282,8 +294,7 @@ class Rules:
         self, type: str, bound: Mapping[str, str], columns: Sequence[Property]
     ) -> tuple[Property, ...]:
         """For columns whose table is not read. An entry of the allow-list keeps to its column, whatever the names."""
-        listed = {key for column in columns for key in column.all_rules if allows(key)}
-        return self.bind_columns(type, {key: "" if key in listed else p for key, p in bound.items()}, columns)
+        return self.bind_columns(type, _kept_to_their_columns(allows, bound, columns), columns)
 
     def _treated(self, column: Property, rules: Mapping[Path, tuple[str, ...]], is_listed: bool) -> Property:
         is_allowed = not is_listed or column.role in (Role.KEY, Role.ENDPOINT)
@@ -341,26 +352,43 @@ class _Matcher:
         return self.patterns.in_order({*carried, *found})
 
 
+def _kept_to_their_columns(
+    is_meant: Callable[[str], bool], bound: Mapping[str, str], columns: Sequence[Property]
+) -> dict[str, str]:
+    """Empties the pattern of each such rule that a column carries already, so that it matches no other."""
+    carried = {key for column in columns for key in column.all_rules if is_meant(key)}
+    return {key: "" if key in carried else pattern for key, pattern in bound.items()}
+
+
 def _redactions(
     type: str, path: Path, rules: Mapping[Path, Sequence[str]], is_allowed: bool
 ) -> dict[Path, Redaction]:
     """The redactions of the value at `path` and of the fields inside it. A field has one only if it is stricter."""
-    keys = rules.get(path, ())
-    settings = {key.partition(" ")[0] for key in keys}
-    own = next((how for setting, how in _REDACTIONS.items() if setting in settings), None)
+    settings = {key.partition(" ")[0] for key in rules.get(path, ())}
+    own = _strictest(settings)
     is_allowed = is_allowed or PROPERTIES in settings
-    fields = [((*path, name), inner) for name, inner in fields_of(type) if (*path, name) in rules]
-    inside = {
-        at: how for field, inner in fields for at, how in _redactions(inner, field, rules, is_allowed).items()
-    }
-    is_empty = (
-        all(inside.get(field) is Redaction.EXCLUDE for field, _ in fields) if fields else not is_allowed
-    )
-    if own is Redaction.EXCLUDE or is_empty:
+    fields = {(*path, name): inner for name, inner in fields_of(type) if (*path, name) in rules}
+    inside: dict[Path, Redaction] = {}
+    for field, inner in fields.items():
+        inside |= _redactions(inner, field, rules, is_allowed)
+    if own is Redaction.EXCLUDE or _has_nothing_left(fields, inside, is_allowed):
         return {path: Redaction.EXCLUDE}
-    strictness = list(Redaction).index
-    return (
-        {path: own} | {at: how for at, how in inside.items() if strictness(how) < strictness(own)}
-        if own
-        else inside
-    )
+    if own is None:
+        return inside
+    return {path: own} | _stricter_than(own, inside)
+
+
+def _strictest(settings: Collection[str]) -> Redaction | None:
+    return next((how for setting, how in _REDACTIONS.items() if setting in settings), None)
+
+
+def _has_nothing_left(fields: Collection[Path], inside: Mapping[Path, Redaction], is_allowed: bool) -> bool:
+    """A struct stays for as long as one of its fields does, even if the allow-list has only that field."""
+    if not fields:
+        return not is_allowed
+    return all(inside.get(field) is Redaction.EXCLUDE for field in fields)
+
+
+def _stricter_than(own: Redaction, inside: Mapping[Path, Redaction]) -> dict[Path, Redaction]:
+    rank = list(Redaction).index
+    return {path: how for path, how in inside.items() if rank(how) < rank(own)}

@@ -105,23 +105,38 @@ def choose_topic(
     template: str, connector: str, id: str, stream: Stream, streams: Mapping[str, Stream]
 ) -> tuple[str, str | None]:
     """A name for a stream's topic, and the id of a dropped stream whose topic it should take over instead."""
-    left = {i: s.topic.name for i, s in streams.items() if s.topic and s.dropped and _may_inherit(stream, s)}
-    taken = [s.topic.name for i, s in streams.items() if s.topic and i not in left]
-    # Edges are partitioned by their nodes' keys, which can hold the topic's name. So that name is kept for the nodes.
-    promised = {
-        r.node: r.node_topic
-        for s in streams.values()
-        if (r := s.partitioning) and r.node_topic and not s.dropped
-    }
+    topics = {other: each.topic.name for other, each in streams.items() if each.topic}
+    left = {other: topic for other, topic in topics.items() if _may_inherit(stream, streams[other])}
+    promised = _promised_to_nodes(streams)
+    if id in promised:
+        return promised[id], _owner_of(promised[id], left)
+    taken = [topic for other, topic in topics.items() if other not in left]
     taken += [*promised.values(), *_reserved(connector)]
-    name = promised.get(id) or topic_name(template, stream.kind, stream.name, id, taken, left.values())
-    heirs = [i for i in left if streams[i].name == stream.name and id not in promised]
-    return name, next(iter(heirs or [i for i in left if left[i] == name]), None)
+    name = topic_name(template, stream.kind, stream.name, id, taken, left.values())
+    for other in left:
+        if streams[other].name == stream.name:
+            return name, other
+    return name, _owner_of(name, left)
 
 
-def _may_inherit(heir: Stream, dropped: Stream) -> bool:
-    is_same_source = address_of(heir.partition).source == address_of(dropped.partition).source
-    return is_same_source and heir.kind is dropped.kind
+def _promised_to_nodes(streams: Mapping[str, Stream]) -> dict[str | None, str]:
+    """Edges are partitioned by their nodes' keys, which can hold the topic's name. So that name is kept for the nodes."""
+    promised: dict[str | None, str] = {}
+    for stream in streams.values():
+        rule = stream.partitioning
+        if rule and rule.node_topic and not stream.dropped:
+            promised[rule.node] = rule.node_topic
+    return promised
+
+
+def _owner_of(name: str, topics: Mapping[str, str]) -> str | None:
+    return next((id for id, topic in topics.items() if topic == name), None)
+
+
+def _may_inherit(heir: Stream, other: Stream) -> bool:
+    if not other.dropped or heir.kind is not other.kind:
+        return False
+    return address_of(heir.partition).source == address_of(other.partition).source
 
 
 def topic_name(
@@ -131,19 +146,25 @@ def topic_name(
 
     `left` are the topics of dropped types. Such a name can be reused exactly, but a name that collides with it cannot.
     """
-    legal = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
-    used, abandoned = ({collides_as(topic) for topic in topics} for topics in (taken, left))
-    room = (_LONGEST - len(_filled(template, kind, ""))) // max(template.count("{type}"), 1)
-    types = [name] if legal == name and len(name) <= room else []
-    types += [
-        f"{legal[: room - _SUFFIX]}-{hashlib.sha256(text.encode()).hexdigest()[: _SUFFIX - 1]}"
-        for text in (name, id + name)
-    ]
+    used = set(map(collides_as, taken))
+    abandoned = set(map(collides_as, left))
+    topics = (_filled(template, kind, type) for type in _spellings(template, kind, name, id))
     return next(
         topic
-        for topic in (_filled(template, kind, type) for type in types)
+        for topic in topics
         if collides_as(topic) not in used and (topic in left or collides_as(topic) not in abandoned)
     )
+
+
+def _spellings(template: str, kind: Kind, name: str, id: str) -> list[str]:
+    """What may stand for `{type}`, the best first."""
+    legal = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
+    room = (_LONGEST - len(_filled(template, kind, ""))) // max(template.count("{type}"), 1)
+    spellings = [name] if legal == name and len(name) <= room else []
+    for text in (name, id + name):
+        digest = hashlib.sha256(text.encode()).hexdigest()[: _SUFFIX - 1]
+        spellings.append(f"{legal[: room - _SUFFIX]}-{digest}")
+    return spellings
 
 
 def _filled(template: str, kind: Kind, type: str) -> str:

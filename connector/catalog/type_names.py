@@ -21,18 +21,34 @@ def type_name(type: pa.DataType) -> str:
         return "string"
     if is_bytes(type):
         return "binary"
+    return _number_name(type) or _time_name(type) or _container_name(type) or str(type)
+
+
+def _number_name(type: pa.DataType) -> str | None:
+    if _types.is_unsigned_integer(type):
+        return f"uint{type.bit_width}"
     if _types.is_integer(type):
-        return f"{'u' if _types.is_unsigned_integer(type) else ''}int{type.bit_width}"
+        return f"int{type.bit_width}"
     if _types.is_floating(type):
         return f"float{type.bit_width}"
+    if _types.is_decimal(type):
+        return f"decimal({type.precision}, {type.scale})"
+    return None
+
+
+def _time_name(type: pa.DataType) -> str | None:
     if _types.is_date32(type):
         return "date"
     if _types.is_timestamp(type):
-        return f"timestamp({type.unit}{', UTC' if type.tz else ''})"
-    if _types.is_time(type) or _types.is_duration(type):
-        return f"{'time' if _types.is_time(type) else 'duration'}({type.unit})"
-    if _types.is_decimal(type):
-        return f"decimal({type.precision}, {type.scale})"
+        return f"timestamp({type.unit}, UTC)" if type.tz else f"timestamp({type.unit})"
+    if _types.is_time(type):
+        return f"time({type.unit})"
+    if _types.is_duration(type):
+        return f"duration({type.unit})"
+    return None
+
+
+def _container_name(type: pa.DataType) -> str | None:
     if is_vector(type):
         return f"vector<{type_name(type.value_type)}, {type.list_size}>"
     if is_sequence(type):
@@ -41,7 +57,7 @@ def type_name(type: pa.DataType) -> str:
         return f"map<{type_name(type.key_type)}, {type_name(type.item_type)}>"
     if _types.is_struct(type):
         return struct_name({field.name: type_name(field.type) for field in type})
-    return str(type)
+    return None
 
 
 def struct_name(fields: Mapping[str, str]) -> str:

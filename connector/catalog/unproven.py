@@ -1,6 +1,6 @@
 """Halts a plain table that has fields without evidence, and names the setting that settles it either way."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...feed.structs import Path
@@ -8,7 +8,7 @@ from ...store.errors import Halt, Reason
 from ...store.model import Commit
 from .fields import Fields
 from .patterns import is_glob
-from .rules import Rule, Rules, hides, reviewed_setting
+from .rules import Rules, hides, reviewed_setting
 
 _LISTED = 20
 
@@ -74,16 +74,10 @@ class _Swap:
 
     def __init__(self, last: Fields, now: Fields, rules: Rules) -> None:
         self._last = last
-        hiding = {path: list(filter(hides, keys)) for path, keys in last.rules.items()}
-        self.lost = [path for path, keys in hiding.items() if keys and path not in now.rules]
-        keys = dict.fromkeys(key for path in self.lost for key in hiding[path])
-        self.rules_of_lost: list[Rule] = [rules.all[key] for key in keys if key in rules.all]
+        self.lost = [path for path in last.rules if path not in now.rules and _hiding_rules(last, [path])]
+        self.rules_of_lost = [rules.all[key] for key in _hiding_rules(last, self.lost) if key in rules.all]
         self._is_lifted = bool(self.lost) and not self.rules_of_lost
-        bound = {key for keys in hiding.values() for key in keys}
-        arrived = {
-            key for path, keys in now.rules.items() if path not in last.rules for key in keys if hides(key)
-        }
-        self._is_restated = bool(self.lost) and not all(map(is_glob, arrived - bound))
+        self._is_restated = bool(self.lost) and _has_new_rule_for_a_gained_path(last, now)
 
     @property
     def can_be_lifted(self) -> bool:
@@ -95,6 +89,19 @@ class _Swap:
         if path in self._last.rules:
             return path not in self._last.hidden and (self._is_lifted or self._is_restated)
         return self._is_lifted
+
+
+def _hiding_rules(fields: Fields, paths: Iterable[Path]) -> list[str]:
+    """The keys of the rules that hide any of these paths, each once."""
+    keys = (key for path in paths for key in fields.rules[path])
+    return list(dict.fromkeys(filter(hides, keys)))
+
+
+def _has_new_rule_for_a_gained_path(last: Fields, now: Fields) -> bool:
+    """A glob does not count, since it can match without the operator having looked at the column."""
+    gained = [path for path in now.rules if path not in last.rules]
+    new = set(_hiding_rules(now, gained)) - set(_hiding_rules(last, last.rules))
+    return not all(map(is_glob, new))
 
 
 def _listed(paths: Sequence[Path]) -> str:

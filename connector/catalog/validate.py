@@ -51,7 +51,7 @@ class Candidate:
     @cached_property
     def is_read(self) -> bool:
         bound = self.rules.bind_type({}, self.name)
-        return not self.rules.excludes(bound) and (self.rules.selects(bound) or self.rules.has_views)
+        return _is_read(self.rules, bound, in_view=self.rules.has_views)
 
     @cached_property
     def paths(self) -> list[Path]:
@@ -116,19 +116,28 @@ def check_rules(
     `streams` are the checkpoint's.
     """
     streams = streams or {}
-    new = [rule for key, rule in rules.all.items() if key not in rules.ignores_case]
+    new = _unchecked(rules)
     unopened = _unopened(streams) if rules.about_properties else {}
     is_filtered = any(rule.setting == WHERE for rule in rules.all.values())
     if not (new or is_filtered or unopened):
         return
     types = list(_types(source, rules))
     check_new_rules(new, rules, source, types, views, streams)
-    installed = {stream.name for stream in streams.values() if stream.path and stream.selected}
+    has_new_view = _has_new_view(views, streams)
     for type in types:
         if is_filtered:
             _check_filter(type, streams.get(type.id), rules)
         if type.id in unopened:
-            _check_newly_read(type, unopened[type.id], rules, in_view=not installed.issuperset(views))
+            _check_newly_read(type, unopened[type.id], rules, in_view=has_new_view)
+
+
+def _unchecked(rules: Rules) -> list[Rule]:
+    return [rule for key, rule in rules.all.items() if key not in rules.ignores_case]
+
+
+def _has_new_view(views: Collection[str], streams: Mapping[str, Stream]) -> bool:
+    installed = {stream.name for stream in streams.values() if stream.path and stream.selected}
+    return not installed.issuperset(views)
 
 
 def _unopened(streams: Mapping[str, Stream]) -> dict[str, Stream]:
@@ -154,10 +163,14 @@ def check_new_rules(
             fold = _check_types(rule, rules, source, types, views, streams)
         rules.ignores_case[rule.key] = fold
     if new and rules.partition_by:
-        named = [type for type in types if rules.partition_rules(rules.bind_type({}, type.name))]
-        check_partition_rules(
-            rules, (type.table for type in named if rules.selects_name(type.name) and type.columns)
-        )
+        check_partition_rules(rules, _partitioned_tables(rules, types))
+
+
+def _partitioned_tables(rules: Rules, types: Sequence[Candidate]) -> Iterator[Table]:
+    for type in types:
+        is_named = bool(rules.partition_rules(rules.bind_type({}, type.name)))
+        if is_named and rules.selects_name(type.name) and type.columns:
+            yield type.table
 
 
 def _check_types(
@@ -169,9 +182,7 @@ def _check_types(
     streams: Mapping[str, Stream],
 ) -> bool:
     """Returns whether the rule must ignore case."""
-    names = {type.name for type in types}
-    # A dropped table can be excluded, which is the way to go on without emptying its topic.
-    names.update(s.name for s in streams.values() if not s.dropped and source.identity.table_in(s.partition))
+    names = _type_names(source, types, streams)
     if rule.setting == TYPES:
         names.update(views)
     if rule.setting == WHERE and rule.pattern in rules.view_names:  # Globs match no view.
@@ -188,16 +199,28 @@ def _check_types(
     raise no_match(rule, "types", names)
 
 
+def _type_names(source: Source, types: Sequence[Candidate], streams: Mapping[str, Stream]) -> set[str]:
+    names = {type.name for type in types}
+    # A dropped table can be excluded, which is the way to go on without emptying its topic.
+    names.update(s.name for s in streams.values() if not s.dropped and source.identity.table_in(s.partition))
+    return names
+
+
 def _check_filter(type: Candidate, stream: Stream | None, rules: Rules) -> None:
     """One that is in use is left alone, so that the commits before the one that breaks it are still published."""
     bound = rules.bind_type(stream.rules if stream else {}, type.name)
     sql = rules.where(bound)
-    if not sql or rules.excludes(bound) or not (rules.selects(bound) or rules.has_views):
+    if not sql or not _is_read(rules, bound, in_view=rules.has_views):
         return
     is_new_rule = not all(key in rules.checked for key in bound if key.startswith(f"{WHERE} "))
     is_other_condition = stream is not None and [filter.written for filter in stream.filters] != [sql]
     if is_new_rule or is_other_condition:
         check_at_head(sql, type.table)
+
+
+def _is_read(rules: Rules, bound: Collection[str], *, in_view: bool) -> bool:
+    """Whether a type with these rules is read, for its own topic or for a view."""
+    return not rules.excludes(bound) and (rules.selects(bound) or in_view)
 
 
 def _check_newly_read(type: Candidate, stream: Stream, rules: Rules, *, in_view: bool) -> None:
@@ -206,7 +229,7 @@ def _check_newly_read(type: Candidate, stream: Stream, rules: Rules, *, in_view:
     They were never checked against its properties, and have not followed any renames.
     """
     bound = rules.bind_type(stream.rules, type.name)
-    if rules.excludes(bound) or not (rules.selects(bound) or in_view):
+    if not _is_read(rules, bound, in_view=in_view):
         return
     for key, pattern in bound.items():
         rule = rules.all[key]

@@ -13,7 +13,7 @@ from ...feed.views.plan import view_id
 from ...feed.views.reading import AnyView
 from ...store.address import WHOLE, scoped_id
 from ...store.errors import UsageError
-from ...store.model import Kind, Role, Snapshot, Source
+from ...store.model import Kind, Pin, Role, Snapshot, Source
 from ..settings.model import Settings
 from ..state.checkpoint import Filter, Stream, ViewPath
 from .columns import carry_rules, properties_of
@@ -175,11 +175,15 @@ class ViewDescriber:
             return  # It has been checked, and follows its property through renames and drops.
         is_named: dict[str, bool] = {}
         for id in about:
-            type, alone = pins[id].type.name, {rule.key: bound[id][rule.key]}
-            columns = self.rules.bind_columns(type, alone, properties_of(pins[id].open()))
-            is_named |= {f"{type}.{c.name}": bool(c.rules) for c in columns if c.role is not Role.ENDPOINT}
+            is_named |= self._named_by(rule.key, bound[id][rule.key], pins[id])
         if not any(is_named.values()):
             raise UsageError(f"{has}, which is no property on its path. Choose from: {', '.join(is_named)}.")
+
+    def _named_by(self, key: str, pattern: str, pin: Pin) -> dict[str, bool]:
+        """For each `Type.property` of this type, whether the rule names it."""
+        type = pin.type.name
+        columns = self.rules.bind_columns(type, {key: pattern}, properties_of(pin.open()))
+        return {f"{type}.{c.name}": bool(c.rules) for c in columns if c.role is not Role.ENDPOINT}
 
 
 def _has_types(snapshot: Snapshot, path: ViewPath) -> bool:
