@@ -437,10 +437,6 @@ class Source(ABC):
         """The names of the tables that `admit_from_namespaces` keeps out."""
         return ()
 
-    def commit_folders(self) -> list[str]:
-        """The folders on a disk in which each new commit makes a `.manifest` file. It reads nothing."""
-        return []
-
 
 class Partition(Source):
     """One history: a graph's branch, or one plain table. On its own it is a source with one partition."""
@@ -469,6 +465,10 @@ class Partition(Source):
     @abstractmethod
     def branch_list(self) -> BranchList:
         """The branches beside this one, for following them too. Each call makes a new list, with caches of its own."""
+
+    def commit_folders(self) -> list[str]:
+        """The folders on a disk in which each new commit makes a `.manifest` file. It reads nothing."""
+        return []
 
     def tagged(self, tag: str) -> Commit | None:
         """The commit that has this Lance tag, on whichever branch."""

@@ -103,9 +103,6 @@ class Folder(Source):
     def may_be_unmounted(self) -> bool:
         return self._was_empty and not self.partitions()
 
-    def commit_folders(self) -> list[str]:
-        return [folder for table in self._tables.values() for folder in table.commit_folders()]
-
     def _settled_time(self) -> int | None:
         """The modification time of a folder on a disk. None while it is so recent that a change might not move it."""
         with suppress(OSError):
