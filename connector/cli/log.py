@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 import numpy as np
@@ -49,28 +49,45 @@ def command(
     """List the commits of SOURCE, newest first, with their inserts (+), updates (~) and deletes (-) per type."""
     is_listed = _commit_filter(since, actor)
     source = settings.open_source()
-    by_partition = _histories(settings, source)
-    partitions = {name: history.partition for name, history in by_partition.items()}
-    steps = [(name, partition, *pair) for name, partition in partitions.items() for pair in _steps(partition)]
-    steps = [step for step in steps if is_listed(step[3])]
-    if len(partitions) > 1:
-        steps.sort(key=lambda step: step[3].created_at, reverse=True)
-    entries = (
-        (name, commit, _counts(partition, parent, commit, by_partition[name]))
-        for name, partition, parent, commit in steps[:limit]
-    )
+    entries = _entries(_histories(settings, source), is_listed, limit)
     if as_json:
         for name, commit, counts in entries:
             print_json(naming_table(source, name) | _describe(commit, counts))
-        return
+    else:
+        _print_pages(source, entries)
+
+
+class _Entry(NamedTuple):
+    partition: str
+    commit: Commit
+    counts: Counts | None
+
+
+def _entries(
+    histories: Mapping[str, History | _WithoutRules], is_listed: Callable[[Commit], bool], limit: int | None
+) -> Iterator[_Entry]:
+    """Newest first. A commit's changes are counted only when its entry is taken."""
+    steps: list[tuple[str, Commit | None, Commit]] = []
+    for name, history in histories.items():
+        steps += [(name, parent, commit) for parent, commit in _steps(history.partition) if is_listed(commit)]
+    if len(histories) > 1:
+        steps.sort(key=lambda step: step[2].created_at, reverse=True)
+    for name, parent, commit in steps[:limit]:
+        history = histories[name]
+        yield _Entry(name, commit, _counts(history.partition, parent, commit, history))
+
+
+def _print_pages(source: Source, entries: Iterator[_Entry]) -> None:
     headings = ("COMMIT", "TIME", "BRANCH", "ACTOR", "CHANGES")
     while page := list(islice(entries, _PAGE)):
-        rows = [
-            (commit_label(source, n, c.id), moment(c.created_at), c.branch, c.actor, _summary(k))
-            for n, c, k in page
-        ]
-        print_table(headings, rows)
+        print_table(headings, [_row(source, entry) for entry in page])
         sys.stdout.flush()
+
+
+def _row(source: Source, entry: _Entry) -> tuple[str | None, ...]:
+    commit = entry.commit
+    label = commit_label(source, entry.partition, commit.id)
+    return label, moment(commit.created_at), commit.branch, commit.actor, _summary(entry.counts)
 
 
 class _WithoutRules:

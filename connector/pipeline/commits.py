@@ -22,17 +22,12 @@ def begin(context: Context, name: str, commit: Commit) -> None:
     except Gap as gap:
         _pass_unreadable(context, name, commit, gap)
         return
-    changed = {
-        type.id for type in changed_types(before, after) if context.options.only_type in (None, type.id)
-    }
+    changed = _changed_type_ids(context, before, after)
     if open is None and reconcile_before_commit(context, name, before, changed):
         return
     lost = context.recovery.unreadable_streams(partition, _affected(context, name, changed), before, after)
     if open is None:
-        _track_schemas(context, name, before, after, changed)
-        context.apply(transaction_for(context, name, commit))
-        if _skips_versions(context.checkpoint.offsets[name], commit):
-            context.recovery.report_net_diff(_affected(context, name, changed), before.commit, commit)
+        _open_transaction(context, name, commit, before, after, changed)
     for id, gap in lost.items():
         context.recovery.compare_or_lose(id, gap, commit)
     due = [id for id in _affected(context, name, changed) if _has_more(context, id)]
@@ -96,6 +91,19 @@ def _sides(context: Context, name: str, commit: Commit) -> tuple[Snapshot, Snaps
             f"A cleanup removed the versions of {partition.name} between {offset.commit.id} and {commit.id}."
         )
     return sides
+
+
+def _changed_type_ids(context: Context, before: Snapshot, after: Snapshot) -> set[str]:
+    return {type.id for type in changed_types(before, after) if context.options.only_type in (None, type.id)}
+
+
+def _open_transaction(
+    context: Context, name: str, commit: Commit, before: Snapshot, after: Snapshot, changed: set[str]
+) -> None:
+    _track_schemas(context, name, before, after, changed)
+    context.apply(transaction_for(context, name, commit))
+    if _skips_versions(context.checkpoint.offsets[name], commit):
+        context.recovery.report_net_diff(_affected(context, name, changed), before.commit, commit)
 
 
 def _skips_versions(offset: Offset, commit: Commit) -> bool:

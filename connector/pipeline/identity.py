@@ -6,10 +6,11 @@ command that acts for it may have been given no settings file, and must not drop
 """
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ...store.errors import Halt, NoSource, Reason, Replaced, UsageError, branch_recreated
-from ...store.model import WHOLE, Commit, Source, Table
+from ...store.model import WHOLE, Commit, Snapshot, Source, Table
 from ...store.remedies import RESET, Advice
 from ..catalog.default_keys import keep_keys
 from ..catalog.partitioning import repartitioned
@@ -307,23 +308,31 @@ def matched_by_name(
     Ids cannot be compared between two routes to the `same` graph, or between two graphs.
     """
     streams = checkpoint.trunk_streams if partition == WHOLE else checkpoint.streams_in(partition)
-    ids = {(pin.type.kind, pin.type.name): id for id, pin in source.snapshot(commit).pins.items()}
-    new_ids = {id: ids.get((s.kind, s.name), id) for id, s in streams.items() if not s.dropped}
+    new_ids = _ids_by_name(streams, source.snapshot(commit))
     # A server reveals a type's id only when that type changes. Until then, records keep showing the id from the files.
     keeps_public_ids = same and checkpoint.route != source.route and not source.knows_all_type_ids()
     updates: list[Update] = []
     for id, stream in streams.items():
-        columns = stream.columns and tuple(column.without_ids() for column in stream.columns)
-        path = stream.path and replace(
-            stream.path, types=tuple(new_ids.get(type, type) for type in stream.path.types)
-        )
-        public_id = stream.public_id or id if keeps_public_ids else None
-        if (rule := stream.partitioning) and rule.node:
-            stream = replace(stream, partitioning=replace(rule, node=new_ids.get(rule.node, rule.node)))
+        public_id = (stream.public_id or id) if keeps_public_ids else None
         proven = stream.proven_rules if same else ()
-        updates.append(
-            StreamDescribed(
-                id, replace(stream, proven_rules=proven, public_id=public_id, columns=columns, path=path)
-            )
-        )
+        adopted = replace(_under_new_ids(stream, new_ids), proven_rules=proven, public_id=public_id)
+        updates.append(StreamDescribed(id, adopted))
     return [*updates, SourceAdopted(checkpoint.source, source.route, new_ids, checkpoint.location)]
+
+
+def _ids_by_name(streams: Mapping[str, Stream], snapshot: Snapshot) -> dict[str, str]:
+    """By each stream's id, that of the snapshot's type of the same kind and name, or else its own."""
+    ids = {(pin.type.kind, pin.type.name): id for id, pin in snapshot.pins.items()}
+    return {id: ids.get((s.kind, s.name), id) for id, s in streams.items() if not s.dropped}
+
+
+def _under_new_ids(stream: Stream, new_ids: Mapping[str, str]) -> Stream:
+    """Its columns lose their ids, and the types that it refers to get their new ones."""
+    if stream.columns:
+        stream = replace(stream, columns=tuple(column.without_ids() for column in stream.columns))
+    if stream.path:
+        types = tuple(new_ids.get(type, type) for type in stream.path.types)
+        stream = replace(stream, path=replace(stream.path, types=types))
+    if (rule := stream.partitioning) and rule.node:
+        stream = replace(stream, partitioning=replace(rule, node=new_ids.get(rule.node, rule.node)))
+    return stream

@@ -57,12 +57,7 @@ class SchemaTracker:
         """Looks at these types of a partition, and at every view. `reopen` reads columns that are known already."""
         if partition:
             self.admit(name)
-        found: dict[str, Stream] = {}
-        for id in ids:
-            pin = snapshot.pins.get(id)
-            type = TypeAt(partition, snapshot, pin) if partition and pin else None
-            if stream := self._changed(name, id, type, occasion, reopen):
-                found[id] = stream
+        found = self._changed_types(name, partition, snapshot, ids, occasion, reopen)
         if partition is None:  # The views of a source that is gone have no rows either.
             streams = self._sequencer.checkpoint.streams_in(name)
             found |= {id: replace(view, dropped=True) for id, view in streams.items() if view.path}
@@ -98,9 +93,8 @@ class SchemaTracker:
                 sequencer.apply(StreamDescribed(id, stream))
                 continue
             self._change(id, stream, commit, Occasion.SETTINGS)
-            if sequencer.checkpoint.offsets[
-                partition
-            ].open_commit:  # It goes on with that commit where it was.
+            offset = sequencer.checkpoint.offsets[partition]
+            if offset.open_commit:  # It goes on with that commit where it was.
                 sequencer.apply(
                     StreamDescribed(id, replace(sequencer.streams[id], resume_key=stream.resume_key))
                 )
@@ -114,13 +108,30 @@ class SchemaTracker:
         if open and open.commit and id not in open.done:
             sequencer.apply(StreamDone(id), Triggered(id, Trigger.KEYS_OUTDATED, ResyncReason.SELECTION))
 
+    def _changed_types(
+        self,
+        name: str,
+        partition: Partition | None,
+        snapshot: Snapshot,
+        ids: Iterable[str],
+        occasion: Occasion,
+        reopen: bool,
+    ) -> dict[str, Stream]:
+        found: dict[str, Stream] = {}
+        for id in ids:
+            old, pin = self._sequencer.streams.get(id), snapshot.pins.get(id)
+            if partition and pin:
+                stream = self._changed(name, old, TypeAt(partition, snapshot, pin), occasion, reopen)
+            else:
+                stream = _newly_dropped(old)
+            if stream:
+                found[id] = stream
+        return found
+
     def _changed(
-        self, name: str, id: str, type: TypeAt | None, occasion: Occasion, reopen: bool
+        self, name: str, old: Stream | None, type: TypeAt, occasion: Occasion, reopen: bool
     ) -> Stream | None:
         """The stream as its table and the settings would have it. None if nothing is new."""
-        old = self._sequencer.streams.get(id)
-        if type is None:
-            return replace(old, dropped=True) if old and not old.dropped else None
         stream = _continued(old, name, type)
         try:
             if occasion is Occasion.COMMIT and stream is old and self._describer.is_unchanged(stream, type):
@@ -248,6 +259,10 @@ class SchemaTracker:
 
 def _head(partition: Partition | None, snapshot: Snapshot) -> Snapshot:
     return partition.snapshot(partition.head()) if partition else snapshot
+
+
+def _newly_dropped(old: Stream | None) -> Stream | None:
+    return replace(old, dropped=True) if old and not old.dropped else None
 
 
 def _continued(old: Stream | None, partition: str, found: TypeAt) -> Stream:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from ...store.concurrently import for_each
 from ...store.errors import Halt, OmnifeedError, UsageError
-from ...store.model import Commit, Partition, choose_commit
+from ...store.model import Commit, Partition, Source, choose_commit
 from ...store.times import parse_time
 from .context import Context
 
@@ -89,16 +89,21 @@ def begins_with_snapshot(start: str, partition: Partition) -> bool:
 
 def _starting_partitions(context: Context, start: str) -> dict[str, Partition]:
     only = context.options.only_partitions
-    has_one_history = context.source.is_one_history() or len(only or ()) == 1
-    if start.startswith("after:") and not has_one_history and context.source.identity.is_of_many:
-        raise UsageError(
-            "`after:` needs a single history, and each source has its own. Use `snapshot`, `beginning` or `now`."
-        )
-    if start.startswith("after:") and not has_one_history:
-        raise UsageError(
-            "`after:` needs a single table, since each has its own versions. For a folder, use `snapshot` or `since:`, "
-            "or name one table: as the source, or with --table for a reset."
-        )
+    if start.startswith("after:") and len(only or ()) != 1:
+        _require_one_history(context.source)
     partitions = context.source.partitions()
     followed = [name for name in partitions if context.follows(name)]
     return {name: partitions[name] for name in followed if only is None or name in only}
+
+
+def _require_one_history(source: Source) -> None:
+    if source.is_one_history():
+        return
+    if source.identity.is_of_many:
+        raise UsageError(
+            "`after:` needs a single history, and each source has its own. Use `snapshot`, `beginning` or `now`."
+        )
+    raise UsageError(
+        "`after:` needs a single table, since each has its own versions. For a folder, use `snapshot` or `since:`, "
+        "or name one table: as the source, or with --table for a reset."
+    )

@@ -84,11 +84,16 @@ def _maybe_in_topic(
     `keep_one` the topic may hold another row of the key. A snapshot that has a `reason` may replace rows without reading them.
     """
     if emit.ops[0] == Op.SNAPSHOT:
-        replaces = stream.snapshot_reason and stream.key
-        return {row for row, problem in after.items() if replaces and problem.address is None}
+        replaces_rows = stream.snapshot_reason and stream.key
+        return _without_address(after) if replaces_rows else set()
     if sequencer.settings.on_duplicate_key == "keep_one" and stream.kind is Kind.TABLE and stream.key:
-        return {row for row, problem in before.items() if problem.address is None}
-    return {row for row, p in before.items() if p.size and p.size <= stream.size_limit + _SIZE_DRIFT}
+        return _without_address(before)
+    limit = stream.size_limit + _SIZE_DRIFT
+    return {row for row, problem in before.items() if problem.size and problem.size <= limit}
+
+
+def _without_address(problems: Mapping[int, Problem]) -> set[int]:
+    return {row for row, problem in problems.items() if problem.address is None}
 
 
 def _delete_by_key(sequencer: Sequencer, id: str, one: Emit, source: SourceInfo) -> Problem | None:

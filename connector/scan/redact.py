@@ -91,9 +91,17 @@ def _constant(type: pa.DataType) -> Any:
         return []
     if _types.is_struct(type):
         return {field.name: _constant(field.type) for field in type}
-    if _types.is_floating(type):
-        return np.float16(0) if _types.is_float16(type) else 0.0
-    return None if _types.is_null(type) else False if _types.is_boolean(type) else 0
+    return _zero(type)
+
+
+def _zero(type: pa.DataType) -> Any:
+    if _types.is_null(type):
+        return None
+    if _types.is_boolean(type):
+        return False
+    if _types.is_float16(type):
+        return np.float16(0)
+    return 0.0 if _types.is_floating(type) else 0
 
 
 def _hashed(values: pa.Array, key: bytes) -> pa.Array:

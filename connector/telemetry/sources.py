@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -60,17 +60,27 @@ def source_states(
     """By source, the troubled ones first. `listed` are the partitions that the connector's source has."""
     offsets = checkpoint.offsets if checkpoint else {}
     streams = checkpoint.streams.values() if checkpoint else ()
-    begun = {source_of(name) for name in (*offsets, *(stream.partition for stream in streams))}
-    names = {source for name in (*listed, *offsets) if (source := source_of(name))} | set(halted)
-    unsettled = {source_of(stream.partition) for stream in streams if not stream.is_settled}
+    names = _sources_of([*listed, *offsets]) | set(halted)
+    begun = _sources_of(offsets) | _sources_of(stream.partition for stream in streams)
+    unsettled = _sources_of(stream.partition for stream in streams if not stream.is_settled)
     members = {
         SourceState.HALTED: halted,
         SourceState.PAUSED: {name for name in names if pauses.covers(Address(name).name)},
-        SourceState.PARTLY_PAUSED: {source_of(place) for place in pauses.places},
+        SourceState.PARTLY_PAUSED: _sources_of(pauses.places),
         SourceState.LOADING: unsettled | (names - begun),
         SourceState.BEHIND: {name for name, lag in lags.items() if lag.commits},
         SourceState.OK: names,
     }
+    return _first_that_applies(names, members)
+
+
+def _sources_of(partitions: Iterable[str]) -> set[str]:
+    return {source for name in partitions if (source := source_of(name))}
+
+
+def _first_that_applies(
+    names: set[str], members: Mapping[SourceState, Collection[str]]
+) -> dict[str, SourceState]:
     states: dict[str, SourceState] = {}
     for state, those in members.items():
         for name in sorted(names.intersection(those)):

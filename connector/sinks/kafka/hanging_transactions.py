@@ -65,24 +65,33 @@ def _settle(topics: Topics, control: Control, leftovers: Sequence[Leftover]) -> 
     # 1. Once the records are aborted, nothing else shows that they had been committed.
     control.note_leftovers(leftovers)
     # 2. Abort.
+    own = _abort(topics, leftovers)
+    # 3. Send the committed records again.
+    _restore(topics, own)
+    # 4. Timestamps are evidence and no proof, so the topics are compared with the source.
+    doubtful = {leftover.topic for leftover in own if leftover.doubtful}
+    if doubtful:
+        ask_for_repair(topics, doubtful)
+    control.note_leftovers(())
+    return {leftover.place for leftover in leftovers} - {leftover.place for leftover in own}
+
+
+def _abort(topics: Topics, leftovers: Sequence[Leftover]) -> list[Leftover]:
+    """Returns those that the abort has ended, which shows that they were this connector's."""
     places = [leftover.place for leftover in leftovers]
     abort_on(topics, [None], places)
     # Release 0.2 could close a generation of shards and leave their records open.
     if (left := topics.unsettled(places)) and (shards := known_shards(topics)):
         abort_on(topics, shards, left)
     stable = topics.offsets(places, stable=True)
-    own = [leftover for leftover in leftovers if stable[leftover.place] >= leftover.end]
-    # 3. Send the committed records again.
-    lost = [leftover for leftover in own if leftover.committed and not _is_restored(topics, leftover)]
+    return [leftover for leftover in leftovers if stable[leftover.place] >= leftover.end]
+
+
+def _restore(topics: Topics, aborted: Sequence[Leftover]) -> None:
+    lost = [leftover for leftover in aborted if leftover.committed and not _is_restored(topics, leftover)]
     if lost:
         send_again(topics, None, (record for leftover in lost for record in _records(topics, leftover)))
         require_settled(topics, [leftover.place for leftover in lost])
-    # 4. Timestamps are evidence and no proof, so the topics are compared with the source.
-    doubtful = {leftover.topic for leftover in own if leftover.doubtful}
-    if doubtful:
-        ask_for_repair(topics, doubtful)
-    control.note_leftovers(())
-    return set(places) - {leftover.place for leftover in own}
 
 
 def abort_on(topics: Topics, ids: Sequence[str | None], places: Sequence[Place]) -> None:

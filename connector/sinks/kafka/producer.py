@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import repeat
 from typing import Any
@@ -212,29 +212,30 @@ class Transactions:
         self._must_renew |= self._coordinator.lost or clock.monotonic() - started > _SLOW_END_SECONDS
 
     def _send_events(self, events: Events) -> None:
-        topic, produce = events.topic, self._producer.produce
+        topic = events.topic
         keys, values = events.keys.to_pylist(), events.values.to_pylist()
         tombstones = self._tombstones and not events.keyless
         partitions = repeat(_BY_KEY) if events.partitions is None else events.partitions.tolist()
         if not self._headers and not (tombstones and (events.ops == Op.DELETE.value).any()):
-            for key, value, partition in zip(keys, values, partitions, strict=False):
-                try:
-                    produce(topic, value, key, partition)
-                except BufferError:
-                    self._put(topic, value, key, None, partition)
+            self._send_bare(topic, zip(keys, values, partitions, strict=False))
             return
         tombstoned = (events.ops == Op.DELETE.value).tolist() if tombstones else repeat(False)
         for row, (key, value, partition, add_tombstone) in enumerate(
             zip(keys, values, partitions, tombstoned, strict=False)
         ):
-            headers = None
-            if self._headers:
-                headers = [(SEQ_HEADER, b"%d" % (events.seq + row))]
-                if row in events.omitted:
-                    headers.append((OMITTED_HEADER, orjson.dumps(events.omitted[row])))
+            headers = _headers_of(events, row) if self._headers else None
             self._put(topic, value, key, headers, partition)
             if add_tombstone and value is not None:
                 self._put(topic, None, key, None, partition)
+
+    def _send_bare(self, topic: str, records: Iterable[tuple[bytes | None, bytes | None, int]]) -> None:
+        """Without headers or tombstones, as most events go. It makes no call for a record but the client's own."""
+        produce = self._producer.produce
+        for key, value, partition in records:
+            try:
+                produce(topic, value, key, partition)
+            except BufferError:
+                self._put(topic, value, key, None, partition)
 
     def _put(
         self,
@@ -307,3 +308,10 @@ class Transactions:
                 f"{was.bytes:,}. Set message.max.bytes in kafka.client to the size that they accept.",
             )
         return self._clients.translate(error, action)
+
+
+def _headers_of(events: Events, row: int) -> list[tuple[str, bytes]]:
+    headers = [(SEQ_HEADER, b"%d" % (events.seq + row))]
+    if row in events.omitted:
+        headers.append((OMITTED_HEADER, orjson.dumps(events.omitted[row])))
+    return headers

@@ -120,27 +120,37 @@ class Publisher:
         return stored
 
     def _send(self, group: Sequence[EncodedStep]) -> None:
-        too_many = self._tally.total + sum(step.events for step in group) > self._max_events
-        if self._last and self._last.whole and (too_many or not group[-1].whole):
+        # A source commit that may not fit starts a Kafka transaction of its own, so that it is split only if it must be.
+        may_not_fit = not group[-1].whole or not self._has_room_for(sum(step.events for step in group))
+        if self._last and self._last.whole and may_not_fit:
             self._commit()
         for step in group:
-            if self._last and self._tally.total and self._tally.total + step.events > self._max_events:
+            if self._last and self._tally.total and not self._has_room_for(step.events):
                 self._commit()
-            started = time.perf_counter()
-            if self._last is None:
-                # A reset writes without loading, since the checkpoint may be unreadable.
-                if self._writer is None:
-                    self._read_checkpoint_topic()
-                self._transactions.begin()
-                self._tally, self._written, self._began = Tally(), set(), clock.monotonic()
-            self._last = step
-            for record in step.records:
-                self._transactions.send(record)
-                self._written.add(record.topic)
-                self._tally.add(record)
-            self._tally.commits += step.commits
-            if step.records:
-                self._metrics.spent("produce", time.perf_counter() - started)
+            self._send_step(step)
+
+    def _has_room_for(self, events: int) -> bool:
+        return self._tally.total + events <= self._max_events
+
+    def _send_step(self, step: EncodedStep) -> None:
+        started = time.perf_counter()
+        if self._last is None:
+            self._begin()
+        self._last = step
+        for record in step.records:
+            self._transactions.send(record)
+            self._written.add(record.topic)
+            self._tally.add(record)
+        self._tally.commits += step.commits
+        if step.records:
+            self._metrics.spent("produce", time.perf_counter() - started)
+
+    def _begin(self) -> None:
+        # A reset writes without loading, since the checkpoint may be unreadable.
+        if self._writer is None:
+            self._read_checkpoint_topic()
+        self._transactions.begin()
+        self._tally, self._written, self._began = Tally(), set(), clock.monotonic()
 
     def _commit(self) -> None:
         assert self._last and self._writer
@@ -167,9 +177,8 @@ class Publisher:
         """Records without their marker would hold consumers back, and be lost if the next transaction is aborted."""
         letters = self._topics.own(dead_letters.TOPIC)
         if letters in self._written and any(map(checkpoint.generation, checkpoint.offsets)):
-            written = [
-                topic for topic in written if topic.name != letters
-            ]  # Shards have transactions open there.
+            # Shards have transactions open there.
+            written = [topic for topic in written if topic.name != letters]
         places = [place for place in places_of(written) if place not in self._foreign]
         if unsettled := self._topics.unsettled(places, _MARKER_SECONDS):
             raise Renew(f"A transaction stays open on {unsettled[0][0]}.")
@@ -196,16 +205,18 @@ class Publisher:
             raise Renew("One of the connector's own topics was deleted or changed.")
         self._placed |= written
         if self._expected_end is not None:
-            # A broker that does not know it has lost the leadership can serve an old checkpoint, but cannot accept
-            # a write. So the first new checkpoint must directly follow the one that was read.
-            self._transactions.require_delivered()
-            if (
-                self._topics.ends(own[self._topics.own("checkpoint")])[0]
-                != self._expected_end + checkpoint_records
-            ):
-                raise Renew("The checkpoint topic does not end where it did when it was read.")
+            self._require_end(own[self._topics.own("checkpoint")], self._expected_end + checkpoint_records)
             self._expected_end = None
         return list(found.values())
+
+    def _require_end(self, checkpoints: Topic, end: int) -> None:
+        """The first new checkpoint must directly follow the one that was read.
+
+        A broker that does not know it has lost the leadership can serve an old checkpoint, but cannot accept a write.
+        """
+        self._transactions.require_delivered()
+        if self._topics.ends(checkpoints)[0] != end:
+            raise Renew("The checkpoint topic does not end where it did when it was read.")
 
     def _inside_commit(self) -> bool:
         return self._last is not None and not self._last.whole
