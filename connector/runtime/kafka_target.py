@@ -95,6 +95,14 @@ class KafkaTarget(Target):
         sink = self.sink
         return sink.committed if sink else None
 
+    def read_pauses(self) -> None:
+        if "brokers" not in self._settings.kafka.model_fields_set:
+            return  # A first try with a mistyped path must not wait for a broker that nobody has named.
+        with suppress(OmnifeedError):
+            ownership = self._connect().ownership
+            if ownership.claimed_at is None:  # From its first claim on, it listens.
+                ownership.control.catch_up()
+
     def requests(self) -> Sequence[Request]:
         return self._ownership.control.requests
 

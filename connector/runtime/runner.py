@@ -21,7 +21,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
 from ...store import clock
-from ...store.errors import Halt, OmnifeedError, Unreachable
+from ...store.errors import Halt, NoSource, OmnifeedError, Unreachable
 from ...store.login import LoginRenewed
 from ..pipeline.options import Options
 from ..pipeline.pipeline import Pipeline
@@ -418,6 +418,8 @@ class Runner:
         if setback is not Setback.OUTAGE:
             return
         kind, name = self.target.name_of(error)
+        if self.target.source is None:
+            self._hear_of_pauses()
         self._metrics.error(kind)
         if self.backoff.outage_seconds >= self._patience_for(error):
             self._finish(error)
@@ -437,10 +439,19 @@ class Runner:
             return max(self._policy.patience, _LOGIN_PATIENCE_SECONDS)
         return self._policy.patience
 
+    def _hear_of_pauses(self) -> None:
+        """A connector may be restarted while it is paused for work on its source, which is then away."""
+        if self._policy.until is Until.STOPPED:
+            self.target.read_pauses()
+            self._confirm(self.target.pauses)
+
     def _halt(self, error: OmnifeedError) -> None:
         self.is_at_head = False
         self.drop_pipeline()
-        if self.pauses.is_whole and self._policy.retries_halts:  # It is reported if it outlasts the pause.
+        if isinstance(error, NoSource):
+            self._hear_of_pauses()
+        if self.pauses.is_whole and self._policy.until is Until.STOPPED:
+            self.health.log_retry(logging.WARNING, error)  # It is a halt only if it outlasts the pause.
             self.target.on_halt()
             self.backoff.failed()
             return

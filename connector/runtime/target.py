@@ -80,6 +80,9 @@ class Target(ABC):
         """What an operator wants paused. It is up to date once `open` has returned."""
         return _NO_PAUSES
 
+    def read_pauses(self) -> None:  # noqa: B027
+        """Brings `pauses` up to date where `open` has failed before it came to them."""
+
     def requests(self) -> Sequence[Request]:
         return ()
 

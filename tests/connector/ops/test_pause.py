@@ -17,8 +17,11 @@ from omnifeed.connector.state.pauses import Pauses
 from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.connector.telemetry.sources import MAX_TYPE_LABELS
 from omnifeed.store.address import Address, scoped_id
+from omnifeed.store.errors import NoSource
 from omnifeed.store.model import WHOLE, Kind, Type
+from tests.connector.catalog.test_topic_template import delete_topics
 from tests.support.cli import Connector, Samples, flags
+from tests.support.processes import wait_until
 from tests.support.tables import summary, write
 from tests.support.topics import Published
 
@@ -156,6 +159,37 @@ def test_a_paused_table_that_is_away_for_a_while_is_no_gap(connector, tmp_path):
     add(connector, 2)
     connector.once()
     assert published(connector) == ["r1 c2"] * 2
+
+
+def test_a_deleted_topic_is_filled_again_only_after_the_resume(connector):
+    topic = f"{connector.name}.table.a"
+    connector("pause", "a")
+    delete_topics(connector.brokers, topic)
+    refusal = connector("resnapshot", topic, status=2).messages
+    assert "during a pause" in refusal and "omnifeed resume a" in refusal
+    assert "table.a" not in Published(connector).data
+    connector("resume", "a")
+    connector("resnapshot", topic)
+    assert published(connector) == ["r1", "r1"]
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_a_restart_during_a_pause_does_not_halt_for_a_source_that_is_away(connector, tmp_path, comes_back):
+    del connector.settings["on_halt"]
+    connector("pause")
+    add(connector, 2)
+    shutil.move(connector.source, tmp_path / "away")
+    with closing(ByHand(connector)) as running:
+        running.poll()
+        assert (running.metric("halted"), running.metric("paused")) == (0, 1)
+        assert running.service.health.unready is None
+        if comes_back:
+            shutil.move(tmp_path / "away", connector.source)
+        connector("resume")
+        service = running.service
+        wait_until(lambda: service.poll() or service.is_at_head or service.failure, "it tried again")
+        assert isinstance(service.failure, NoSource) != comes_back
+    assert published(connector) == ["r1 c2" if comes_back else "r1"] * 2
 
 
 @pytest.mark.parametrize("place", ["a", WHOLE])
