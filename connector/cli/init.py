@@ -63,13 +63,33 @@ def _source(settings: Settings) -> Lines:
 
 
 def _keys(source: Source, tables: Sequence[TableSurvey]) -> Lines:
-    if source.holds_one_table():
+    if source.identity.is_of_many:
+        yield from _about_keys_of_many(tables)
+    elif source.holds_one_table():
         for table in tables:
             yield from _key_entry("key", table, 1)
     elif source.is_keyed_by_settings() and tables:
         yield "  key:" if any(not table.problem for table in tables) else "  key: {}"
         for table in tables:
             yield from _key_entry(_scalar(table.name), table, 2)
+
+
+def _about_keys_of_many(tables: Sequence[TableSurvey]) -> Lines:
+    """It names no key, since an entry would apply to that table in every source, even those that are yet to come."""
+    plain = [table for table in tables if table.takes_key]
+    if plain:
+        yield from _comment(
+            "A table is keyed by its own key, or by its `id` if that is unique. "
+            "`key: {TABLE: [COLUMN]}` gives a table another key in every source.",
+            1,
+        )
+    keyless = [table for table in plain if not (table.key and (table.key.own or table.key.is_unique))]
+    for table in keyless[:_LISTED]:
+        yield from _comment(f"{_scalar(table.name)} has no key. {_about_no_key(table)}", 1)
+    if len(keyless) > _LISTED:
+        yield from _comment(f"Other tables without a key: {len(keyless) - _LISTED:,}.", 1)
+    for table in [table for table in tables if table.problem][:_LISTED]:
+        yield from _key_entry(_scalar(table.name), table, 1)
 
 
 def _key_entry(label: str, table: TableSurvey, depth: int) -> Lines:

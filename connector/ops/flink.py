@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from ...store.address import address_of
 from ...store.errors import UsageError
 from ..catalog.columns import published
 from ..formats.avro.schemas import field_name
@@ -79,19 +80,31 @@ _LOGIN_MODULES = {"PLAIN": "plain.PlainLoginModule", "SCRAM": "scram.ScramLoginM
 
 
 def statements(streams: Sequence[Stream], format: str, settings: Settings) -> list[str]:
-    """A CREATE TABLE for each stream, named after it. Where two streams share a name, their kind is added."""
+    """A CREATE TABLE for each stream."""
     if format not in _FORMATS:
         raise UsageError(
             f"Flink's JSON formats cannot read the values of the {format} format. "
             "Run a connector with `format: debezium` or `format: upsert` for Flink."
         )
     options = _FORMATS[format] | _registry(format, settings.schema_registry) | _connection(settings.kafka)
-    uses = Counter(stream.name for stream in streams)
     column = _AvroColumn(type_mapping(settings)) if format in _REGISTRY_CLIENTS else _JsonColumn()
-    tables = [_table(s.name if uses[s.name] == 1 else s.collection, s, options, column) for s in streams]
+    tables = [
+        _table(name, s, options, column) for name, s in zip(_table_names(streams), streams, strict=True)
+    ]
     # Flink refuses to deduplicate a table that has no primary key, and the option applies to every table.
     deduplicate = format.startswith("debezium") and all(s.key for s in streams)
     return [_DEDUPLICATE, *tables] if deduplicate else tables
+
+
+def _table_names(streams: Sequence[Stream]) -> list[str]:
+    """One of many sources comes first in its tables' names. Where two streams share a name, their kind is added."""
+    sources = [address_of(stream.partition).source for stream in streams]
+    uses = Counter((source, stream.name) for source, stream in zip(sources, streams, strict=True))
+    names = []
+    for source, stream in zip(sources, streams, strict=True):
+        name = stream.name if uses[source, stream.name] == 1 else stream.collection
+        names.append(name if source is None else f"{source}/{name}")
+    return names
 
 
 class _JsonColumn:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from ...store.address import address_of
 from ...store.errors import Halt, UsageError
 from ...store.lance.table import LanceTable
 from ...store.lance.widths import fixed_width
@@ -43,6 +44,7 @@ class KeyFinding:
 class TableSurvey:
     name: str
     rows: int = 0
+    takes_key: bool = False  # A graph's types have theirs.
     #: A plain table's own key or its `id`. None if it has neither.
     key: KeyFinding | None = None
     #: Other columns that are named like a key and are unique, where `key` will not do.
@@ -61,15 +63,19 @@ def survey(source: Source, rules: Rules) -> Iterator[TableSurvey]:
             continue
         try:
             pins = partition.snapshot(partition.head()).pins.values()
-            yield from (
-                _survey(pin, rules, source.is_keyed_by_settings())
-                for pin in pins
-                if rules.selects_name(pin.type.name)
-            )
+            for pin in pins:
+                if rules.selects_name(pin.type.name):
+                    yield _with_source(name, _survey(pin, rules, partition.is_keyed_by_settings()))
         except (Halt, UsageError) as error:
-            if table is None:
+            if not source.fails_alone(name):
                 raise
-            yield TableSurvey(table, problem=error.reason if isinstance(error, Halt) else "its key")
+            problem = error.reason if isinstance(error, Halt) else "its key"
+            yield TableSurvey(str(address_of(name)), problem=problem)
+
+
+def _with_source(partition: str, table: TableSurvey) -> TableSurvey:
+    source = address_of(partition).source
+    return table if source is None else replace(table, name=f"{source}/{table.name}")
 
 
 def _survey(pin: Pin, rules: Rules, takes_key: bool) -> TableSurvey:
@@ -79,7 +85,7 @@ def _survey(pin: Pin, rules: Rules, takes_key: bool) -> TableSurvey:
     needs_key = takes_key and not (key and (key.own or key.is_unique))
     candidates = tuple(_candidates(table, rules)) if needs_key else ()
     largest, measured = _measure(table)
-    return TableSurvey(pin.type.name, table.rows, key, candidates, largest, measured)
+    return TableSurvey(pin.type.name, table.rows, takes_key, key, candidates, largest, measured)
 
 
 def _key_of(table: LanceTable, rules: Rules) -> KeyFinding | None:
