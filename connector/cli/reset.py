@@ -5,6 +5,7 @@ from itertools import islice
 
 import click
 
+from ...store.address import address_of
 from ...store.errors import UsageError
 from ...store.model import Source
 from ..ops.requests import stand_in
@@ -18,7 +19,7 @@ from ..sinks.kafka.checkpoints import salvage_checkpoint
 from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.topics import Topics
 from ..state.checkpoint import Checkpoint
-from .one_of_many import naming_sources, partitions_called
+from .one_of_many import listed, naming_sources, partitions_called
 from .options import called, optional_source, with_settings
 from .output import commit_label, print_text
 
@@ -87,7 +88,13 @@ def command(
         Scope(once=True, follow=False, partitions=move.tables),
         partial(reset, settings, move),
     )
-    print_text(f"The checkpoint of {settings.connector} was moved to {to}.")
+    print_text(f"The checkpoint of {settings.connector} was moved to {to}{_extent(source, move)}.")
+
+
+def _extent(source: Source, move: Move) -> str:
+    if not (source.identity.is_of_many and move.tables):
+        return ""
+    return f" for {listed({str(address_of(name)) for name in move.tables})}"
 
 
 def _start(written: str) -> str:

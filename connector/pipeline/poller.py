@@ -119,5 +119,9 @@ class Poller:
         if trouble and not (is_reset and isinstance(trouble, NoSource)):
             return trouble
         if address.table is None or source.member_of(name) is None:
-            return Turn(name, Stage.REPLACED, problem=f"The source {address.source} is gone.")
+            problem = (
+                f"The source {address.source} is gone. Put it back, and it goes on. "
+                "Without it there are no current rows, so publishing them deletes all its keys."
+            )
+            return Turn(name, Stage.REPLACED, problem=problem)
         return Turn(name, Stage.REPLACED, problem=f"The table {address} was dropped.")

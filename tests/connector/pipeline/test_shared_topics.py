@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from collections import Counter
+from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
@@ -23,12 +24,14 @@ from omnifeed.store.address import Address
 from omnifeed.store.errors import Halt
 from omnifeed.store.model import Kind
 from tests.connector.catalog.test_topic_template import delete_topics
+from tests.connector.ops.test_pause import ByHand
 from tests.connector.ops.test_verify import differences, produce
 from tests.support import tenants
 from tests.support.cli import Connector
 from tests.support.graphs import Player
 from tests.support.kafka import read_topic, read_topics
 from tests.support.memory import InMemory
+from tests.support.processes import wait_until
 from tests.support.registry import StandInRegistry, reader
 from tests.support.tables import merge, write
 from tests.support.topics import Published
@@ -277,6 +280,38 @@ def test_sources_with_the_same_ids_stay_apart(tmp_path, kafka, name, template, t
     connector("reset", "--to", "snapshot", "--yes")
     left = [dict(key)["id"] for each in keys_by_topic(connector).values() for key in each]
     assert sorted(left) == ["ada", "bo"]
+    assert differences(connector, status=0) == {}
+
+
+@pytest.mark.parametrize("on_gap", ["stop", "resnapshot"])
+@pytest.mark.parametrize("template", ["{name}.all", "{name}.{kind}.{type}"])
+def test_a_source_goes_and_returns_while_the_connector_runs(tmp_path, kafka, name, template, on_gap):
+    root = tmp_path / "tenants"
+    for source in ("acme", "bolt"):
+        tenants.graph(root, source, ["ada"])
+        tenants.folder(root, f"{source}-db", [1, 2])
+    connector = Connector(root / "*", kafka.brokers, name, {"kafka.topic": template, "on_gap": on_gap})
+
+    def keys():
+        running.poll()
+        return {
+            (dict(key)["_source"], dict(key)["id"])
+            for each in keys_by_topic(connector).values()
+            for key in each
+        }
+
+    staying = {("acme", "ada"), ("acme-db", 1), ("acme-db", 2)}
+    leaving = {("bolt", "ada"), ("bolt-db", 1), ("bolt-db", 2)}
+    with closing(ByHand(connector)) as running:
+        assert keys() == staying | leaving
+        for entry in ("bolt.omni", "bolt-db"):
+            (root / entry).rename(tmp_path / entry)
+        assert keys() == (staying | leaving if on_gap == "stop" else staying)
+        lance.dataset(tmp_path / "bolt-db/users.lance").delete("id = 1")
+        for entry in ("bolt.omni", "bolt-db"):
+            (tmp_path / entry).rename(root / entry)
+        wait_until(lambda: keys() == staying | leaving - {("bolt-db", 1)}, "it went on")
+        wait_until(lambda: keys() and not running.metric("halted"), "nothing was held")
     assert differences(connector, status=0) == {}
 
 
