@@ -11,6 +11,7 @@ from ...store.errors import UsageError
 from ...store.model import Kind
 from ..state.checkpoint import Stream
 from ..state.frozen import differences
+from .routes import BRANCH_TOPICS
 from .source_labels import LONGEST_LABEL, label_of, suffixed
 
 _LONGEST = 249
@@ -55,6 +56,7 @@ class TopicChooser:
         self._unusual = 0  # How many streams have left a topic behind, or keep a name for their nodes.
         # By the name that Kafka takes a source's for, how many topics each such source has.
         self._sources = defaultdict[str, Counter[str]](Counter)
+        self._topics = defaultdict[str, Counter[str]](Counter)  # By source, how many streams are in each.
 
     def choose(self, id: str, stream: Stream, streams: Mapping[str, Stream]) -> tuple[str, str | None]:
         template = self.template_for(stream, streams)
@@ -65,19 +67,26 @@ class TopicChooser:
         return preferred, None
 
     def template_for(self, stream: Stream, streams: Mapping[str, Stream]) -> str:
-        """With the source filled in. Of two whose names Kafka takes for the same, the later gets a suffix."""
+        """With the source filled in."""
         self._follow(streams)
         source = address_of(stream.partition).source
-        if source is None or "{source}" not in self._template:
-            return self._template
-        plain = self._template.replace("{source}", label_of(source))
-        is_reserved = collides_as(plain) in map(collides_as, _reserved(self._connector))
-        has_rival = any(
-            count and other != source for other, count in self._sources[collides_as(source)].items()
-        )
-        if is_reserved or (has_rival and not self._has_topics_named(source, plain)):
-            return self._template.replace("{source}", suffixed(source))
-        return plain
+        label = source and self.label_for(source, streams)
+        return self._template.replace("{source}", label) if label else self._template
+
+    def label_for(self, source: str, streams: Mapping[str, Stream]) -> str | None:
+        """What stands for `{source}`. Of two whose labels Kafka takes for the same, the later gets a suffix."""
+        if "{source}" not in self._template:
+            return None
+        self._follow(streams)
+        plain = label_of(source)
+        for label in (plain, suffixed(plain)):  # A source keeps its label, whichever others come and go.
+            template = self._template.replace("{source}", label)
+            if any(is_named_by(template, topic) for topic in +self._topics[source]):
+                return label
+        own = [*_reserved(self._connector), *(f"{self._connector}.{suffix}" for suffix in BRANCH_TOPICS)]
+        is_reserved = collides_as(self._template.replace("{source}", plain)) in map(collides_as, own)
+        rivals = (+self._sources[collides_as(plain)]).keys() - {source}
+        return suffixed(plain) if is_reserved or rivals else plain
 
     def _follow(self, streams: Mapping[str, Stream]) -> None:
         changed, gone = differences(self._streams, streams)
@@ -86,17 +95,14 @@ class TopicChooser:
             self._count(streams.get(other), 1)
         self._streams = streams
 
-    def _has_topics_named(self, source: str, template: str) -> bool:
-        own = (stream for stream in self._streams.values() if address_of(stream.partition).source == source)
-        return any(stream.topic and is_named_by(template, stream.topic.name) for stream in own)
-
     def _count(self, stream: Stream | None, step: int) -> None:
         if stream is None or is_branch(stream.partition):
             return
         if stream.topic:
             self._used[collides_as(stream.topic.name)] += step
             if source := address_of(stream.partition).source:
-                self._sources[collides_as(source)][source] += step
+                self._sources[collides_as(label_of(source))][source] += step
+                self._topics[source][stream.topic.name] += step
         if stream.dropped or (stream.partitioning and stream.partitioning.node_topic):
             self._unusual += step
 

@@ -15,7 +15,8 @@ from ...store.remedies import RESET, Advice, Target
 from ..catalog.evolution import Occasion
 from ..catalog.partitioning import require_same_partitioning
 from ..catalog.routes import KeyPrefix
-from ..catalog.topic_names import is_named_by
+from ..catalog.topic_names import collides_as, is_named_by
+from ..formats.format import Record
 from ..publishing.sequencer import Sequencer
 from ..resync.record_reader import key_prefix_in
 from ..settings.model import Settings
@@ -131,9 +132,18 @@ def _take_up(context: Context, name: str, commit: Commit, move: Move, *, is_firs
     partition, topics = context.partitions[name], context.sequencer.topics
     if not is_first:
         context.describer.newcomers(name).admit(partition, context.checkpoint.trunk_streams)
-    elif move.to == "snapshot" and partition.can_rename_types() and topics:
+    elif move.to == "snapshot" and topics and (partition.can_rename_types() or _has_rival(context, name)):
         announced = _announced(context.settings, topics, name, partition.snapshot(commit))
         context.apply(*(StreamDescribed(id, stream) for id, stream in announced.items()))
+
+
+def _has_rival(context: Context, name: str) -> bool:
+    """Of sources whose names Kafka takes for the same, only the schema records say which got a suffix."""
+    source = address_of(name).source
+    if source is None:
+        return False
+    others = {address_of(other).source or "" for other in context.listed} - {source}
+    return collides_as(source) in map(collides_as, others)
 
 
 def _context(settings: Settings, source: Source, old: Checkpoint | None, sink: Sink, move: Move) -> Context:
@@ -270,16 +280,23 @@ def _last_announced(settings: Settings, topics: TopicStore, partition: str) -> l
     for stored in (record for batch in topics.read_back(f"{settings.connector}.schema") for record in batch):
         with suppress(ValueError, KeyError, TypeError):  # omnifeed did not write it.
             record = orjson.loads(stored.value or b"")
-            if record.get("db") != address_of(partition).source:
+            if not _is_about(record, partition):
                 continue
             topic, type = Topic(record["topic"]), record["type"]
             stream = Stream(Kind(record["kind"]), type["name"], partition, selected=True, topic=topic)
             stream = replace(stream, key_prefix=key_prefix_in(record))
+            if stream.kind is Kind.TABLE:
+                stream = replace(stream, key=tuple(record["key"][len(stream.key_prefix) :]))
             if names := record.get("partition_by"):
                 stream = replace(stream, partitioning=Partitioning(tuple((str(name),) for name in names)))
             if stream.kind is not Kind.VIEW and is_named_by(settings.topic_template, topic.name):
                 last[topic.name, stream.key_prefix] = scoped_id(partition, type["id"]), stream
     return list(last.values())
+
+
+def _is_about(schema: Record, partition: str) -> bool:
+    address = address_of(partition)
+    return schema.get("db") == address.source and address.table in (None, schema["type"]["id"])
 
 
 def _restarted(context: Context, stream: Stream, move: Move, is_begun: bool) -> Stream:

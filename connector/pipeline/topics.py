@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...store.address import scoped_id, unscoped_id
 from ...store.errors import Halt, Reason, Unreachable
 from ...store.model import Kind, Partition, Snapshot
-from ..catalog.branch_topics import branch_topic, require_not_shared
+from ..catalog.branch_topics import branch_label, branch_topic, require_not_shared
 from ..catalog.partitioning import bind_partitioning, filled_otherwise, node_of
 from ..catalog.routes import BRANCH_TOPICS, KeyPrefix, route_of
 from ..catalog.rules import Rules
@@ -90,7 +90,9 @@ class TopicAssigner:
     def _log_name(self, id: str, stream: Stream) -> str:
         address = route_of(stream.partition).address
         trunk = self._sequencer.streams.get(scoped_id(address.trunk.name, unscoped_id(id)))
-        return branch_topic(self._sequencer.connector, address.source, stream, trunk and trunk.topic)
+        source, streams = address.source, self._sequencer.streams
+        label = source and branch_label(source, self._chooser.label_for(source, streams))
+        return branch_topic(self._sequencer.connector, label, stream, trunk and trunk.topic)
 
     def topic_for(self, id: str, stream: Stream) -> tuple[Topic, bool]:
         """Its own topic, a dropped type's, or a new one; and whether that may hold rows already."""
