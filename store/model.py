@@ -621,6 +621,11 @@ def choose_commit(
         return heads[branch]
     if commit := by_tag_or_time(name):
         return commit
+    return _commit_by_prefix(name, by_id)
+
+
+def _commit_by_prefix(name: str, by_id: Mapping[str, Commit]) -> Commit:
+    wanted = name.strip().casefold()
     # A version number is no prefix of another: 1 does not mean 12.
     found = [c for id, c in by_id.items() if wanted and id.startswith(wanted) and not id.isdigit()]
     if len(found) > 1:

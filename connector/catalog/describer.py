@@ -148,8 +148,7 @@ class Describer:
             raise
         except Halt:
             return None  # A hidden column may have another name now, and must not be read.
-        had_rules = {column.name for column in stream.columns or () if column.all_rules}
-        return later if had_rules <= {column.name for column in later.columns or ()} else None
+        return later if _keeps_columns_with_rules(stream, later) else None
 
     def _with_inherited_rules(self, stream: Stream, found: TypeAt, occasion: Occasion) -> Stream:
         if is_branch(stream.partition):  # It has them from its trunk.
@@ -202,6 +201,11 @@ class Describer:
             for pin in snapshot.pins.values():
                 return TypeAt(found.partition, snapshot, pin).plain
         return None
+
+
+def _keeps_columns_with_rules(stream: Stream, later: Stream) -> bool:
+    names = {column.name for column in later.columns or ()}
+    return all(column.name in names for column in stream.columns or () if column.all_rules)
 
 
 def _is_new_filter(where: str | None, stream: Stream) -> bool:

@@ -273,17 +273,21 @@ def _reason_between_commits(stream: Stream) -> ResyncReason:
 
 
 def _needs_snapshot_after_commit(old: Stream, new: Stream, change: SchemaChange, policy: str) -> bool:
-    if (
-        new.kind is Kind.VIEW and change.retyped
-    ):  # A schema record cannot say how the items of a list changed.
+    # A schema record cannot say how the items of a list changed.
+    if new.kind is Kind.VIEW and change.retyped:
         return True
     if policy != "auto":
         return policy == "resnapshot" and change.alters
     if new.kind is Kind.TABLE and "update" in new.ops:
         # The commit's diff updates each row in which a new column has a value. For a required column, that is all.
-        existed = match_columns(old.columns or (), new.columns or ())
-        change = replace(change, added=[column for column in change.added if column.name in existed])
+        change = _without_new_columns(change, old, new)
     return change.outdates_rows
+
+
+def _without_new_columns(change: SchemaChange, old: Stream, new: Stream) -> SchemaChange:
+    """What is left as added was in the table before, but was not published."""
+    existed = match_columns(old.columns or (), new.columns or ())
+    return replace(change, added=[column for column in change.added if column.name in existed])
 
 
 def _warn_of_old_values(stream: Stream, occasion: Occasion) -> None:

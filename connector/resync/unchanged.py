@@ -1,6 +1,6 @@
 """Finds out whether a cleanup has lost a change, by comparing topics with the first version that survives."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, takewhile
@@ -8,7 +8,7 @@ from itertools import chain, takewhile
 from cachetools import LRUCache, TTLCache
 
 from ...store.errors import Gap, NotServed, Replaced
-from ...store.model import MAX_TYPES, Commit, Partition, Snapshot
+from ...store.model import MAX_TYPES, Commit, Partition, Snapshot, Table
 from ..catalog.describer import Describer, TypeAt
 from ..catalog.filters import fits
 from ..publishing.sequencer import Sequencer
@@ -198,13 +198,21 @@ class UnchangedFinder:
         if not snapshot.pins.keys() >= set(inputs):
             return None
         tables = [snapshot.pins[type].open() for type in inputs]
-        of_inputs = [filter for filter in stream.filters if filter.input != FINISHED_ROW]
-        if not all(fits(filter.sql, tables[filter.input]) for filter in of_inputs):
+        if not _filters_fit(stream, tables):
             return None
         if not stream.path:
             return self._describer.for_comparing(stream, TypeAt(partition, snapshot, snapshot.pins[id]))
         for type, table in zip(inputs, tables, strict=True):
-            known = {column.name for column in self._sequencer.streams[type].columns or ()}
-            if not known <= {column.name for column in table.columns}:
+            if not _has_columns_of(self._sequencer.streams[type], table):
                 return None
         return stream
+
+
+def _filters_fit(stream: Stream, inputs: Sequence[Table]) -> bool:
+    of_inputs = [filter for filter in stream.filters if filter.input != FINISHED_ROW]
+    return all(fits(filter.sql, inputs[filter.input]) for filter in of_inputs)
+
+
+def _has_columns_of(stream: Stream, table: Table) -> bool:
+    names = {column.name for column in table.columns}
+    return all(column.name in names for column in stream.columns or ())
