@@ -311,10 +311,6 @@ class Source(ABC):
         """Those of the one source that has this partition."""
         return self.partitions()
 
-    def open_partition(self, partition: str) -> Partition | None:
-        """`partitions().get`, without opening any other source."""
-        return self.partitions().get(partition)
-
     def trouble_with(self, partition: str) -> OmnifeedError | None:
         """What keeps a partition from being listed, although it may still be there."""
         return None

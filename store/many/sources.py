@@ -69,15 +69,6 @@ class ManySources(Source):
         member = self._members.get(address_of(partition).source or "")
         return member.partitions if member else {}
 
-    def open_partition(self, partition: str) -> Partition | None:
-        name = address_of(partition).source or ""
-        with self._lock:
-            if name in self._members:
-                self._look_at([name])
-        if trouble := self.trouble_with(partition):
-            raise trouble
-        return self.partitions_beside(partition).get(partition)
-
     def trouble_with(self, partition: str) -> OmnifeedError | None:
         member = self._members.get(address_of(partition).source or "")
         if member is None or member.source:
