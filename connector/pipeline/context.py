@@ -181,7 +181,11 @@ class Context:
 
     def _recovery(self, comparisons: Comparisons | None) -> tuple[Recovery, Corrector]:
         sequencer, finder = self.sequencer, None
-        policy = GapPolicy(self.settings.on_gap, can_read_back=sequencer.topics is not None)
+        policy = GapPolicy(
+            self.settings.on_gap,
+            can_read_back=sequencer.topics is not None,
+            consumer_may_be_ahead=self.options.consumer_may_be_ahead,
+        )
         if comparisons:
             finder = UnchangedFinder(sequencer, self.scanner, self.describer, comparisons, policy)
         recovery = Recovery(sequencer, policy, finder, self.metrics)

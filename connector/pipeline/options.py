@@ -23,3 +23,5 @@ class Options:
     views_only: bool = False
     #: Whether each partition stops after one commit, so that the cost does not grow with the backlog.
     one_commit_each: bool = False
+    #: Whether the consumer may hold changes from after the checkpoint, which an earlier process gave it.
+    consumer_may_be_ahead: bool = False

@@ -58,6 +58,8 @@ def _hides_changes(column: Property) -> bool:
 class GapPolicy:
     on_gap: Literal["stop", "resnapshot", "diff"]
     can_read_back: bool
+    #: A net diff would not undo a change that the consumer has from after the checkpoint, and that the gap took back.
+    consumer_may_be_ahead: bool = False
 
     @property
     def goes_on(self) -> bool:
@@ -75,7 +77,9 @@ class GapPolicy:
             return GapRemedy.NEXT_VERSION
         if not self.goes_on:
             return GapRemedy.HALT
-        return GapRemedy.NET_DIFF if surviving is Surviving.OWN_VERSION else GapRemedy.FIRST_SURVIVOR
+        if surviving is Surviving.OWN_VERSION and not self.consumer_may_be_ahead:
+            return GapRemedy.NET_DIFF
+        return GapRemedy.FIRST_SURVIVOR
 
     def goes_on_from_survivor(self, stream: Stream, *, is_outrun: bool) -> bool:
         """For a stale stream. The first survivor is the next to be removed, so one that cleanups outrun goes to the head."""

@@ -2,10 +2,11 @@
 
 import codecs
 import fcntl
+import hashlib
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -22,6 +23,9 @@ class StateFile:
 
     With many tables, a write appends only what changed. The file is replaced after about as many amendments as there
     are tables, so the cost of a write does not depend on the number of tables.
+
+    A consumer may have applied batches that it never acknowledged. One that stops with none of those leaves the
+    file's digest in the lock file, and `is_exact` tells the next process so. Without that note, nothing is assumed.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -41,6 +45,7 @@ class StateFile:
             self._lock = self._take_lock()
             self._text = self._read()
             self.position = None if self._text is None else decode_position(self._text, self.origin)
+            self.is_exact = self.position is None or Path(self._lock.name).read_bytes() == self._digest()
         except BaseException as error:
             self.close()
             if isinstance(error, OSError):
@@ -52,11 +57,36 @@ class StateFile:
 
     def store(self, position: Position) -> None:
         """Returns once the position is on the disk. A crash before that leaves the last one whole."""
+        with self._writing(), self._locked():
+            if not self._amend(position):
+                self._replace(position)
+            self.position = position
+
+    def note_exact(self) -> None:
+        """Says that the consumer holds nothing beyond the position. It does no harm if this note is lost."""
+        with self._mutex, suppress(OSError):
+            if self._lock:
+                self._lock.truncate(0)
+                os.write(self._lock.fileno(), self._digest())
+
+    def withdraw_note(self) -> None:
+        """For before the consumer gets a batch. Returns once the disk has no note that the position is exact."""
+        with self._writing():
+            if self._lock and os.fstat(self._lock.fileno()).st_size:
+                self._lock.truncate(0)
+                os.fsync(self._lock.fileno())
+
+    def _digest(self) -> bytes:
+        return hashlib.sha256(self._whole_text().encode()).hexdigest().encode()
+
+    def _whole_text(self) -> str:
+        return "".join([self._text or "", *self._amendments])
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            with self._mutex, self._locked():
-                if not self._amend(position):
-                    self._replace(position)
-                self.position = position
+            with self._mutex:
+                yield
         except OSError as error:
             raise Halt(
                 Reason.CHECKPOINT,
@@ -77,7 +107,7 @@ class StateFile:
             yield
             return
         with self._take_lock():
-            if (self._read() or "") != "".join([self._text or "", *self._amendments]):
+            if (self._read() or "") != self._whole_text():
                 raise UsageError(
                     f"{self.origin} has been changed since this subscription was closed. "
                     "Acknowledge batches inside the `with` block."

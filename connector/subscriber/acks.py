@@ -22,6 +22,8 @@ class Acks:
     - The rows of a type that the position does not know, since it may be gone or renamed by then.
     - A truncation. Under other settings it would not come again, and nor would the rows that the consumer dropped.
       The same goes for the corrections that take its place.
+
+    Nor does a net diff across a gap repeat those batches. It is taken only from a position that is known to be exact.
     """
 
     def __init__(self, file: StateFile, start: Position, *, truncates: bool) -> None:
@@ -33,12 +35,15 @@ class Acks:
         self._last_truncation: dict[Name, tuple[int, Heading]] = {}
         self._position, self._held = start, HeldStreams()
         self._noted: set[Name] = set()  # The types that the file says to truncate.
+        self._may_hold_more = not file.is_exact  # Than this process has handed out.
         if file.position is None:  # `start: now` must not mean a later moment after a restart.
             self._store(start)
 
     def hand_out(self, delivery: Delivery) -> Callable[[], None]:
         """Returns the batch's `ack`."""
         with self._mutex:
+            if not self._handed:
+                self._file.withdraw_note()
             self._handed += 1
             heading = delivery.heading
             if delivery.rows and self._truncates:
@@ -56,6 +61,16 @@ class Acks:
         with self._mutex:
             if self._acked == self._handed and position is not self._position:
                 self._store(position)
+
+    def caught_up(self) -> None:
+        """Every table has reached its head, so whatever an earlier process handed out has been repeated."""
+        self._may_hold_more = False
+
+    def close(self) -> None:
+        with self._mutex:
+            if self._acked == self._handed and not self._may_hold_more:
+                self._file.note_exact()
+            self._file.close()
 
     def _ack(self, number: int, position: Position) -> None:
         with self._mutex:

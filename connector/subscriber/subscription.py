@@ -140,8 +140,8 @@ class _Reader:
                 self._runner.close()
             finally:
                 self._reading.release()
-        if self._file:
-            self._file.close()
+        if self._acks:
+            self._acks.close()
 
     def next_batch(self) -> Batch:
         try:
@@ -164,6 +164,8 @@ class _Reader:
                 if self._acks and self._runner.is_at_head and not self._closed.is_set():
                     assert self._sink.reached
                     self._acks.idle(self._sink.reached)
+        if self._acks and not self._closed.is_set():
+            self._acks.caught_up()
 
     def _ready(self) -> Generator[Batch, None, None]:
         while not self._closed.is_set() and (delivery := self._sink.take()):
@@ -173,7 +175,12 @@ class _Reader:
     def _new_runner(self) -> Runner:
         settings, follow = self._settings, self._follow
         consumer = Consumer.TABLES if self._sink.truncates else Consumer.LOG
-        options = Options(consumer, take_turns=follow, hold_partitions=follow and settings.on_halt == "hold")
+        options = Options(
+            consumer,
+            take_turns=follow,
+            hold_partitions=follow and settings.on_halt == "hold",
+            consumer_may_be_ahead=self._file is not None and not self._file.is_exact,
+        )
         target = SinkTarget(self._source, self._sink)
         if follow:
             return Runner(settings, self._metrics, target, options, FOLLOW, watcher=Watcher())

@@ -10,7 +10,7 @@ import pytest
 from omnifeed.connector.resync import next_version
 from omnifeed.store import Gap
 from tests.support.memory import InMemory
-from tests.support.subscriber import KEYED, Replica, outline
+from tests.support.subscriber import KEYED, Replica, outline, tables_in
 from tests.support.tables import merge, summary, write
 from tests.support.writer import GraphWriter
 
@@ -179,6 +179,34 @@ def test_a_subscriber_gets_the_net_diff_and_no_truncation(path):
     replica.pull()
     tag_and_change(path)
     assert outline(replica.pull()) == ["t +1 +2 end", "t +3 end"]
+
+
+def test_a_subscriber_that_acknowledged_every_batch_gets_the_net_diff(path, tmp_path):
+    replica = Replica(path, KEYED | {"on_gap": "diff"}, tmp_path / "state")
+    replica.pull(ack=lambda: False)
+    replica.pull()
+    tag_and_change(path)
+    with pytest.raises(Gap):
+        replica.pull(settings={"on_gap": "stop"})
+    assert outline(replica.pull()) == ["t +1 +2 end", "t +3 end"]
+
+
+@pytest.mark.parametrize("repeats_some", [False, True])
+def test_a_row_that_was_applied_but_not_acknowledged_does_not_outlive_its_delete_in_a_gap(
+    path, tmp_path, repeats_some
+):
+    replica = Replica(path, KEYED | {"on_gap": "diff"}, tmp_path / "state")
+    replica.pull()
+    edit(path, 1, "A")
+    merge(path, {"id": [5], "text": ["e"], "n": [0]})
+    replica.pull(ack=lambda: False)
+    if repeats_some:
+        replica.pull(1)
+    lance.dataset(path).tags.create("kept", 2 if repeats_some else 1)
+    lance.dataset(path).delete("id = 5")
+    keep(path)
+    replica.pull()
+    assert replica.rows == tables_in(tmp_path)
 
 
 @pytest.mark.parametrize(("policy", "caught"), [("diff", "u1 u2"), ("resnapshot", "r1 r2 r3 r4")])
