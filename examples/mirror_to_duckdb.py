@@ -67,6 +67,9 @@ def apply(db: duckdb.DuckDBPyConnection, batch: Batch) -> None:
     db.register("_upserts", batch.upserts)
     db.register("_deletes", batch.deletes)
     db.execute(f"CREATE TABLE IF NOT EXISTS {table} AS FROM _upserts LIMIT 0")
+    if not db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchall():
+        # While a table has no rows, no batch tells of a change to its columns.
+        db.execute(f"CREATE OR REPLACE TABLE {table} AS FROM _upserts LIMIT 0")
     for name, type, *_ in db.execute("DESCRIBE _upserts").fetchall():
         db.execute(f"ALTER TABLE {table} ADD COLUMN IF NOT EXISTS {quoted(name)} {type}")
     same_key = " AND ".join(f"old.{name} IS NOT DISTINCT FROM new.{name}" for name in map(quoted, key))

@@ -11,6 +11,7 @@ from datetime import timedelta
 import duckdb
 import lance
 import lancedb
+import pyarrow as pa
 import pytest
 
 from tests.support.subscriber import KEYED, comparable, tables_in
@@ -197,3 +198,21 @@ def test_the_duckdb_mirror_gets_only_what_a_gap_changed_unless_its_columns_chang
     docs.add_columns({"twice": "id * 2"})
     optimized_after(docs, ("id = 1", {"n": 1}))
     assert changes_so_far() == 61
+
+
+def test_the_duckdb_mirror_takes_the_columns_that_changed_while_a_table_was_empty(tmp_path):
+    mirror = runpy.run_path(str(ROOT / "examples/mirror_to_duckdb.py"))["mirror"]
+    source, database = tmp_path / "db", tmp_path / "m.duckdb"
+
+    def follow():
+        mirror(str(source), str(database), KEYED | {"on_gap": "diff"}, follow=False)
+
+    db = lancedb.connect(source)
+    db.create_table("prices", [{"id": 1, "price": 1}])
+    follow()
+    db.drop_table("prices")
+    prices = db.create_table("prices", schema=pa.schema({"id": pa.int64(), "price": pa.float64()}))
+    follow()
+    prices.add([{"id": 1, "price": 1.5}])
+    follow()
+    assert mirrored(database)[0] == tables_in(source)
