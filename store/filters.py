@@ -36,7 +36,7 @@ _ROW_NUMBER = "omnifeed row number"
 _AS_JSON = " (omnifeed json)"  # Ends the name of a column's copy.
 _NO_FIELD = frozenset({"DOT", "L_BRACKET", "R_BRACKET", "NUMBER"})
 # DataFusion's advice is wrong here, since Lance reads double quotes as text.
-_ADVICE = re.compile(r" Valid fields are| You can use double quotes")
+_ADVICE = re.compile(r"\sValid fields are|\sYou can use double quotes")
 _PLACE_IN_RUST = re.compile(r",? (location: )?/\S+\.rs:\d+:\d+")
 
 

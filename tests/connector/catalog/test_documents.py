@@ -384,6 +384,7 @@ def included(**settings):
         (included(aggregate="median(age)"), "write count, or sum"),
         (included(aggregate="sum(name)"), "Only numbers have a sum"),
         (included(where="agee > 1"), "Its items have: id, age"),
+        (included(where="edge IS NULL"), "No field named edge. Its items"),
         (included(where="edge.rol = 'a'"), "Its items have: id, age"),
         (included(where="\"name\" = 'Ada'"), 'Lance reads "name" as text'),
         (included(where="age > random()"), "changes by itself"),
