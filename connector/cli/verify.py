@@ -124,7 +124,10 @@ def _print_findings(findings: list[Finding], repaired: list[str]) -> None:
 
 def _advice(finding: Finding) -> str:
     if finding.replaced:
-        return f"{finding.topic} was deleted or repartitioned. Fill it again with `omnifeed reset --to snapshot`."
+        return (
+            f"{finding.topic} was deleted or repartitioned. If it was deleted, fill it again with "
+            f"`omnifeed resnapshot {finding.topic}`. Otherwise run `omnifeed reset --to snapshot`."
+        )
     if finding.partial:
         return f"Repair {finding.topic} with `omnifeed resnapshot {shlex.quote(finding.type)}`."
     return "Repair them with `omnifeed verify --repair`, given the connector's settings."

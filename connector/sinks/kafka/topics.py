@@ -157,10 +157,10 @@ class Topics:
                     f"The topic {topic.name} was deleted{' and made again' if now else ''}, and its records went "
                     "with it.",
                     Advice(
-                        "Fill it again with ",
-                        Command("resnapshot", (topic.name,)),
-                        ", or fill every topic again with ",
+                        "Fill every topic again with ",
                         RESET,
+                        ", or just this one with ",
+                        Command("resnapshot", (topic.name,)),
                         ".",
                     ),
                 )

@@ -98,7 +98,10 @@ def test_a_deleted_topic_alone_is_filled_again(recorded, kafka, name, incrementa
     seq = Published(connector).checkpoint["seq"]
     client.delete_topics([topic])[topic].result()
     wait_until(lambda: topic not in client.list_topics(timeout=30).topics, "the deletion")
-    advised = re.search(r"omnifeed resnapshot ([\w.-]+)", connector.once(status=3).messages)[1]
+    message = connector.once(status=3).messages
+    assert "The whole command: omnifeed resnapshot " in message
+    advised = re.search(r"omnifeed resnapshot ([\w.-]+)", message)[1]
+    assert f"`omnifeed resnapshot {advised}`" in connector("verify", status=1).stdout
     assert "Published again: Person." in connector("resnapshot", "Person" if incremental else advised).stdout
     connector.once()
     published = Published(connector)
