@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from ...store import clock
+from ...store.address import is_branch
 from ...store.concurrently import for_each
 from ...store.errors import Halt, OmnifeedError, Replaced, Unreachable
 from ...store.model import Commit, Partition, Source
@@ -114,7 +115,7 @@ class LagMeter:
         if pipeline and not source.is_one_history():
             # While the pipeline keeps polling, a table without a turn is known to have nothing new.
             state = pipeline.state
-            among = {*state.turns, *state.held}
+            among = {name for name in (*state.turns, *state.held) if not is_branch(name)}
             if state.pauses.places:
                 among.update(filter(state.pauses.covers, (*pipeline.partitions, *checkpoint.trunk_offsets)))
         lag = measure_lag(source, checkpoint, among)

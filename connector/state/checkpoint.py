@@ -417,7 +417,7 @@ class Checkpoint:
         """Those whose topics stand for their tables. A branch's topics are only logs."""
         if not self.branches:
             return self.streams
-        return {id: stream for id, stream in self.streams.items() if not is_branch(stream.partition)}
+        return StreamMap.indexed(self.streams).of_trunks()
 
     @property
     def unfinished(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Protocol, TypeVar
 
+from ...store.address import is_branch
 from .layered import Layered
 
 
@@ -20,6 +21,7 @@ class StreamMap(Layered[_Stream]):
     def __init__(self, streams: Layered[_Stream], ids: Layered[tuple[str, ...]]) -> None:
         self._shared, self._latest = streams._shared, streams._latest
         self._ids = ids  # By partition.
+        self._of_trunks: Layered[_Stream] | None = None
 
     @staticmethod
     def indexed(streams: Mapping[str, _Stream]) -> StreamMap[_Stream]:
@@ -33,6 +35,13 @@ class StreamMap(Layered[_Stream]):
     def in_partition(self, partition: str) -> dict[str, _Stream]:
         return {id: self[id] for id in self._ids.get(partition, ())}
 
+    def of_trunks(self) -> Layered[_Stream]:
+        """Without those of branches. They are sorted out once, and `put` keeps them up to date from then on."""
+        if self._of_trunks is None:
+            own = {id: stream for id, stream in self.items() if not is_branch(stream.partition)}
+            self._of_trunks = Layered.of(own)
+        return self._of_trunks
+
     def put(self, key: str, value: _Stream | None) -> StreamMap[_Stream]:
         old, ids = self.get(key), self._ids
         was = None if old is None else old.partition
@@ -41,4 +50,7 @@ class StreamMap(Layered[_Stream]):
             ids = ids.put(was, tuple(id for id in ids[was] if id != key) or None)
         if now and was != now:
             ids = ids.put(now, (*ids.get(now, ()), key))
-        return StreamMap(super().put(key, value), ids)
+        changed = StreamMap(super().put(key, value), ids)
+        if (of_trunks := self._of_trunks) is not None:
+            changed._of_trunks = of_trunks if is_branch(now or was or "") else of_trunks.put(key, value)
+        return changed
