@@ -47,6 +47,13 @@ class BranchList(ABC):
     def open(self, name: str) -> OpenBranch:
         """Raises `NoBranch` if it is not there."""
 
+    def went_past(self, name: str, commit: Commit, newest_version: int) -> bool:
+        """Whether a deleted branch is known to have had a commit after this one.
+
+        `newest_version` is that of the newest manifest that was seen in its `commit_folders`, or 0.
+        """
+        return newest_version > commit.version
+
     def commit_folders(self, name: str) -> list[str]:
         """The folders on a disk in which each of its commits makes a `.manifest` file. It reads nothing."""
         return []

@@ -16,11 +16,11 @@ from ...store.address import address_of
 from ...store.branch_list import BranchList, OpenBranch, Tip
 from ...store.concurrently import for_each
 from ...store.errors import Halt
-from ...store.model import Partition
+from ...store.model import Commit, Partition
 from ...store.scoped import scoped
 from ..catalog.patterns import matches
 from .rota import Rota
-from .watcher import Watcher
+from .version_watcher import VersionWatcher
 
 _OPEN_BRANCHES = 16
 _IDLE_PER_POLL = 8
@@ -54,7 +54,7 @@ class BranchWatch:
         self._open = LRUCache[str, OpenBranch](_OPEN_BRANCHES)
         self._trunk_rota, self._rota = Rota(), Rota(_REMOTE_REST_SECONDS if remote else 0.0)
         self._trunks_per_poll = self._per_poll = _IDLE_PER_POLL if remote else _IDLE_PER_POLL_UNWATCHED
-        self._watcher = Watcher() if listens and patterns and not remote else None
+        self._watcher = VersionWatcher() if listens and patterns and not remote else None
         if self._watcher:
             weakref.finalize(self, self._watcher.close)
         self._has_other_folders = False
@@ -120,6 +120,21 @@ class BranchWatch:
     def mark_seen(self, name: str, tip: Tip | None) -> None:
         if watched := self._watched.get(name):
             watched.seen = tip
+        if tip and self._watcher:
+            self._watcher.remember_versions(name)
+
+    def went_past(self, name: str, commit: Commit) -> bool:
+        """Whether a branch that is gone is known to have had a commit after this one."""
+        address = address_of(name)
+        trunk, newest = self._trunks.get(address.trunk.name), self._take_newest_version(name)
+        if trunk is None:
+            return newest > commit.version
+        return trunk.branches.went_past(address.branch or "", commit, newest)
+
+    def forget(self, name: str) -> None:
+        """The branch is not followed any more."""
+        self.close(name)
+        self._take_newest_version(name)
 
     def make_due(self, name: str) -> None:
         self._waiting.pop(name, None)
@@ -136,6 +151,9 @@ class BranchWatch:
     def unsettled(self) -> Collection[str]:
         """Those that are due or waiting."""
         return self.due.keys() | self._waiting.keys()
+
+    def _take_newest_version(self, name: str) -> int:
+        return self._watcher.take_newest(name) if self._watcher else 0
 
     def _heard_of(self) -> list[str]:
         watcher = self._watcher

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ..branch_list import OpenBranch
-from ..errors import NoBranch
+from ..errors import NoBranch, OmnifeedError
 from ..lance.branch_list import LanceBranchList
 from ..lance.dataset import Version
 from ..lance.refs import Ref
+from ..model import Commit
 from ..storage import Storage
 from .branches import Branches, branch_name, is_wanted, listed_by, lists_branches
+from .format_version import format_of
+from .manifest_reader import ManifestReader
 
 if TYPE_CHECKING:
     from .graph import Graph
+
+_DELETION_WRITES_A_VERSION = 14  # From this format on, a manifest version need not be a commit.
 
 
 class GraphBranchList(LanceBranchList):
@@ -32,6 +38,31 @@ class GraphBranchList(LanceBranchList):
         graph = self._open(ref)
         fork = graph.fork()
         return OpenBranch(ref.witness, graph, fork, fork.branch)
+
+    def went_past(self, name: str, commit: Commit, newest_version: int) -> bool:
+        """From format 8, a deleted branch's manifest stays until a cleanup."""
+        for ref_name in self._deleted_refs(name):
+            later = self._commits_after(commit, ref_name)
+            if later is not None:
+                return any(each.branch == name for each in later)
+        return newest_version > commit.version and format_of(self._main()) < _DELETION_WRITES_A_VERSION
+
+    def _deleted_refs(self, name: str) -> list[str | None]:
+        """The newest first."""
+        refs = self._branches.incarnations(name)
+        live = self._branches.live(name).get(name) if refs else None
+        return [ref for ref in refs if live is None or ref != live.name]
+
+    def _commits_after(self, commit: Commit, ref_name: str | None) -> list[Commit] | None:
+        """None if what is left of this ref does not have the commit."""
+        reader = ManifestReader(self._branches.dataset(ref_name))
+        with suppress(OmnifeedError):  # Its files may be half removed.
+            number = reader.dataset.latest()
+            history = reader.history(number, commit.version) if number else []
+            ids = [each.id for each in history]
+            if commit.id in ids:
+                return history[ids.index(commit.id) + 1 :]
+        return None
 
     def _branch_of(self, ref_name: str) -> str | None:
         return branch_name(ref_name) if is_wanted(ref_name, None) else None

@@ -40,6 +40,14 @@ _OLD_PYLANCE = int(lance.__version__.partition(".")[0]) < 15
 _ID, _ROWS = attrgetter("id"), attrgetter("rows")
 
 
+def version_in(file_name: str) -> int | None:
+    """The number in a manifest's name. None for any other file, and for a detached version."""
+    stem = file_name.removesuffix(".manifest")
+    if not stem.isdigit():
+        return None
+    return _NEWEST_FIRST - int(stem) if len(stem) == 20 else int(stem)
+
+
 class Dataset:
     """A Lance dataset at `root`. `branch` is one of its Lance branches, or None for main.
 
@@ -142,9 +150,8 @@ class Dataset:
 
     def numbers(self) -> list[int]:
         """Every version that still exists, oldest first."""
-        names = self.storage.list(self.manifests)
-        stems = [stem for name in names if (stem := name.removesuffix(".manifest")).isdigit()]
-        return sorted(_NEWEST_FIRST - int(stem) if len(stem) == 20 else int(stem) for stem in stems)
+        numbers = map(version_in, self.storage.list(self.manifests))
+        return sorted(number for number in numbers if number is not None)
 
     def _path(self, number: int, inverted_names: bool) -> str:
         if number >= DETACHED:

@@ -92,7 +92,8 @@ class Lives:
         self._end_transaction(name)
         self._merges.release_all(name)
         branch, commit = context.checkpoint.branches[name], context.checkpoint.offsets[name].commit
-        self._announce("deleted", name, branch.id, commit, branch.complete and commit.version >= branch.head)
+        has_more = commit.version < branch.head or self._watch.went_past(name, commit)
+        self._announce("deleted", name, branch.id, commit, branch.complete and not has_more)
         self._forget(name)
         self._watch.make_due(name)  # Another may have taken its name.
         self._watch.wake_waiting()
@@ -102,9 +103,10 @@ class Lives:
         self._merges.release_all(name)
         self._changes.forget(name)
         self._context.apply(BranchForgotten(name))
-        self._watch.close(name)
+        self._watch.forget(name)
         self._leaving.pop(name, None)
         self._abandoned.discard(name)
+        address_of.cache_clear()  # It would hold thousands of names that are never used again.
 
     def _end_transaction(self, name: str) -> None:
         """Consumers that wait for END must not wait for ever."""

@@ -1,11 +1,13 @@
 import json
 import shutil
 
+import pyarrow as pa
 import pytest
 
 from omnifeed.connector import subscribe
-from omnifeed.store import open_source
+from omnifeed.store import clock, open_source
 from tests.support import standin_graphs
+from tests.support.branch_writer import BranchWriter
 from tests.support.branches import (
     Agents,
     branch_events,
@@ -21,6 +23,7 @@ from tests.support.later.graph import Rewritten
 from tests.support.memory import InMemory
 from tests.support.standin import StandIn
 from tests.support.topics import Published
+from tests.support.writer import GraphWriter
 
 EVERY = {"source.branches": ["*"]}
 LIVES = [
@@ -292,3 +295,61 @@ def test_on_a_broker_with_status_verify_and_reset(agents, kafka, name):
         == outline(published).count(("deleted", "agent/80"))
         == 1
     )
+
+
+@pytest.mark.parametrize("format", [8, 14, 18])
+def test_what_is_left_of_a_deleted_branch_tells_whether_it_was_published_in_full(tmp_path, format):
+    graph = Rewritten(Recording("branches", tmp_path), tmp_path / "later.omni", format)
+    while "behind" not in graph.trees:
+        graph.play(1)
+    connector = InMemory(graph.path, {"source.branches": ["behind", "team/a", "idle"], "start": "now"})
+    connector.run()
+    graph.play()
+    behind = connector.copy()
+    connector.run()
+    for name in ("behind", "team/a", "idle"):
+        graph.delete_branch(name)
+    graph.create_branch("behind")
+
+    def deleted(connector):
+        connector.run()
+        lives = connector.published.values("branches")
+        return {life["branch"]: life["complete"] for life in lives if life["event"] == "deleted"}
+
+    assert deleted(connector) == {"behind": True, "team/a": True, "idle": True}
+    assert deleted(behind) == {"behind": False, "team/a": True, "idle": True}
+
+
+def test_branches_in_object_storage_and_the_requests_of_an_idle_poll(tmp_path, s3, name, monkeypatch):
+    graph = GraphWriter(tmp_path / "g.omni", {"Person": {"age": pa.int32()}})
+    graph.commit(append={"Person": [{"id": "ada", "age": 1}]})
+    writers = [BranchWriter(graph, f"agent-{number}") for number in range(10)]
+    writers[0].append("Person", [{"id": "bob", "age": 2}])
+    uri, monotonic = s3.upload(graph.path, f"{name}/g.omni"), clock.monotonic
+    with s3.proxy() as proxy:
+        settings = {"source.storage_options": proxy.reader.storage_options, "start": "now"}
+        alone, connector = InMemory(uri, settings), InMemory(uri, settings | EVERY)
+        alone.run()
+        connector.run()
+        assert [event["after"]["id"] for event in branch_events(connector.published)] == ["bob"]
+
+        def added_requests(at):
+            monkeypatch.setattr(clock, "monotonic", lambda: now + at)
+            counts = []
+            for each in (alone, connector):
+                proxy.requests.clear()
+                assert not each.pipeline.poll()
+                counts.append(len(proxy.requests))
+            return counts[1] - counts[0]
+
+        # A listing, and three requests for each look: at all that are new, then at 8 idle ones, each once in 10 s.
+        now = monotonic()
+        assert [added_requests(at) for at in (31, 32, 42, 43, 44)] == [1 + 3 * n for n in (10, 0, 8, 2, 0)]
+        monkeypatch.setattr(clock, "monotonic", lambda: monotonic() + 60)
+        writers[1].append("Person", [{"id": "cy", "age": 3}])
+        s3.upload(graph.path, f"{name}/g.omni")
+        s3.delete(f"{name}/g.omni/__manifest/_refs/branches/agent-0.json")
+        catch_up(connector)
+    assert [event["after"]["id"] for event in branch_events(connector.published, "agent-1")] == ["cy"]
+    assert outline(connector.published)[-1] == ("deleted", "agent-0")
+    assert all(life["complete"] for life in connector.published.values("branches"))

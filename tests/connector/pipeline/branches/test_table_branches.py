@@ -9,7 +9,12 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.connector.formats.avro.serializer import _HEADER_BYTES
+from omnifeed.connector.runtime.lag import LagMeter
+from omnifeed.connector.state import checkpoint, stream_map
+from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.connector.turns.watcher import Watcher
+from omnifeed.store import open_source
+from omnifeed.store.address import address_of
 from tests.support.branches import branch_events, catch_up, check_markers, outline, replayed, trunk_records
 from tests.support.memory import InMemory
 from tests.support.registry import StandInRegistry
@@ -226,7 +231,7 @@ def test_a_commit_on_one_of_many_idle_branches_is_found_by_the_next_poll(table):
 
 
 def test_branches_that_have_gone_leave_nothing(table):
-    connector, sizes = InMemory(table.uri, SETTINGS), []
+    connector, sizes, addresses = InMemory(table.uri, SETTINGS), [], []
     connector.run()
     for number in range(3):
         append(table.create_branch(f"agent/{number}"), people(3))
@@ -234,5 +239,57 @@ def test_branches_that_have_gone_leave_nothing(table):
         table.branches.delete(f"agent/{number}")
         catch_up(connector)
         sizes.append(len(connector.topics["crm.checkpoint"][-1].value))
-    assert len(set(sizes)) == 1
+        addresses.append(address_of.cache_info().currsize)
+    assert len(set(sizes)) == len(set(addresses)) == 1
     assert connector.pipeline.state.configured == {"/"}
+
+
+@pytest.mark.parametrize("is_made_again", [False, True])
+@pytest.mark.parametrize("is_written_late", [False, True])
+def test_a_commit_that_only_inotify_saw_is_declared(table, is_written_late, is_made_again):
+    dev, connector = table.create_branch("dev"), InMemory(table.uri, SETTINGS)
+    with closing(Watcher()) as watcher:
+        list(connector.steps(watcher=watcher))
+        dev = append(dev, people(3))
+        catch_up(connector)
+        if is_written_late:
+            append(dev, people(4))
+        table.branches.delete("dev")
+        if is_made_again:
+            again = table.create_branch("dev")
+            connector.pipeline.poll()
+            append(append(append(again, people(5)), people(6)), people(7))
+            while connector.pipeline.step():
+                pass
+        catch_up(connector)
+    deleted = connector.published.values("branches")[1]
+    assert (deleted["event"], deleted["complete"]) == ("deleted", not is_written_late)
+
+
+def test_an_idle_poll_does_not_go_through_the_branches(table, monkeypatch):
+    for number in range(3):
+        append(table.create_branch(f"b{number}"), people(3))
+    connector, asked = InMemory(table.uri, SETTINGS), []
+    connector.run()
+    before = dict(connector.committed.trunk_streams)
+    table.add_columns({"more": "1"})
+    append(table.create_branch("later"), people(4, more=[1]))
+    catch_up(connector)
+    for module in (checkpoint, stream_map):
+        monkeypatch.setattr(module, "is_branch", asked.append)
+    assert not connector.pipeline.poll()
+    LagMeter(Metrics("crm")).unmerged.look(connector.pipeline.partitions, connector.committed)
+    assert not asked
+    assert dict(connector.committed.trunk_streams) == connector.committed.streams_in("/") != before
+
+
+def test_a_halted_branch_in_a_folder_is_no_lag_of_its_table(table, tmp_path):
+    connector = InMemory(tmp_path / "db", SETTINGS | {"select.mask": ["people.email"]})
+    connector.run()
+    lance.write_dataset(
+        people(7).rename_columns(["id", "name", "other"]), table.create_branch("bad"), mode="overwrite"
+    )
+    list(connector.steps(hold_partitions=True))
+    assert connector.pipeline.state.held
+    source = open_source(tmp_path / "db", key=["id"])
+    assert LagMeter(Metrics("crm")).measure(source, connector.committed, connector.pipeline).commits == 0
