@@ -100,6 +100,9 @@ class Poller:
     def _look_at(self, name: str, follow: bool) -> Turn | OmnifeedError:
         context = self._context
         partition, offset = context.partitions.get(name), context.checkpoint.offsets.get(name)
+        source, topics = address_of(name).source, context.sequencer.topics
+        if source and topics and (halt := topics.halt_of(source)):
+            return halt
         if partition is None:
             return self._missing(name)
         try:

@@ -54,7 +54,6 @@ def open_session(settings: Settings, source: Source, topics: Topics, sink: Kafka
     """Loads the checkpoint, which fences the last owner, and refuses topics that do not fit it."""
     if checkpoint := sink.load():
         check_source(checkpoint, settings, source)
-        expected = checkpoint.data_topics
-        topics.require_same(expected, topics.describe([topic.name for topic in expected])())
+        sink.lost_topics.look(checkpoint)
     else:
         require_no_history(topics)

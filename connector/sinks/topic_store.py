@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...store.errors import Halt
 from ..state.checkpoint import Topic
 
 SEQ_HEADER = "omnifeed.seq"
@@ -68,6 +69,10 @@ class TopicStore(ABC):
     def adopt(self, topic: Topic, *, keyless: bool = False) -> Topic:
         """A topic that is about to be reconciled, as it is now: it may have been deleted meanwhile."""
         return topic
+
+    def halt_of(self, source: str) -> Halt | None:
+        """Why nothing can be published for this one of many sources: it has lost a topic."""
+        return None
 
     def require_kept(self, topic: Topic) -> None:  # noqa: B027
         """Halts if the topic can lose records, since the rows of a table without a key are counted from all of them."""

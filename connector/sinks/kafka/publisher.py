@@ -1,12 +1,12 @@
 """Groups steps into Kafka transactions, each of which ends with the checkpoint of its last step."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from ....store import clock
-from ....store.errors import OmnifeedError
+from ....store.errors import Halt, OmnifeedError
 from ...catalog.branch_topics import is_branch_topic
 from ...formats import dead_letters
 from ...formats.events import DeadLetterMessage, Events, Message
@@ -17,6 +17,7 @@ from .checkpoints import CheckpointTopic, read_topic
 from .errors import Fenced, KafkaUnreachable
 from .expected_topics import ExpectedTopics
 from .hanging_transactions import start_clean
+from .lost_topics import LostTopics
 from .producer import Renew
 from .topics import Topics, places_of
 
@@ -47,8 +48,10 @@ class EncodedStep:
 class Publisher:
     """Sends steps to Kafka, and decides where each transaction ends. `committed` moves only after Kafka confirms a commit."""
 
-    def __init__(self, topics: Topics, own_topics: Sequence[Topic], metrics: Metrics) -> None:
-        self._topics, self._own, self._metrics = topics, own_topics, metrics
+    def __init__(
+        self, topics: Topics, own_topics: Sequence[Topic], metrics: Metrics, lost: LostTopics
+    ) -> None:
+        self._topics, self._own, self._metrics, self._lost = topics, own_topics, metrics, lost
         self._transactions, self._foreign = start_clean(topics)
         self._max_events = topics.clients.settings.kafka.max_transaction_events
         self.committed: Checkpoint | None = None
@@ -200,7 +203,7 @@ class Publisher:
         )
         self._transactions.flush(_FLUSH_SECONDS)
         found = answer()
-        self._topics.require_same(expected, found)
+        self._require_same(expected, found)
         if any(found.get(name) != topic for name, topic in own.items()) or not found.keys() >= set(logs):
             raise Renew("One of the connector's own topics was deleted or changed.")
         self._placed |= written
@@ -208,6 +211,16 @@ class Publisher:
             self._require_end(own[self._topics.own("checkpoint")], self._expected_end + checkpoint_records)
             self._expected_end = None
         return list(found.values())
+
+    def _require_same(self, expected: Sequence[Topic], found: Mapping[str, Topic]) -> None:
+        try:
+            self._topics.require_same(expected, found)
+        except Halt as halt:
+            if self._lost.finds_more(
+                self.committed
+            ):  # The next session holds that source, and the others go on.
+                raise Renew(halt.statement) from halt
+            raise
 
     def _require_end(self, checkpoints: Topic, end: int) -> None:
         """The first new checkpoint must directly follow the one that was read.

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from ....store import threads
+from ....store.errors import Halt
 from ...state.checkpoint import Checkpoint, Topic
 from ...telemetry.metrics import Metrics
 from ...workers.pool import Workers
@@ -13,6 +14,7 @@ from ..encoding import Encoder
 from ..sharded import ShardedSink
 from ..sink import Step
 from ..topic_store import StoredColumns, TopicStore
+from .lost_topics import LostTopics
 from .producer import Renew
 from .publisher import EncodedStep, Publisher
 from .shard_producers import KafkaShards
@@ -31,7 +33,8 @@ class KafkaSink(ShardedSink, TopicStore):
         self.encoder = Encoder(topics.clients.settings, metrics, topics.limit, workers=workers)
         self._shards = KafkaShards(topics, metrics, workers)
         self.shards = self._shards if workers else None
-        self._publisher = Publisher(topics, own, metrics)
+        self.lost_topics = LostTopics(topics)
+        self._publisher = Publisher(topics, own, metrics, self.lost_topics)
         self._failure: BaseException | None = None
         self._written = False  # Whether a step was written since the last flush.
         self._lock = threading.RLock()  # A shutdown closes the sink from another thread.
@@ -80,7 +83,8 @@ class KafkaSink(ShardedSink, TopicStore):
                 self._failure = Renew("The sink is closed.")
 
     def forget_limit(self, topic: str) -> None:
-        self._topics.learn_limits([topic])
+        if self._topics.describe([topic])():  # That of a source that has halted may have been deleted.
+            self._topics.learn_limits([topic])
 
     def open_topics(self, names: Sequence[str], *, keyless: bool = False) -> list[tuple[Topic, bool]]:
         topics = self._topics.open_topics(names, keyless=keyless)
@@ -97,6 +101,9 @@ class KafkaSink(ShardedSink, TopicStore):
 
     def adopt(self, topic: Topic, *, keyless: bool = False) -> Topic:
         return self._topics.adopt(topic, keyless=keyless)
+
+    def halt_of(self, source: str) -> Halt | None:
+        return self.lost_topics.halts.get(source)
 
     def require_kept(self, topic: Topic) -> None:
         self._topics.require_kept(topic)
