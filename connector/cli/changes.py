@@ -48,6 +48,7 @@ def command(
         file = None
         if state is not None:
             file = stack.enter_context(closing(StateFile(state)))
+            file.withdraw_note()
             stack.enter_context(without_kafka())
         workers = stack.enter_context(closing(Workers(settings, metrics)))
         sink = stack.enter_context(
@@ -58,8 +59,14 @@ def command(
             if keys:
                 warn_of_kept_topic_names(sink.committed, settings, state)
         metrics.following(source)
-        holds = follow and settings.on_halt == "hold"
-        options = Options(Consumer.PRINTOUT, take_turns=follow, hold_partitions=holds, views_only=bool(view))
+        options = Options(
+            Consumer.PRINTOUT,
+            take_turns=follow,
+            hold_partitions=follow and settings.on_halt == "hold",
+            views_only=bool(view),
+            # A process that was killed may have printed lines from after the position that it stored.
+            consumer_may_be_ahead=sink.committed is not None,
+        )
         target = SinkTarget(source, sink)
         if follow:
             _follow(Runner(settings, metrics, target, options, FOLLOW, watcher=Watcher()), sink)

@@ -1,5 +1,6 @@
 """A gap gets the cheapest remedy that is exact: the next version, a net diff, or the first survivor."""
 
+import json
 import shutil
 from datetime import timedelta
 
@@ -9,6 +10,7 @@ import pytest
 
 from omnifeed.connector.resync import next_version
 from omnifeed.store import Gap
+from tests.support.cli import omnifeed
 from tests.support.memory import InMemory
 from tests.support.subscriber import KEYED, Replica, outline, tables_in
 from tests.support.tables import merge, summary, write
@@ -207,6 +209,16 @@ def test_a_row_that_was_applied_but_not_acknowledged_does_not_outlive_its_delete
     keep(path)
     replica.pull()
     assert replica.rows == tables_in(tmp_path)
+
+
+def test_changes_prints_every_row_after_a_gap_since_it_may_have_printed_beyond_its_state(path, tmp_path):
+    state = tmp_path / "state"
+    command = ("changes", str(path), "--state", str(state))
+    settings = KEY | {"on_gap": "diff"}
+    omnifeed(*command, settings=settings)
+    tag_and_change(path)
+    events = map(json.loads, omnifeed(*command, settings=settings).stdout.splitlines())
+    assert {event["after"]["id"] for event in events if event["op"] == "r"} == {1, 2, 3, 4}
 
 
 @pytest.mark.parametrize(("policy", "caught"), [("diff", "u1 u2"), ("resnapshot", "r1 r2 r3 r4")])
