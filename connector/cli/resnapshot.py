@@ -44,7 +44,7 @@ def command(settings: Settings, names: tuple[str, ...], where: str | None) -> No
     if where is not None:
         where = where.removeprefix("\ufeff").strip()
         require_usable_condition(settings, checkpoint, chosen, where)
-    if refilled := refill_deleted_topics(settings, topics, checkpoint):
+    if refilled := refill_deleted_topics(settings, topics, checkpoint, chosen):
         print_text(f"Published again: {_names(refilled, streams)}.")
     if rest := [id for id in chosen if id not in refilled]:
         _ask(settings, topics, rest, _names(rest, streams), where)

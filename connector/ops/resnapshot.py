@@ -4,6 +4,7 @@ from collections.abc import Collection
 from functools import partial
 
 from ...feed.diff.filtering import columns_to_read, matching_addresses
+from ...store.address import address_of
 from ...store.errors import Gap, Halt, Reason, UsageError
 from ...store.filters import BadFilter
 from ...store.lance.table import LanceTable
@@ -81,12 +82,15 @@ def _try_at(sql: str, id: str, stream: Stream, snapshot: Snapshot) -> None:
         ) from None
 
 
-def refill_deleted_topics(settings: Settings, topics: Topics, checkpoint: Checkpoint) -> list[str]:
+def refill_deleted_topics(
+    settings: Settings, topics: Topics, checkpoint: Checkpoint, chosen: Collection[str]
+) -> list[str]:
     """Makes the data topics that were deleted again, and fills those alone. Returns the ids of their streams.
 
     A connector halts before it takes any request if one of its topics is gone, so this process does the work.
     """
-    ids = _with_deleted_topics(checkpoint, topics)
+    partitions = _partitions_beside(checkpoint, chosen)
+    ids = _with_deleted_topics(checkpoint, topics, partitions)
     if not ids:
         return []
     pauses = read_pauses(topics)
@@ -103,16 +107,26 @@ def refill_deleted_topics(settings: Settings, topics: Topics, checkpoint: Checkp
         )
     check_source(checkpoint, settings, settings.open_source())
     # A connector stands by meanwhile, so an incremental snapshot must bring the live commits with it.
-    scope = Scope(once=True, follow=settings.snapshot.incremental)
-    stand_in(settings, topics, scope, partial(_adopt_new_topics, settings))
+    scope = Scope(once=True, follow=settings.snapshot.incremental, partitions=partitions)
+    stand_in(settings, topics, scope, partial(_adopt_new_topics, settings, partitions))
     return ids
 
 
-def _with_deleted_topics(checkpoint: Checkpoint, topics: Topics) -> list[str]:
+def _partitions_beside(checkpoint: Checkpoint, ids: Collection[str]) -> frozenset[str] | None:
+    """Those of these streams' sources, if each source has topics of its own. Otherwise None, which means all."""
+    if not (checkpoint.source.is_of_many and "{source}" in (checkpoint.topic_template or "")):
+        return None
+    sources = {address_of(checkpoint.streams[id].partition).source for id in ids}
+    return frozenset(name for name in checkpoint.trunk_offsets if address_of(name).source in sources)
+
+
+def _with_deleted_topics(
+    checkpoint: Checkpoint, topics: Topics, partitions: Collection[str] | None
+) -> list[str]:
     expected = {
         id: stream.topic
         for id, stream in checkpoint.trunk_streams.items()
-        if stream.selected and stream.topic
+        if stream.selected and stream.topic and (partitions is None or stream.partition in partitions)
     }
     found = topics.describe([topic.name for topic in expected.values()])()
     return [id for id, topic in expected.items() if _is_deleted(topic, found.get(topic.name))]
@@ -122,12 +136,14 @@ def _is_deleted(topic: Topic, now: Topic | None) -> bool:
     return now is None or (None not in (now.id, topic.id) and now.id != topic.id)
 
 
-def _adopt_new_topics(settings: Settings, source: Source, topics: Topics, sink: Sink) -> None:
+def _adopt_new_topics(
+    settings: Settings, partitions: Collection[str] | None, source: Source, topics: Topics, sink: Sink
+) -> None:
     """Commits a checkpoint that has the new topics, and their snapshots pending."""
     checkpoint = sink.load()
     assert checkpoint
     sequencer = Sequencer(settings, source.name, checkpoint, sink)
-    ids = _with_deleted_topics(checkpoint, topics)
+    ids = _with_deleted_topics(checkpoint, topics, partitions)
     for id in ids:
         stream = checkpoint.streams[id]
         assert stream.topic

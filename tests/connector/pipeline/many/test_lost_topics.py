@@ -46,5 +46,6 @@ def test_a_tenant_can_be_removed_together_with_its_topics(connector, tmp_path):
     folder(tmp_path, "bolt", ids=(2,))
     connector.once(status=3)
     assert keys(connector, "bolt") == {1, 2}
+    assert connector("resnapshot", "bolt").stdout == "Published again: bolt/users.\n"
     connector("reset", "acme", "--to", "snapshot", "--yes")
     connector.once()
