@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from ...store.lance.dataset import version_in
 from .watcher import Watcher
-
-if TYPE_CHECKING:
-    from inotify_simple import Event
 
 
 class VersionWatcher(Watcher):
@@ -34,12 +30,12 @@ class VersionWatcher(Watcher):
             self._read()  # An event cannot be told to be a partition's once its watch has ended.
             super().follow(folders)
 
-    def _note(self, event: Event) -> bool:
-        from inotify_simple import flags
+    def _on_file(self, names: set[str], file: str) -> None:
+        super()._on_file(names, file)
+        for name in self._newest.keys() & names:
+            self._newest[name] = max(self._newest[name], version_in(file) or 0)
 
-        for name in self._newest.keys() & self._names.get(event.wd, ()):
-            if event.mask & flags.IGNORED:
-                self._last[name] = self._newest.pop(name)
-            else:
-                self._newest[name] = max(self._newest[name], version_in(event.name) or 0)
-        return super()._note(event)
+    def _on_folder_removed(self, names: set[str]) -> None:
+        super()._on_folder_removed(names)
+        for name in self._newest.keys() & names:
+            self._last[name] = self._newest.pop(name)

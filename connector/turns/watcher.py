@@ -150,10 +150,19 @@ class Watcher:
         if event.mask & flags.Q_OVERFLOW:
             self._changed.update(self._folders)
             return True
-        self._changed.update(self._names.get(event.wd, ()))
         if event.mask & flags.IGNORED:
-            self._unwatched.update(self._names.pop(event.wd, ()))
+            self._on_folder_removed(self._names.pop(event.wd, set()))
+        else:
+            self._on_file(self._names.get(event.wd, set()), event.name)
         return event.name.endswith(".manifest") and not event.mask & flags.DELETE
+
+    def _on_file(self, names: set[str], file: str) -> None:
+        """It came into, or went from, a folder of these partitions."""
+        self._changed |= names
+
+    def _on_folder_removed(self, names: set[str]) -> None:
+        self._changed |= names
+        self._unwatched |= names
 
 
 def _open_inotify() -> INotify | None:
