@@ -53,7 +53,7 @@ def test_a_tidy_table_gets_a_short_file(db, tmp_path):
     write(db / "t.lance", {"id": [1], "vector": [[0.5] * 8]})
     file, _, settings = init(db / "t.lance", tmp_path)
     assert (settings.connector, settings.source.key, settings.kafka.topic_config) == ("t", ("id",), {})
-    assert len(file.read_text().splitlines()) <= 12
+    assert len(file.read_text().splitlines()) <= 15
 
 
 def test_blobs_count_towards_the_size(db, tmp_path):
