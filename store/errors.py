@@ -6,7 +6,7 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import Any, Self
 
-from .remedies import RESET, Advice, Audience, Command, Remedy, Target, Way, reset_to_snapshot
+from .remedies import RESET, Advice, Audience, Command, CommandTarget, Remedy, Way, reset_to_snapshot
 
 
 class Reason(StrEnum):
@@ -62,7 +62,7 @@ class OmnifeedError(Exception):
         located.__dict__.update(self.__dict__)
         return located
 
-    def narrow_to(self, target: Target) -> None:
+    def narrow_to(self, target: CommandTarget) -> None:
         """Has the commands that it suggests leave the rest of the connector alone."""
         self.audience = replace(self.audience, target=target)
 

@@ -19,7 +19,7 @@ _START_AGAIN = (
 
 
 @dataclass(frozen=True)
-class Target:
+class CommandTarget:
     """The part of a connector that a command is to act on. The default is all of it."""
 
     table: str | None = None
@@ -40,7 +40,7 @@ class Way(Enum):
 @dataclass(frozen=True)
 class Audience:
     has_kafka: bool = True
-    target: Target = Target()
+    target: CommandTarget = CommandTarget()
     ruled_out: frozenset[Way] = frozenset()
 
 
@@ -57,7 +57,7 @@ class Command:
     def needs_kafka(self) -> bool:
         return self.name in ("reset", "resnapshot")
 
-    def narrowed_to(self, target: Target) -> Command:
+    def narrowed_to(self, target: CommandTarget) -> Command:
         """The same command, leaving alone what is outside the target."""
         if not str(target):
             return self

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import defaultdict
 from graphlib import TopologicalSorter
 
 import pytest
@@ -76,6 +77,14 @@ def test_no_other_files_import_each_other():
     for importer, imported in BACK_REFERENCES:
         graph[importer].remove(imported)
     assert len(list(TopologicalSorter(graph).static_order())) == len(FILES)
+
+
+def test_no_two_public_classes_share_a_name():
+    homes = defaultdict(list)
+    for module, path in FILES.items():
+        for name in re.findall(r"^class ([A-Z]\w*)", path.read_text(), re.MULTILINE):
+            homes[name].append("/".join(module))
+    assert homes and {name: files for name, files in homes.items() if len(files) > 1} == {}
 
 
 def test_only_the_pipeline_knows_its_context():

@@ -134,7 +134,7 @@ class DocumentView(ViewKind):
         fields = tuple(StructField(path, (), c.redaction) for path, c in by_path.items() if c.redaction)
         return f"list<{item_type}>", fields
 
-    def _include_plan(self, placed: _Placed, column: Property, filters: Sequence[Filter]) -> plan.Include:
+    def _include_plan(self, placed: _Placed, column: Property, filters: Sequence[Filter]) -> plan.IncludePlan:
         include = placed.include
         of_edge, of_node = _item_columns(column.type)
         shown = {placed.positions[-2]: of_edge, placed.positions[-1]: of_node}
@@ -143,7 +143,7 @@ class DocumentView(ViewKind):
             self._input(position, step, shown.get(position, ()), filters)
             for position, step in zip(placed.positions, written, strict=True)
         )
-        return plan.Include(
+        return plan.IncludePlan(
             include.name,
             steps,
             tuple(map(_operand_plan, column.operands)),
@@ -154,9 +154,9 @@ class DocumentView(ViewKind):
         )
 
 
-def _operand_plan(operand: Operand) -> plan.Operand:
+def _operand_plan(operand: Operand) -> plan.OperandPlan:
     column = operand.name if operand.exists else None
-    return plan.Operand(alias(operand.written), graph_type(operand.type), column, operand.on_edge)
+    return plan.OperandPlan(alias(operand.written), graph_type(operand.type), column, operand.on_edge)
 
 
 def _aggregate_plan(aggregate: str) -> plan.Aggregate:

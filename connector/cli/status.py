@@ -18,7 +18,7 @@ from ...store.model import Source
 from ...store.remedies import Advice, Command
 from ..catalog.namespaces import left_out_notice, limit_namespaces
 from ..ops.branch_status import branches_with_lag, followed_branches
-from ..ops.caught_up import Target
+from ..ops.caught_up import HeadsToReach
 from ..ops.source_status import paused_rows, require_nothing_waits, source_rows
 from ..pipeline.identity import check_identity
 from ..runtime.lag import Unmerged, heads_of, measure_lag
@@ -232,7 +232,7 @@ def _about_source(
 def _wait(
     settings: Settings, source: Source, topics: Topics, control: Control, timeout: float | None
 ) -> None:
-    started, target, announced = time.monotonic(), Target(settings, source), list[str]()
+    started, target, announced = time.monotonic(), HeadsToReach(settings, source), list[str]()
     watch = _OwnerWatch(control, settings.takeover_after)
     while True:
         if checkpoint := read_checkpoint(topics, settled=False):

@@ -18,7 +18,7 @@ _MANY = 32
 
 
 @dataclass(frozen=True)
-class Pattern:
+class ValuePattern:
     """Values that differ only in their after images and in the digits of their counts, as a snapshot's do.
 
     Such a value starts with `head`. Each byte of its ending lies between those of `lowest` and `highest`.
@@ -57,7 +57,7 @@ class ImageFinder:
         """None for a delete, and in any doubt."""
         return value, 0
 
-    def pattern(self, value: bytes) -> Pattern | None:
+    def pattern(self, value: bytes) -> ValuePattern | None:
         """One that matches this value, and only values in which `find` would find the same."""
         return None
 

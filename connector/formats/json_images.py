@@ -11,7 +11,7 @@ import numpy as np
 import orjson
 from numpy.typing import NDArray
 
-from .images import Found, ImageFinder, Matrix, Pattern
+from .images import Found, ImageFinder, Matrix, ValuePattern
 
 _NO_BEFORE = b'{"before":null,"after":'
 _AFTER = b',"after":{'
@@ -28,7 +28,7 @@ _COUNTS = re.compile(
 _NUMBER_GROUPS = (1, 2, 4, 5)
 
 
-class Envelopes(ImageFinder):
+class JsonEnvelopes(ImageFinder):
     """Debezium's. The events of one commit end alike but for their counts, so only the first ending is parsed."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class Envelopes(ImageFinder):
             counts = self._parse_ending(value[end:])
         return (value[start:end], int(counts[1])) if counts else None
 
-    def pattern(self, value: bytes) -> Pattern | None:
+    def pattern(self, value: bytes) -> ValuePattern | None:
         ending = value[value.rfind(_SOURCE) :]
         counts = value.startswith(_NO_BEFORE) and self._parse_ending(ending)
         if not counts:
@@ -56,7 +56,7 @@ class Envelopes(ImageFinder):
             lowest[start:end] = b"1".ljust(digits, b"0") if digits > 1 else b"0"
             highest[start:end] = b"9" * digits
         seqs_of = partial(_decimals, slice(*counts.span(1)))
-        return Pattern(_NO_BEFORE, len(_NO_BEFORE), bytes(lowest), bytes(highest), seqs_of)
+        return ValuePattern(_NO_BEFORE, len(_NO_BEFORE), bytes(lowest), bytes(highest), seqs_of)
 
     def _parse_ending(self, ending: bytes) -> re.Match[bytes] | None:
         counts = _COUNTS.fullmatch(ending, ending.rfind(b',"seq":'))
@@ -73,14 +73,14 @@ class WrappedEnvelopes(ImageFinder):
     """Debezium's, in Connect's wrapper. A schema is parsed only if it differs from the last one."""
 
     def __init__(self) -> None:
-        self._envelopes = Envelopes()
+        self._envelopes = JsonEnvelopes()
         self._heading = b'{"schema":null' + _PAYLOAD
 
     def find(self, value: bytes) -> Found | None:
         payload = self._payload(value)
         return self._envelopes.find(payload) if payload else None
 
-    def pattern(self, value: bytes) -> Pattern | None:
+    def pattern(self, value: bytes) -> ValuePattern | None:
         payload = self._payload(value)
         inner = self._envelopes.pattern(payload) if payload else None
         if inner is None:

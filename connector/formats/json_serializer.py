@@ -15,7 +15,7 @@ from .debezium import OPS
 from .format import Record, Serializer, SourceInfo, by_op, counting, where
 from .images import ImageFinder
 from .json_encoder import JsonEncoder, literal
-from .json_images import Envelopes
+from .json_images import JsonEnvelopes
 
 _IN_SNAPSHOT, _LAST = b',"snapshot":"true"', b',"snapshot":"last"'
 
@@ -60,7 +60,7 @@ class Json(Serializer):
         return self.rows(emit.after, topic)
 
     def image_finder(self, topic: str) -> ImageFinder:
-        return Envelopes()
+        return JsonEnvelopes()
 
     def parse(self, value: bytes, topic: str) -> Record:
         return orjson.loads(value)

@@ -19,7 +19,7 @@ from .branch_status import BranchHeads
 log = logging.getLogger("omnifeed")
 
 
-class Target:
+class HeadsToReach:
     """The source's heads at the time this is created. They stay fixed, since a busy source's head keeps moving."""
 
     def __init__(self, settings: Settings, source: Source) -> None:

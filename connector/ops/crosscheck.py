@@ -28,7 +28,7 @@ _Change = tuple[str, Op, dict[str, bytes], dict[str, bytes]]
 
 
 @dataclass
-class Comparison:
+class CrosscheckResult:
     """`passed_over` has the reason for each commit that one side could not provide. No message quotes a row's value."""
 
     commits: int = 0
@@ -55,7 +55,7 @@ def report(files: Source, server: Source, commits: int) -> tuple[bool, str]:
     return bool(found.changes) and not found.differences, " ".join(said)
 
 
-def compare(files: Source, server: Source, commits: int) -> Comparison:
+def compare(files: Source, server: Source, commits: int) -> CrosscheckResult:
     if (files.route, server.route) != ("files", "server") or files.obstacle_to_joins():
         raise UsageError(
             "--against compares a graph's files with its server. Run `omnifeed check PATH --against URL`, "
@@ -63,7 +63,7 @@ def compare(files: Source, server: Source, commits: int) -> Comparison:
         )
     if commits < 1:
         raise UsageError("The number of commits to compare must be 1 or more.")
-    found = Comparison()
+    found = CrosscheckResult()
     for before, after in pairwise(_shared_history(files, server, commits, found)):
         try:
             with _skipping(_GONE):
@@ -85,7 +85,7 @@ class _Skipped(Exception):
 
 
 def _shared_history(
-    files: Source, server: Source, commits: int, found: Comparison
+    files: Source, server: Source, commits: int, found: CrosscheckResult
 ) -> list[tuple[Commit, Commit]]:
     """The last commits and the one before them, as each side gives them."""
     in_files, on_server = files.identity, server.identity
@@ -108,7 +108,7 @@ def _shared_history(
     return _while_same(list(zip(read, served, strict=False))[-commits - 1 :], found)
 
 
-def _while_same(pairs: list[tuple[Commit, Commit]], found: Comparison) -> list[tuple[Commit, Commit]]:
+def _while_same(pairs: list[tuple[Commit, Commit]], found: CrosscheckResult) -> list[tuple[Commit, Commit]]:
     """The pairs up to the first whose commits have different ids."""
     for at, (mine, other) in enumerate(pairs):
         if mine.id != other.id:

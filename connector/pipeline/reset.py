@@ -11,7 +11,7 @@ from ...store import clock
 from ...store.address import address_of, scoped_id
 from ...store.errors import Halt, Reason, UsageError
 from ...store.model import Commit, Kind, Snapshot, Source
-from ...store.remedies import RESET, Advice, Target
+from ...store.remedies import RESET, Advice, CommandTarget
 from ..catalog.evolution import Occasion
 from ..catalog.partitioning import require_same_partitioning
 from ..catalog.routes import KeyPrefix
@@ -86,7 +86,7 @@ def _require_history(context: Context, name: str, first: Commit) -> None:
         "be published from the beginning, or from an earlier commit than that. Nothing was changed.",
         Advice("Publish its current rows again with ", RESET, "."),
     )
-    error.narrow_to(target_of(name) if context.checkpoint.offsets else Target())
+    error.narrow_to(target_of(name) if context.checkpoint.offsets else CommandTarget())
     raise error
 
 

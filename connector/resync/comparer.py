@@ -19,7 +19,7 @@ from ..formats.format import Format
 from ..publishing.screening import DeadLetterIndex, Refusals
 from ..sinks.topic_store import ReadBack
 from ..state.checkpoint import Stream
-from ..telemetry.comparison_progress import ComparisonProgress, Stage
+from ..telemetry.comparison_progress import ComparisonProgress, ComparisonStage
 from ..workers.pool import Workers
 from .difference import Difference, Mender
 from .digests import DigestJoin
@@ -93,7 +93,7 @@ class TopicComparer:
         digests = DigestJoin(suspects, _MEMORY)
         with closing(self._table_side(suspects)) as table, closing(self._topic_side(suspects)) as topic:
             self._match(digests.by_key if self._stream.key else digests.by_copies, table.digests(rows), topic)
-            self.progress.begin(Stage.VALUES, suspects.count)
+            self.progress.begin(ComparisonStage.VALUES, suspects.count)
             yield from self._judge.differences(topic.suspect_rows, table.suspect_rows())
 
     def extra_keys(self, keys: Iterable[Emit]) -> Iterator[Difference]:
@@ -101,7 +101,7 @@ class TopicComparer:
         suspects = Suspects()
         with closing(self._table_side(suspects)) as table, closing(self._topic_side(suspects)) as topic:
             self._match(DigestJoin(suspects, _MEMORY).by_presence, table.keys(keys), topic)
-            self.progress.begin(Stage.VALUES, suspects.count)
+            self.progress.begin(ComparisonStage.VALUES, suspects.count)
             yield from self._judge.extra_keys(topic.suspect_rows, table.suspect_rows())
 
     def corrections(self, differences: Iterator[Difference], size: int) -> Iterator[Corrections]:
@@ -134,9 +134,9 @@ class TopicComparer:
 
     def _topic_digests(self, topic: TopicSide) -> Iterator[pa.Table]:
         rows = self.progress.done
-        self.progress.begin(Stage.TOPIC, rows)
+        self.progress.begin(ComparisonStage.TOPIC, rows)
         yield from self._counting(topic.digests(self._read_back(self._topic)))
-        self.progress.begin(Stage.DIGESTS, rows)
+        self.progress.begin(ComparisonStage.DIGESTS, rows)
 
     def _counting(self, batches: Iterable[pa.Table]) -> Iterator[pa.Table]:
         for batch in batches:

@@ -11,7 +11,7 @@ from ..scan.scanner import Scanner
 from ..sinks.encoding import Encoder
 from ..sinks.topic_store import ReadBack
 from ..state.checkpoint import Stream
-from ..telemetry.comparison_progress import RunningComparisons, Stage
+from ..telemetry.comparison_progress import ComparisonStage, RunningComparisons
 from .comparer import TopicComparer
 from .difference import Difference
 from .shares import Shares
@@ -89,7 +89,7 @@ class Comparison:
         return self._tracked(self.comparer.extra_keys(self.shared.scanner.scan(keys)))
 
     def _tracked(self, differences: Iterator[Difference]) -> Iterator[Difference]:
-        self.comparer.progress.begin(Stage.TABLE, self._expected_rows())
+        self.comparer.progress.begin(ComparisonStage.TABLE, self._expected_rows())
         with self.shared.running.tracking(self.comparer.progress):
             yield from differences
 

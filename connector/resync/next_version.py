@@ -29,7 +29,7 @@ _OFFSET_BITS = 32
 
 
 @dataclass(frozen=True)
-class CommitChanges:
+class ComparedChanges:
     """A commit's changes, as a comparison found them. Those that are too many to keep have to be found again."""
 
     batches: Sequence[Corrections] | None
@@ -48,7 +48,7 @@ class NextVersion:
         self._kept: list[Difference] = []
         self._size = self._written_rows = 0
 
-    def changes(self, differences: Iterator[Difference]) -> CommitChanges | None:
+    def changes(self, differences: Iterator[Difference]) -> ComparedChanges | None:
         """None if these differences may not be the commit's own."""
         try:
             self._require_written(self._upserted_keys(differences))
@@ -58,9 +58,9 @@ class NextVersion:
         if self._written is not None and comparer.rows - comparer.dead_lettered <= self._written_rows:
             return None
         if self._size > _KEPT_BYTES:
-            return CommitChanges(None)
+            return ComparedChanges(None)
         size = min(CORRECTIONS_PER_BATCH, self._comparison.shared.options.max_rows)
-        return CommitChanges(list(comparer.changes(iter(self._kept), size)), self._size)
+        return ComparedChanges(list(comparer.changes(iter(self._kept), size)), self._size)
 
     def _upserted_keys(self, differences: Iterable[Difference]) -> Iterator[bytes]:
         for found in differences:

@@ -23,7 +23,7 @@ from ..state.phases import Trigger, transition
 from ..state.updates.streams import FoundUnchanged, StreamDescribed, Triggered
 from ..state.updates.turns import RequestsMetByGap
 from ..telemetry.metrics import Metrics
-from .next_version import CommitChanges
+from .next_version import ComparedChanges
 from .policy import GapPolicy, GapRemedy, Surviving
 from .unchanged import UnchangedFinder
 
@@ -136,7 +136,7 @@ class Recovery:
         )
         self._sequencer.apply(Triggered(id, Trigger.REPAIR_ASKED, ResyncReason.GAP))
 
-    def take_changes(self, id: str, commit: Commit) -> CommitChanges | None:
+    def take_changes(self, id: str, commit: Commit) -> ComparedChanges | None:
         """The changes that `compare_or_lose` went by, unless a restart has come between."""
         return self._finder.take_changes(id, commit) if self._finder else None
 

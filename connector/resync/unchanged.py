@@ -15,7 +15,7 @@ from ..publishing.sequencer import Sequencer
 from ..scan.scanner import Scanner
 from ..state.checkpoint import FINISHED_ROW, Stream
 from .comparison import Comparisons
-from .next_version import CommitChanges, NextVersion
+from .next_version import ComparedChanges, NextVersion
 from .policy import GapPolicy, topic_can_tell
 
 # Under `on_halt: hold`, a halted connector tries again every few seconds with a new pipeline. This keeps it from
@@ -30,7 +30,7 @@ _WAITING_BYTES = 32 << 20
 class _Outcome:
     survivor: Commit  # The first commit that could be read.
     is_equal: bool
-    changes: CommitChanges | None = None  # If the topic differs from it by that one commit.
+    changes: ComparedChanges | None = None  # If the topic differs from it by that one commit.
 
 
 class UnchangedFinder:
@@ -45,7 +45,7 @@ class UnchangedFinder:
         self._sequencer, self._scanner, self._describer = sequencer, scanner, describer
         self._comparisons, self._policy = comparisons, policy
         self._proven: dict[str, Commit] = {}  # By stream, the commit by which alone its topic differs.
-        self._waiting = LRUCache[tuple[str, Commit], CommitChanges](
+        self._waiting = LRUCache[tuple[str, Commit], ComparedChanges](
             _WAITING_BYTES, lambda kept: kept.size + 1
         )
 
@@ -99,7 +99,7 @@ class UnchangedFinder:
         """Whether `first_equal` has just found that the stream's topic lacks this commit and nothing else."""
         return self._proven.pop(id, None) == commit
 
-    def take_changes(self, id: str, commit: Commit) -> CommitChanges | None:
+    def take_changes(self, id: str, commit: Commit) -> ComparedChanges | None:
         """What that comparison found, if it is still in memory."""
         return self._waiting.pop((id, commit), None)
 

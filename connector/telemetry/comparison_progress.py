@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 
-class Stage(StrEnum):
+class ComparisonStage(StrEnum):
     """In the order in which a comparison goes through them. The topic's stage counts records, and the others rows."""
 
     TABLE = "reading the table"
@@ -20,7 +20,7 @@ class Stage(StrEnum):
 @dataclass
 class ComparisonProgress:
     type: str
-    stage: Stage = Stage.TABLE
+    stage: ComparisonStage = ComparisonStage.TABLE
     done: int = 0
     estimate: int = 0
 
@@ -29,7 +29,7 @@ class ComparisonProgress:
         """A topic can hold many records for each row, so a stage may outrun its estimate."""
         return max(self.estimate, self.done)
 
-    def begin(self, stage: Stage, estimate: int) -> None:
+    def begin(self, stage: ComparisonStage, estimate: int) -> None:
         self.stage, self.done, self.estimate = stage, 0, estimate
 
 

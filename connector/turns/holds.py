@@ -9,7 +9,7 @@ from ...store.address import address_of, is_branch
 from ...store.errors import OmnifeedError, Replaced, Unreachable
 from ...store.login import LoginRenewed
 from ...store.model import Source
-from ...store.remedies import Target
+from ...store.remedies import CommandTarget
 from ..publishing.sequencer import Sequencer
 from ..resync.policy import GapPolicy
 from ..state.state import Hold, State
@@ -103,9 +103,9 @@ class Holds:
         return self._source.identity.is_of_many and error.may_be_one_source and not is_routine
 
 
-def target_of(partition: str) -> Target:
+def target_of(partition: str) -> CommandTarget:
     address = address_of(partition)
-    return Target(address.table, address.source)
+    return CommandTarget(address.table, address.source)
 
 
 def described(partition: str) -> str:

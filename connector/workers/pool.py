@@ -26,7 +26,7 @@ _QUEUED_SECONDS = 0.2
 _SPARE_SECONDS = 60.0
 
 
-class Runner(Protocol):
+class JobRunner(Protocol):
     """Takes jobs to wherever the workers are. As many threads as there are workers call it at once."""
 
     def connect(self) -> object:
@@ -56,7 +56,7 @@ class _OwnProcess:
         self._worker.stopping.set()
 
 
-def _open_runner(settings: Settings) -> Runner:
+def _open_runner(settings: Settings) -> JobRunner:
     if settings.ray.address:
         from .ray_cluster import RayCluster
 

@@ -55,7 +55,7 @@ def _ranges(starts: NDArray[np.int64], counts: NDArray[np.int64], step: int = 1)
 
 
 @dataclass(frozen=True)
-class Run:
+class SortedRun:
     """The sorted entries of some rows. The rows lie in stretches of consecutive addresses, which spares storing those."""
 
     rows: int
@@ -64,14 +64,14 @@ class Run:
     first_addresses: Addresses
 
     @classmethod
-    def of(cls, addresses: Addresses, hashes: Hashes) -> Run:
+    def of(cls, addresses: Addresses, hashes: Hashes) -> SortedRun:
         """A run in memory, of at least one row."""
         entries = np.sort(hashes | np.arange(len(hashes), dtype=np.uint64))
         firsts = np.flatnonzero(np.append(True, addresses[1:] - addresses[:-1] != 1))
         return cls(len(entries), lambda: entries, firsts.astype(np.uint64), addresses[firsts])
 
     @classmethod
-    def merged(cls, runs: Sequence[Run], scratch: ScratchArrays) -> Run:
+    def merged(cls, runs: Sequence[SortedRun], scratch: ScratchArrays) -> SortedRun:
         entries = np.empty(sum(run.rows for run in runs), np.uint64)
         first_rows, start = [], 0
         for run in runs:

@@ -20,7 +20,7 @@ from ...store.lance.take import Addresses
 from ...store.model import Column, Cost
 from ...store.scratch import ScratchArrays
 from ..sort.keys import encode_keys
-from .key_hashes import RUN_ROWS, Run, hash_keys
+from .key_hashes import RUN_ROWS, SortedRun, hash_keys
 
 # A summary starts afresh when it has this many times the table's rows, as after some compactions or overwrites.
 _MOST_GROWTH = 3
@@ -53,7 +53,7 @@ class KeySummary:
 
     def runs_for(
         self, table: LanceTable, fragments: set[Fragment], cached: Sequence[Column], cost: Cost
-    ) -> list[Run]:
+    ) -> list[SortedRun]:
         """Runs that hold every row of these fragments. A fragment that is in memory with the columns `cached` is not read."""
         with self._lock:
             if self._is_outgrown(table):
@@ -69,7 +69,7 @@ class KeySummary:
             return list(self._runs)
 
     def _clear(self) -> None:
-        self._runs: list[Run] = []
+        self._runs: list[SortedRun] = []
         self._read: set[Hashable] = set()
         # Versions share the objects of their fragments, so these spare working out the identity of each.
         self._last_asked: set[Fragment] = set()
@@ -97,26 +97,26 @@ class KeySummary:
             yield addresses, rows
 
     def _add(self, batches: Iterator[tuple[Addresses, pa.Table]]) -> None:
-        held: list[Run] = []
+        held: list[SortedRun] = []
         count = 0
         for addresses, rows in batches:
             if count + len(addresses) > RUN_ROWS:
                 self._push(held)
                 held, count = [], 0
             order = encode_keys([rows[column.name] for column in self._columns])
-            held.append(Run.of(addresses, hash_keys(order)))
+            held.append(SortedRun.of(addresses, hash_keys(order)))
             count += len(addresses)
         if held:
             self._push(held)
 
-    def _push(self, new: list[Run]) -> None:
+    def _push(self, new: list[SortedRun]) -> None:
         """Merges these with the last runs of a like size, so that thousands of fragments make only a few runs."""
         kept = list(self._runs)
         count = sum(run.rows for run in new)
         while kept and kept[-1].rows <= min(2 * count, RUN_ROWS - count):
             count += kept[-1].rows
             new = [kept.pop(), *new]
-        self._runs = [*kept, Run.merged(new, self._scratch)]
+        self._runs = [*kept, SortedRun.merged(new, self._scratch)]
 
 
 def _groups(fragments: Sequence[Fragment]) -> Iterator[list[Fragment]]:

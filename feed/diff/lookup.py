@@ -18,7 +18,7 @@ from ...store.model import Column, Cost
 from ..sort.keys import encode_keys
 from ..sort.merge import ORDER
 from .candidates import Candidates, bitmap, offsets_of
-from .key_hashes import Run, hash_keys
+from .key_hashes import SortedRun, hash_keys
 from .key_summary import KeySummary
 
 ADDRESS = "address"
@@ -113,7 +113,7 @@ class KeyFinder:
         return {fragment.id: fragment for fragment in self._fragments}
 
     @cached_property
-    def _runs(self) -> list[Run]:
+    def _runs(self) -> list[SortedRun]:
         summary = KeySummary.of(self._table, self._by)
         return summary.runs_for(self._table, self._fragments, self._cached, self._cost)
 

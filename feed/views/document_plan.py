@@ -17,7 +17,7 @@ Function = Literal["count", "sum", "min", "max", "avg"]
 
 
 @dataclass(frozen=True)
-class Operand:
+class OperandPlan:
     """A property of an item's node or edge that a condition, an order or an aggregate reads.
 
     They call it `name`. `column` is its name in the table, or None where this version lacks it, and it is null.
@@ -42,7 +42,7 @@ class Aggregate:
 
 
 @dataclass(frozen=True)
-class Include:
+class IncludePlan:
     """One field of a document: a list with an item for each walk along `steps`, or an aggregate of those items.
 
     `steps` alternates edges and nodes, and starts with the edge that leaves the root. An item has the `columns` of the
@@ -51,7 +51,7 @@ class Include:
 
     name: str
     steps: tuple[Input, ...]
-    operands: tuple[Operand, ...] = ()
+    operands: tuple[OperandPlan, ...] = ()
     where: str | None = None
     order_by: tuple[Order, ...] = ()
     limit: int | None = None
@@ -79,7 +79,7 @@ class Document:
 
     name: str
     root: Input
-    includes: tuple[Include, ...]
+    includes: tuple[IncludePlan, ...]
     columns: tuple[Column, ...]
 
     @property

@@ -24,9 +24,9 @@ from ..emit import Emit, Op, Redact, ScanOptions
 from ..snapshots import open_rows
 from ..sort.merge import ORDER, pick
 from ..sort.sorter import sort_batches
-from .document_plan import Document, Include
+from .document_plan import Document, IncludePlan
 from .hops import PLACE, HeldHop, Hop, LookedUpHop, Rows
-from .includes import Field
+from .includes import IncludeAtSnapshot
 from .inputs import ViewInputs
 from .paths import affected_starts
 from .plan import Input, View
@@ -185,11 +185,13 @@ class _Builder:
         room.use(roots.nbytes)
         columns = {name: roots[stored].cast(document.type_of(name)) for stored, name in document.root.columns}
         for include in document.includes:
-            field = Field(document.name, include, document.type_of(include.name), self._hops_of(include))
+            field = IncludeAtSnapshot(
+                document.name, include, document.type_of(include.name), self._hops_of(include)
+            )
             columns[include.name] = field.values(ids, room)
         return pa.table(columns)
 
-    def _hops_of(self, include: Include) -> list[Hop] | None:
+    def _hops_of(self, include: IncludePlan) -> list[Hop] | None:
         hops: list[Hop] = []
         for pair in _pairs(include):
             if pair not in self._hops:
@@ -222,7 +224,7 @@ class _Builder:
         recent = self._recent.of(input.type_id, self._pins[input.type_id].state)
         return Rows(table, input, carried, recent, self._cost)
 
-    def _has_rows(self, include: Include) -> bool:
+    def _has_rows(self, include: IncludePlan) -> bool:
         return all(map(self._table, include.steps))
 
     def _table(self, input: Input) -> LanceTable | None:
@@ -234,15 +236,15 @@ class _Builder:
         return self._tables[input.type_id]
 
 
-def _pairs(include: Include) -> list[tuple[Input, Input]]:
+def _pairs(include: IncludePlan) -> list[tuple[Input, Input]]:
     """Each edge of the path with the node after it, whatever they show."""
     steps = [_bare(step) for step in include.steps]
     return list(zip(steps[::2], steps[1::2], strict=True))
 
 
-def _read(includes: list[Include], *, on_edge: bool) -> list[str]:
+def _read(includes: list[IncludePlan], *, on_edge: bool) -> list[str]:
     return [name for include in includes for name in include.columns_read(on_edge=on_edge)]
 
 
-def _shown(includes: list[Include], step: int) -> list[str]:
+def _shown(includes: list[IncludePlan], step: int) -> list[str]:
     return [stored for include in includes for stored, _ in include.steps[step].columns]

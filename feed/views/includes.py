@@ -15,7 +15,7 @@ from ...store.batches import contiguous
 from ...store.errors import Halt, Reason
 from ...store.filters import matching
 from ..sort.merge import Indices
-from .document_plan import EDGE, Aggregate, Include, Operand, Order
+from .document_plan import EDGE, Aggregate, IncludePlan, OperandPlan, Order
 from .groups import BATCH_ROWS, Groups
 from .hops import PLACE, Hop, Neighbours
 from .room import Room
@@ -30,10 +30,12 @@ def _edge(number: int) -> str:
     return f"(edge {number})"
 
 
-class Field:
+class IncludeAtSnapshot:
     """One include at one snapshot. `hops` is None if a table on its path has no rows."""
 
-    def __init__(self, view: str, include: Include, type: pa.DataType, hops: Sequence[Hop] | None) -> None:
+    def __init__(
+        self, view: str, include: IncludePlan, type: pa.DataType, hops: Sequence[Hop] | None
+    ) -> None:
         self._include, self._type, self._hops = include, type, hops
         self._label = f"views.{view}.include.{include.name}"
 
@@ -178,7 +180,7 @@ class Field:
             ) from None
 
 
-def _operand_values(operand: Operand, found: Neighbours) -> pa.Array:
+def _operand_values(operand: OperandPlan, found: Neighbours) -> pa.Array:
     if operand.column is None:
         return pa.nulls(len(found), operand.type)
     return found.column(operand.column, on_edge=operand.on_edge).cast(operand.type)

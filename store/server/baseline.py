@@ -16,7 +16,7 @@ import pyarrow as pa
 from ..model import Kind
 from .http import Retryable, check_size
 from .replies import BaselineEnd, Row, malformed_reply, parse_line
-from .spool import Spool
+from .spool import KeyedSpool
 from .type_schema import TypeSchema
 from .values import SchemaMismatch, batch_rows, to_table
 
@@ -31,7 +31,7 @@ class Download:
     """A complete reply, as the server sent it. A truncated one raises `Retryable`."""
 
     def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._parts = deque([Spool()])
+        self._parts = deque([KeyedSpool()])
         started = time.monotonic()
         last = deque(_lines(self._keep(chunks)), maxlen=1)
         if not last or not isinstance(parse_line(last[0]), BaselineEnd):
@@ -48,7 +48,7 @@ class Download:
     def _keep(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
             if self._parts[-1].size >= PART_BYTES:
-                self._parts.append(Spool())
+                self._parts.append(KeyedSpool())
             self._parts[-1].add(None, chunk)
             yield chunk
 
@@ -62,7 +62,7 @@ class Baseline:
 
     def __init__(self, schemas: Iterable[TypeSchema], download: Download) -> None:
         self.rows: Counter[str] = Counter()
-        self._spool = Spool()
+        self._spool = KeyedSpool()
         self.end = self._read(
             {(schema.kind, schema.name): schema for schema in schemas}, download.take_lines()
         )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..branch_list import BranchList, OpenBranch, Tip
 from ..model import MAIN
-from .history import History
+from .history import ServerHistory
 from .http import BranchNotReady, Client, RequestRejected
 from .replies import parse_page, peek_cursor
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class ServerBranchList(BranchList):
-    def __init__(self, client: Client, history: History, open: Callable[[str], Server]) -> None:
+    def __init__(self, client: Client, history: ServerHistory, open: Callable[[str], Server]) -> None:
         self._client, self._history, self._open = client, history, open
         self._names: Mapping[str, object] = {}
 

@@ -14,10 +14,10 @@ from urllib.parse import quote
 from ..errors import Unreachable
 from ..model import Commit
 from ..remedies import RESET, Advice
-from .history import History
+from .history import ServerHistory
 from .http import Client, Failed, RequestRejected
 from .replies import Page, Row, TypeRef, malformed_reply, parse_change, parse_page
-from .spool import Spool
+from .spool import KeyedSpool
 
 # The server starts its comparison again for every page, so few large pages cost it least.
 PAGE_CHANGES = 8192
@@ -45,7 +45,7 @@ class CommitChanges:
 
     def __init__(self, keep: bool) -> None:
         self.touched: dict[TypeRef, frozenset[str]] = {}
-        self._spool = Spool() if keep else None
+        self._spool = KeyedSpool() if keep else None
         self._last: dict[TypeRef, str] = {}
 
     def add(self, changes: list[Any]) -> None:
@@ -84,7 +84,7 @@ class ChangeFeed:
     """
 
     def __init__(
-        self, client: Client, history: History, only: Mapping[str, str] | None = None, keep: bool = True
+        self, client: Client, history: ServerHistory, only: Mapping[str, str] | None = None, keep: bool = True
     ) -> None:
         self._client, self._history, self._keep = client, history, keep
         self._params: dict[str, Any] = {**(only or {}), "limit": PAGE_CHANGES}

@@ -31,7 +31,7 @@ LONG_HISTORY = 256
 _STEPS = 16
 
 
-class History:
+class ServerHistory:
     """Holds an unbroken run of commits that ends at the head, and may start after the first commit."""
 
     def __init__(self, client: Client, name: str, branch: str) -> None:

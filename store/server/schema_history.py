@@ -16,7 +16,7 @@ from ..errors import Unreachable
 from ..model import Commit, Kind
 from ..retry import retry_while_none
 from .changes import ChangeFeed, CommitChanges, Refusal, RefusalCause
-from .history import History
+from .history import ServerHistory
 from .http import Client, Failed
 from .replies import TypeRef, malformed_reply, parse_schema_reply, parse_tables
 from .schema_parser import parse_schema
@@ -47,7 +47,7 @@ class _Lookahead:
 
 
 class SchemaHistory:
-    def __init__(self, client: Client, history: History) -> None:
+    def __init__(self, client: Client, history: ServerHistory) -> None:
         self._client, self._history = client, history
         self._last_reply: _SchemaReply | None = None
         self.served: ServedSchema | None = None

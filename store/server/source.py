@@ -19,7 +19,7 @@ from ..retry import retry_while_none
 from .baseline import Baseline, Download
 from .branch_list import ServerBranchList
 from .changes import ChangeFeed, CommitChanges, Refusal
-from .history import History
+from .history import ServerHistory
 from .http import Client, RequestRejected
 from .replies import TypeRef
 from .schema_at_commit import SchemaAtCommit, SchemaEvolution, initial_schema, refused, schema_unknown
@@ -65,7 +65,7 @@ class Server(Partition):
         self.name, self._needs_type_ids = name, needs_type_ids
         self._client = root if isinstance(root, Client) else Client(root, token, ca_file, timeout)
         self._on_branch = partial(Server, root, name, token=token, ca_file=ca_file, timeout=timeout)
-        self._history = History(self._client, name, branch)
+        self._history = ServerHistory(self._client, name, branch)
         self._client.opened = True
         self.identity = self._history.identity
         # The history has a lock of its own, so that a poll never waits for a download.

@@ -14,7 +14,7 @@ from ..errors import Halt, Reason
 MEMORY_BYTES = 8 << 20
 
 
-class Spool:
+class KeyedSpool:
     """Stores chunks of bytes by key, and reads each key's chunks back in the order in which they were added."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..errors import Unreachable
 from ..model import Kind
-from .history import History
+from .history import ServerHistory
 from .http import RequestRejected
 from .replies import parse_change, parse_page
 from .type_schema import TypeSchema
@@ -26,7 +26,7 @@ _NAMES_PER_REQUEST = 100
 class TypeIds:
     """`known` maps our id of each type that was looked for to the engine's, or to None."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: ServerHistory) -> None:
         self._history = history
         self.known: dict[str, str | None] = {}
 

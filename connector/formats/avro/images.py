@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..format import Record
-from ..images import Found, ImageFinder, Matrix, Pattern
+from ..images import Found, ImageFinder, Matrix, ValuePattern
 from . import schemas
 from .encoder import NULL, PRESENT, long, string
 
@@ -34,7 +34,7 @@ class _Schema:
         self.source = fastavro.parse_schema(plain["fields"][2]["type"])
 
 
-class Envelopes(ImageFinder):
+class AvroEnvelopes(ImageFinder):
     """The events of one commit end alike but for their counts, so only the first of them is parsed."""
 
     def __init__(self, schema_of: Callable[[bytes], Record]) -> None:
@@ -58,7 +58,7 @@ class Envelopes(ImageFinder):
             return None
         return self._header + NULL + value[start:end], seq
 
-    def pattern(self, value: bytes) -> Pattern | None:
+    def pattern(self, value: bytes) -> ValuePattern | None:
         found = value.startswith(NULL, _HEADER_BYTES) and self.find(value)
         if not found:
             return None
@@ -71,7 +71,7 @@ class Envelopes(ImageFinder):
             lowest[start:end] = b"\x00".rjust(end - start, b"\x80")
             highest[start:end] = b"\x7f".rjust(end - start, b"\xff")
         seqs_of = partial(_numbers, slice(*numbers.span(1)))
-        return Pattern(self._header + NULL, 0, bytes(lowest), bytes(highest), seqs_of)
+        return ValuePattern(self._header + NULL, 0, bytes(lowest), bytes(highest), seqs_of)
 
     def _known_ending(self, value: bytes) -> tuple[int, int] | None:
         """Where the after image ends, and `seq`."""

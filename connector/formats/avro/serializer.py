@@ -29,7 +29,7 @@ from ..format import Record, Serializer, SourceInfo, WithSchema
 from ..images import ImageFinder
 from . import schemas
 from .encoder import NULL, PRESENT, AvroEncoder, Part, counting, join, long, string, where
-from .images import Envelopes
+from .images import AvroEnvelopes
 from .registry import Registry
 
 _HEADER_BYTES = 5
@@ -169,7 +169,7 @@ class Avro(Serializer):
         return join(self.images(emit, topic), len(emit))
 
     def image_finder(self, topic: str) -> ImageFinder:
-        return Envelopes(lambda header: self._codec_of(header, topic, "Envelope").schema)
+        return AvroEnvelopes(lambda header: self._codec_of(header, topic, "Envelope").schema)
 
     def parse(self, value: bytes, topic: str) -> Record:
         codec = self._codec_of(value, topic, "Envelope", "Value")

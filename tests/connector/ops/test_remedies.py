@@ -10,7 +10,7 @@ import pytest
 
 from omnifeed.connector import subscribe
 from omnifeed.store.errors import Halt, Reason, UsageError, diverged, without_kafka
-from omnifeed.store.remedies import BRIDGE, Command, Target
+from omnifeed.store.remedies import BRIDGE, Command, CommandTarget
 from tests.connector.ops.test_advice import KEYED, whole_command
 from tests.support.cli import Connector, omnifeed
 from tests.support.memory import InMemory
@@ -36,7 +36,7 @@ def subscribed(path, state=None, **settings):
 def test_a_narrowed_remedy_survives_pickling_and_leaves_the_users_text_alone():
     error = diverged("7", "`omnifeed reset --to now`", "db")
     for table in ("other", "my docs"):
-        error.narrow_to(Target(table))
+        error.narrow_to(CommandTarget(table))
     copy = pickle.loads(pickle.dumps(error))
     assert copy.command == Command("reset", ("--table", "my docs", "--to", "snapshot"))
     assert str(copy).endswith("run `omnifeed reset --table 'my docs' --to snapshot`.")

@@ -7,7 +7,7 @@ import pytest
 
 from omnifeed.feed.emit import ScanOptions
 from omnifeed.feed.views import documents, groups, hops, includes
-from omnifeed.feed.views.document_plan import Aggregate, Document, Include, Operand, Order
+from omnifeed.feed.views.document_plan import Aggregate, Document, IncludePlan, OperandPlan, Order
 from omnifeed.feed.views.plan import Input
 from omnifeed.feed.views.reading import changes_of, rows_of
 from omnifeed.store import open_source
@@ -46,11 +46,11 @@ def company(snapshot, *names):
     root, job, person = (snapshot.pin(name).type.id for name in ("Company", "WorksAt", "Person"))
     shown = (Input(job, ID, "dst", "src"), Input(person, ID))
     bare = (Input(job, (), "dst", "src"), Input(person, ()))
-    age = (Operand("age", pa.int64(), "age"),)
+    age = (OperandPlan("age", pa.int64(), "age"),)
     every = {
-        "all": (Include("all", shown), ITEMS),
-        "oldest": (Include("oldest", shown, age, order_by=(Order("age", True),), limit=2), ITEMS),
-        "years": (Include("years", bare, age, aggregate=Aggregate("sum", "age")), pa.int64()),
+        "all": (IncludePlan("all", shown), ITEMS),
+        "oldest": (IncludePlan("oldest", shown, age, order_by=(Order("age", True),), limit=2), ITEMS),
+        "years": (IncludePlan("years", bare, age, aggregate=Aggregate("sum", "age")), pa.int64()),
     }
     chosen = [every[name] for name in names or every]
     columns = (Column("id", pa.string()), *(Column(include.name, type) for include, type in chosen))

@@ -9,7 +9,7 @@ from omnifeed.store import Halt, Unreachable, open_source
 from omnifeed.store.errors import Reason
 from omnifeed.store.open import SourceOptions, open_with
 from omnifeed.store.server import commit_list
-from omnifeed.store.server.history import History
+from omnifeed.store.server.history import ServerHistory
 from omnifeed.store.server.http import Client
 from tests.support.memory import InMemory
 from tests.support.standin import Reply, StandIn
@@ -84,7 +84,7 @@ def test_any_order_of_reads_and_restores_gives_the_servers_history(small_pages, 
     with StandIn(steps, later) as server:
         server.opaque, server.visible = opaque, 30
         for _ in range(4):
-            history = History(Client(server.url, None, None, 5), "crm", "main")
+            history = ServerHistory(Client(server.url, None, None, 5), "crm", "main")
             assert history.identity.id == steps[0].id
             for _ in range(6):
                 server.visible = min(max(server.visible + chance.choice([-9, -1, 0, 1, 3, 9]), 1), len(steps))

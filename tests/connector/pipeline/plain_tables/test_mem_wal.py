@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from lance.mem_wal import CompactedSsTable
 
-from omnifeed.connector.ops.caught_up import Target
+from omnifeed.connector.ops.caught_up import HeadsToReach
 from omnifeed.connector.runtime.lag import Lag, Unmerged
 from omnifeed.connector.settings.model import Settings
 from omnifeed.store import open_source
@@ -91,7 +91,7 @@ def test_a_wait_ends_when_the_rows_that_it_began_with_are_published(path):
     connector = InMemory(path)
     connector.run()
     put(path, 2)
-    target = Target(Settings.model_validate({"source": {"uri": str(path)}}), open_source(path))
+    target = HeadsToReach(Settings.model_validate({"source": {"uri": str(path)}}), open_source(path))
     assert not target.is_reached_by(connector.committed)
     merge(path, 1, 2)
     put(path, 3)
