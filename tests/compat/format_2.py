@@ -9,7 +9,7 @@ from tests.compat import format_1
 
 ROOT = "checkpoint"
 #: The objects whose keys are data, such as the names of tables, and not the names of fields.
-_MAPS = {"lines", "streams", "rules", "counts", "reserved", "types", "ids"}
+_MAPS = {"lines", "streams", "rules", "counts", "reserved", "types", "ids", "branches"}
 _SAME_OBJECTS = {"bridge": "commit", "former": "columns", "former_filters": "filters"}
 
 
@@ -34,7 +34,10 @@ def joined(records):
     def named(prefix):
         return {key.removeprefix(prefix): part for key, part in parsed.items() if key.startswith(prefix)}
 
-    return whole | parsed["rules"] | {"lines": named("position:"), "streams": named("stream:")}
+    whole |= parsed["rules"] | {"lines": named("position:"), "streams": named("stream:")}
+    if whole["format_version"] >= 3:
+        whole["branches"] = named("branch:")
+    return whole
 
 
 def with_fields_of(recorded, found, name=None):
@@ -86,4 +89,18 @@ def situations(checkpoint):
             )
         if stream["phase"] == "repair" and stream["reason"] == "gap":
             found.add("diffing after a gap")
+    return found | _situations_of_format_3(checkpoint)
+
+
+def _situations_of_format_3(checkpoint):
+    found = set()
+    for name in checkpoint.get("branches", ()):
+        found.add(
+            "inside a branch's commit" if checkpoint["lines"][name]["open"] else "between a branch's commits"
+        )
+    if checkpoint.get("merges"):
+        found.add("a merge to be announced")
+    for stream in checkpoint["streams"].values():
+        if incremental := stream.get("incremental"):
+            found.add("between chunks" if incremental["last_key"] else "before the first chunk")
     return found

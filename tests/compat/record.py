@@ -10,8 +10,6 @@ from collections import defaultdict
 from contextlib import nullcontext
 from pathlib import Path
 
-from packaging.version import Version
-
 from tests.compat import format_1
 from tests.compat.format_2 import ROOT, fields_in_use, generations, joined, situations
 from tests.compat.recordings import (
@@ -235,7 +233,7 @@ def main():
     parser.add_argument("--brokers", help="by default, a broker is started")
     options = parser.parse_intermixed_args()
     version = subprocess.check_output([options.binary, "--version"], text=True).split()[-1]
-    names = options.scenarios or [n for n, s in SCENARIOS.items() if Version(s.since) <= Version(version)]
+    names = options.scenarios or [name for name, scenario in SCENARIOS.items() if scenario.is_for(version)]
     write_missing_archives()
     with (
         nullcontext(options) if options.brokers else Cluster() as kafka,

@@ -20,7 +20,7 @@ from tests.support.registry import StandInRegistry
 
 POSITIONS = FOLDER.with_name("positions")
 OWN_TOPICS = ("checkpoint", "control", "schema", "transaction")
-OPTIONAL_TOPICS = ("dead-letter", "shards")
+OPTIONAL_TOPICS = ("dead-letter", "shards", "branches", "branch-schema", "branch-transaction")
 
 # What stands in a recording for the values that differ from run to run.
 NAME, CLOCK, VERSION, SCRATCH = "CONNECTOR", 1_000_000_000_000, "VERSION", "/SCRATCH"

@@ -11,7 +11,10 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.version import Version
+
 from tests.compat.tables import FOLDER
+from tests.support.branches import Agents
 from tests.support.graphs import Player, Recording
 from tests.support.standin import StandIn
 from tests.support.standin_graphs import Script, recorded
@@ -45,6 +48,10 @@ class Scenario:
     steps: list[Step]
     feature: str | None = None
     since: str = "0.1.0"  # The first release that can run it.
+    until: str | None = None  # The last release that is recorded, if later ones publish it otherwise.
+
+    def is_for(self, release):
+        return Version(self.since) <= Version(release) <= Version(self.until or release)
 
     @property
     def is_ordered(self):
@@ -78,6 +85,36 @@ def graph(name, version=None, copy="graph.omni"):
         if version:
             Player(path).play(version)
         yield path
+
+    return source
+
+
+def agents(stage):
+    """A graph whose branches come and go."""
+
+    @contextmanager
+    def source(folder):
+        recording = Agents(folder)
+        recording.go_to(stage)
+        yield recording.graph
+
+    return source
+
+
+def tenants(**versions):
+    """A pattern that matches a copy of one graph for each name, with main at that manifest version."""
+
+    @contextmanager
+    def source(folder):
+        place = folder.parent / "tenants"  # One of many sources is known by its place.
+        place.mkdir()
+        try:
+            for name, version in versions.items():
+                with graph("basics", version)(folder / name) as path:
+                    path.rename(place / f"{name}.omni")
+            yield place / "*"
+        finally:
+            shutil.rmtree(place)
 
     return source
 
@@ -174,6 +211,7 @@ SCENARIOS = {
     "graph-gap": Scenario(
         {"format": "upsert", "on_gap": "resnapshot", "select.types": ["Person", "Company"]},
         [Step(graph("cleanup", copy="early.omni")), Step(graph("cleanup"), gap=True)],
+        until="0.2.0",
     ),
     "graph-resets": Scenario(
         {"format": "omnigraph", "start": "now", "select.types": ["Person", "WorksAt"]},
@@ -272,7 +310,56 @@ SCENARIOS = {
     "avro": Scenario(
         {"source.key": ["id"], "format": "upsert-avro"}, two_moments("patients.lance"), since="0.2.0"
     ),
+    "gap-survivor": Scenario(
+        {"format": "upsert", "select.types": ["Person", "Company"], "on_gap": "diff"},
+        [Step(graph("cleanup", copy="early.omni")), Step(graph("cleanup"), gap=True)],
+        "going on from the first version that survives",
+        "0.3.0",
+    ),
+    "branches": Scenario(
+        {"source.branches": ["*"], "kafka.max_transaction_events": 1},
+        [Step(agents(1)), Step(agents(3)), Step(agents(7))],
+        "branches",
+        "0.3.0",
+    ),
+    "tenants": Scenario(
+        {"kafka.topic": "{name}.rows", "select.types": ["Person", "WorksAt"], "select.mask": ["Person.name"]},
+        [Step(tenants(acme=2)), Step(tenants(acme=6, globex=2))],
+        "many sources in one topic",
+        "0.3.0",
+    ),
+    "documents": Scenario(
+        {
+            "select": {"types": ["person"], "where": {"person": "jobs > 0"}},
+            "views": {
+                "person": {
+                    "root": "Person",
+                    "include": {
+                        "jobs": {"path": ["WorksAt"], "aggregate": "count"},
+                        "friends": {"path": ["Knows"], "where": "age > 20", "order_by": "name", "limit": 2},
+                    },
+                }
+            },
+            "kafka.max_transaction_events": 1,
+        },
+        [Step(graph("basics", 2)), Step(graph("basics", 10))],
+        "documents",
+        "0.3.0",
+    ),
+    "incremental": Scenario(
+        {"source.key": ["id"], "snapshot.incremental": True},
+        [
+            Step(tables("1/patients.lance", "tables-2")),
+            Step(tables("1/patients.lance", "tables-2"), ("resnapshot",)),
+            Step(tables("1/patients.lance", "tables-2"), ("resnapshot", "patients", "--where", "age > 32")),
+        ],
+        "incremental snapshots",
+        "0.3.0",
+    ),
 }
 
 #: The scenarios that a subscriber follows too. It takes the source and the settings of each step.
-SUBSCRIBED = ("graph-views", "graph-gap", "server", "folder", "keyless", "table-rules", "gap-diff")
+SUBSCRIBED = (
+    *("graph-views", "graph-gap", "server", "folder", "keyless", "table-rules", "gap-diff"),
+    *("gap-survivor", "branches", "tenants", "documents"),
+)

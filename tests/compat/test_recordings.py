@@ -119,8 +119,23 @@ def test_the_crashes_cover_what_format_2_added():
     }
 
 
+def test_the_crashes_cover_what_format_3_added():
+    checkpoints = resumed_in_format(3)
+    assert set().union(*map(format_2.situations, checkpoints)) >= {
+        *("inside a branch's commit", "between a branch's commits", "a merge to be announced"),
+        *("before the first chunk", "between chunks"),
+        *("several open transactions", "diffing after a gap", "shards at work"),
+    }
+    assert set().union(*map(format_2.fields_in_use, checkpoints)) >= {
+        *("streams.evidence", "streams.key_prefix", "streams.proven_rules", "path.includes"),
+        *("incremental.deletes", "incremental.where"),
+    }
+
+
 @pytest.mark.parametrize(
-    ("version", "situations"), [(1, situations), (2, format_2.situations)], ids=["1", "2"]
+    ("version", "situations"),
+    [(1, situations), (2, format_2.situations), (3, format_2.situations)],
+    ids=["1", "2", "3"],
 )
 def test_the_crashes_cover_every_phase_source_and_format(version, situations):
     checkpoints = resumed_in_format(version)
