@@ -37,6 +37,8 @@ log = logging.getLogger("omnifeed")
 _USUAL_LIMIT = 1_048_588
 # A broker makes the files of all the partitions of a request before it shows the topics of the next.
 _SECONDS_PER_PARTITION = 0.01
+_BYTES_PER_READ = 4 << 20
+_RECORDS_PER_READ = 5000
 _NO_ID = "AAAAAAAAAAAAAAAAAAAAAA"
 _ABSENT = (KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError._UNKNOWN_TOPIC)
 _MAY_NOT = (
@@ -341,27 +343,12 @@ class Topics:
             consumer.assign([TopicPartition(topic, partition, starts[partition]) for partition in unread])
             deadline, count = clock.monotonic() + self.patience, 100
             while unread:
-                messages: list[Message] = []
-                for message in consumer.consume(count, 0.01):
-                    error, partition, offset = (
-                        message.error(),
-                        message.partition() or 0,
-                        message.offset() or 0,
-                    )
-                    if error and error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED:
-                        continue  # The group is never joined, so it needs no ACL.
-                    if error and error.code() != KafkaError._PARTITION_EOF:
-                        raise KafkaException(error)
-                    # The last offset is usually a marker that is never delivered, so the end shows
-                    # as an end-of-partition there. One before it is only the last stable offset.
-                    if offset >= ends[partition]:
-                        unread.discard(partition)
-                    elif not error:
-                        messages.append(message)
+                messages, ended = _up_to(ends, consumer.consume(count, 0.01))
+                unread -= ended
                 if messages:
                     yield messages
                     deadline = clock.monotonic() + self.patience
-                    count = max(1, min(5000, len(messages) * (4 << 20) // (sum(map(len, messages)) + 1)))
+                    count = _next_count(messages)
                 elif clock.monotonic() > deadline:
                     raise KafkaUnreachable(
                         f"Cannot read {topic} to its end: the brokers do not answer, or another producer has a "
@@ -398,6 +385,33 @@ class Topics:
                 break
             found |= first | self.describe(missing[1:])()
         return found
+
+
+def _up_to(ends: Ends, consumed: Iterable[Message]) -> tuple[list[Message], set[int]]:
+    """The records that lie before the ends, and the partitions whose end was reached."""
+    records: list[Message] = []
+    ended: set[int] = set()
+    for message in consumed:
+        error = message.error()
+        if error and error.code() == KafkaError.GROUP_AUTHORIZATION_FAILED:
+            continue  # The group is never joined, so it needs no ACL.
+        if error and error.code() != KafkaError._PARTITION_EOF:
+            raise KafkaException(error)
+        partition, offset = message.partition() or 0, message.offset() or 0
+        # The last offset is usually a marker that is never delivered, so the end shows
+        # as an end-of-partition there. One before it is only the last stable offset.
+        if offset >= ends[partition]:
+            ended.add(partition)
+        elif not error:
+            records.append(message)
+    return records, ended
+
+
+def _next_count(messages: Sequence[Message]) -> int:
+    """How many records to ask for next, going by the size of these."""
+    size = sum(map(len, messages)) + 1
+    fitting = len(messages) * _BYTES_PER_READ // size
+    return max(1, min(_RECORDS_PER_READ, fitting))
 
 
 def _more_partitions(was: Topic, now: Topic) -> Halt:
