@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from .address import WHOLE, address_of
 from .branch_list import BranchList
-from .errors import Gap, OmnifeedError, UsageError
+from .errors import Gap, Halt, OmnifeedError, Unreachable, UsageError
 from .lineage import Layout, Lineage, Path, Trail
 from .remedies import LOG, Advice, Command
 from .times import parse_time, spelled
@@ -407,6 +407,22 @@ class Source(ABC):
     def fails_alone(self, partition: str) -> bool:
         """Whether the rest of the source can be followed while this partition cannot."""
         return partition != WHOLE
+
+    def own_troubles(self, partition: str) -> tuple[type[OmnifeedError], ...]:
+        """The errors in reading this partition that say nothing about the others."""
+        return (Halt,) if self.fails_alone(partition) else ()
+
+    def is_partial_outage(self, error: Unreachable) -> bool:
+        """Whether other partitions may answer, although the one that met this error does not."""
+        return False
+
+    def can_be_slow_in_part(self) -> bool:
+        """Whether one partition can be slow to answer while the others are quick, so that it pays not to wait."""
+        return False
+
+    def has_arrivals(self) -> bool:
+        """Whether whole sources join it, at first and at any later time, each to begin where `start` says."""
+        return False
 
     def is_in_place(self, location: str | None, partitions: Collection[str]) -> bool:
         """Whether it is where a source with these partitions was followed. Release 0.1.0 stored no `location`."""

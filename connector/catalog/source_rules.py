@@ -18,10 +18,18 @@ from ...store.model import Kind, Partition, Source
 from ...store.remedies import RESET, Advice
 from ..state.checkpoint import Checkpoint, Stream
 from .rules import EXCLUDE_TYPES, PROPERTIES, WHERE, Rule, Rules
-from .validate import Candidate, check_new_rules, no_match, property_names, types_in
+from .validate import Candidate, check_new_rules, check_rules, no_match, property_names, types_in
 
 
-def check_among_many(
+def check_against_source(
+    rules: Rules, source: Source, views: Collection[str], streams: Mapping[str, Stream]
+) -> None:
+    """Refuses rules that do not fit. Sources that arrive are checked further, one by one, by `SourceRules`."""
+    check = _check_among_many if source.has_arrivals() else check_rules
+    check(rules, source, views, streams)
+
+
+def _check_among_many(
     rules: Rules, source: Source, views: Collection[str], streams: Mapping[str, Stream]
 ) -> None:
     """Refuses a new rule that matches nothing in any of the sources that can be read, if there are some."""
@@ -58,7 +66,7 @@ class SourceRules:
         name = address_of(partition).source
         if name is None or name in self._admitted:
             return
-        check_among_many(self._rules, self._source, self._views, checkpoint.trunk_streams)
+        _check_among_many(self._rules, self._source, self._views, checkpoint.trunk_streams)
         for beside, history in self._source.partitions_beside(partition).items():
             _require_same_kind(name, history, checkpoint.streams_in(beside).values())
             if self._rules.restrict:

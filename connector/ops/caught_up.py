@@ -9,8 +9,7 @@ from ...store.concurrently import for_each
 from ...store.errors import Replaced
 from ...store.model import Commit, Source
 from ..catalog.rules import Rules, selected_by
-from ..catalog.source_rules import check_among_many
-from ..catalog.validate import check_rules
+from ..catalog.source_rules import check_against_source
 from ..runtime.lag import describe_unmerged, heads_of, measure_lag, unmerged_writes
 from ..settings.model import Settings
 from ..state.checkpoint import Checkpoint, Offset
@@ -55,7 +54,7 @@ class HeadsToReach:
         streams = checkpoint.trunk_streams.values()
         published = {stream.name for stream in streams if stream.selected}
         yield from (view for view in self._settings.views if view not in published)
-        if self._source.identity.is_of_many:
+        if self._source.has_arrivals():
             yield from self._not_started(checkpoint)
             return
         for name, rules in self._candidates(checkpoint).items():
@@ -102,8 +101,7 @@ class HeadsToReach:
             return selected_by(checkpoint.rules, name)
         if self._rules is None:
             self._rules = Rules(self._settings, checkpoint.rules)
-            check = check_among_many if self._source.identity.is_of_many else check_rules
-            check(self._rules, self._source, self._settings.views, checkpoint.streams)
+            check_against_source(self._rules, self._source, self._settings.views, checkpoint.streams)
         return self._rules.selects(self._rules.bind_type(bound, name))
 
 

@@ -136,7 +136,7 @@ class Verifier:
                 why = f"its table cannot be read ({halt.reason})"
                 finding = Finding(finding.topic, finding.type, id, skipped=why)
             except Unreachable as error:
-                if not (self._source.identity.is_of_many and error.may_be_one_source):
+                if not self._source.is_partial_outage(error):
                     raise
                 finding = Finding(finding.topic, finding.type, id, skipped=error.statement.rstrip("."))
             yield finding

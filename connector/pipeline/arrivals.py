@@ -65,7 +65,7 @@ class Arrivals:
 
     def _note_listing(self) -> None:
         context = self._context
-        if context.listed is self._listing or not context.source.identity.is_of_many:
+        if context.listed is self._listing or not context.source.has_arrivals():
             return
         self._listing, self._waiting = context.listed, {}
         checkpoint, only = context.checkpoint, context.options.only_partitions

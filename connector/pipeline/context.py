@@ -12,9 +12,8 @@ from ..catalog.namespaces import limit_namespaces
 from ..catalog.partitioning import require_same_partitioning
 from ..catalog.rules import Rules
 from ..catalog.sharing import check_sharing
-from ..catalog.source_rules import check_among_many
+from ..catalog.source_rules import check_against_source
 from ..catalog.topic_names import check_template
-from ..catalog.validate import check_rules
 from ..catalog.view_paths import ViewPaths
 from ..catalog.views import bind_paths, require_graph_files
 from ..incremental.pace import ListingPace
@@ -126,9 +125,7 @@ class Context:
         self.source.forget(partition)
         self.scanner.cursors.forget(partition)
         self.snapshotter.unpin(partition)
-        self.describer.source_rules.forget(partition)
-        if self.source.identity.is_of_many:
-            self.schemas.paths.forget(partition)
+        self.schemas.forget_admission(partition)
         for id, stream in self.checkpoint.streams_in(partition).items():
             self.describer.forget(id)
             if stream.topic and self.sequencer.topics:
@@ -218,8 +215,7 @@ def _checked_rules(settings: Settings, source: Source, checkpoint: Checkpoint, o
     if source.default_keys is not None:
         source.default_keys.choose = partial(choose_key, rules, required=settings.requires_key)
     require_graph_files(settings, source)
-    check = check_among_many if source.identity.is_of_many else check_rules
-    check(rules, source, settings.views, checkpoint.trunk_streams)
+    check_against_source(rules, source, settings.views, checkpoint.trunk_streams)
     check_template(settings.topic_template, settings.connector)
     check_sharing(settings, source)
     return rules

@@ -33,7 +33,7 @@ def start(context: Context, failed: Callable[[str, OmnifeedError], None]) -> Non
     """The `start` setting applies on the first run only, so the first checkpoint fixes where every partition begins."""
     source = context.source
     context.apply(SourceAdopted(source.identity, source.route, {}, source.location))
-    if not source.identity.is_of_many:  # `arrivals.py` starts those, a few at a time.
+    if not source.has_arrivals():  # `arrivals.py` starts those, a few at a time.
         commits = start_commits_or_errors(context, context.settings.start)
         with context.schemas.topics.opening_together():
             start_together(context, context.partitions, commits, failed)

@@ -57,7 +57,7 @@ def check_start(
     context = Context(settings, source, checkpoint, DiscardingSink(), Metrics(settings.connector), Options())
     if checkpoint and is_filled:
         require_same_partitioning(checkpoint.trunk_streams, context.rules, is_filled)
-    if settings.start.startswith("after:") and (checkpoint is None or source.identity.is_of_many):
+    if settings.start.startswith("after:") and (checkpoint is None or source.has_arrivals()):
         start_commits(context, settings.start)
 
 

@@ -22,7 +22,7 @@ class Poller:
         """`waits` says whether a partition's source has yet to be started."""
         self._waits = waits
         self._inquiry = Inquiry[str, tuple[Offset | None, Turn | OmnifeedError]](remote=context.source.remote)
-        if context.options.leave_slow_behind and context.source.identity.is_of_many:
+        if context.options.leave_slow_behind and context.source.can_be_slow_in_part():
             self._inquiry.leave_slow_behind()
         self._context, self._quiet = context, QuietTables(watcher)
         self._listing: Mapping[str, Partition] | None = None

@@ -83,6 +83,13 @@ class SchemaTracker:
         if sequencer.state.rules_stored and rules.ignores_case != sequencer.checkpoint.rules:
             sequencer.apply(RulesStored(dict(rules.ignores_case), rules.hash_key_id))
 
+    def forget_admission(self, partition: str) -> None:
+        """Has `admit` check the partition's source again."""
+        if route_of(partition).address.source is None:
+            return
+        self._describer.source_rules.forget(partition)
+        self.paths.forget(partition)
+
     def tighten(self, partition: str, commit: Commit) -> None:
         """Applies the rules that hide more, and a new hash key, to a partition that cannot take its settings yet."""
         sequencer = self._sequencer

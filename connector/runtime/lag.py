@@ -10,7 +10,7 @@ from functools import reduce
 from ...store import clock
 from ...store.address import is_branch
 from ...store.concurrently import for_each
-from ...store.errors import Halt, OmnifeedError, Replaced, Unreachable
+from ...store.errors import Halt, Replaced, Unreachable
 from ...store.model import Commit, Partition, Source
 from ..catalog.rules import selected_by
 from ..pipeline.pipeline import Pipeline
@@ -54,19 +54,12 @@ def unfollowed(checkpoint: Checkpoint) -> set[str]:
     }
 
 
-def _own_troubles(source: Source, partition: str) -> tuple[type[OmnifeedError], ...]:
-    """The errors that say nothing about the other partitions."""
-    if source.identity.is_of_many:
-        return (OmnifeedError,)
-    return (Halt,) if source.fails_alone(partition) else ()
-
-
 def heads_of(source: Source) -> dict[str, Commit]:
     """Each partition's head. One that cannot be read is left out, so that it hides no other."""
     partitions = source.partitions()
 
     def head_of(name: str) -> Commit | None:
-        with suppress(*_own_troubles(source, name)):
+        with suppress(*source.own_troubles(name)):
             return partitions[name].head()
 
     return {name: head for name, head in for_each(partitions, head_of, remote=source.remote).items() if head}
@@ -78,7 +71,7 @@ def measure_lag(source: Source, checkpoint: Checkpoint, among: Collection[str] |
     names = (partitions.keys() | offsets.keys() if among is None else set(among)) - unfollowed(checkpoint)
 
     def lag_of(name: str) -> tuple[int, int | None]:
-        with suppress(Replaced, *_own_troubles(source, name)):
+        with suppress(Replaced, *source.own_troubles(name)):
             if name in partitions:
                 return partitions[name].lag(offsets[name].commit if name in offsets else None)
         return 1, None

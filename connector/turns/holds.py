@@ -100,7 +100,7 @@ class Holds:
 
     def _is_one_sources_outage(self, error: Unreachable) -> bool:
         is_routine = self.is_interrupted or isinstance(error, LoginRenewed)
-        return self._source.identity.is_of_many and error.may_be_one_source and not is_routine
+        return self._source.is_partial_outage(error) and not is_routine
 
 
 def target_of(partition: str) -> CommandTarget:

@@ -124,6 +124,18 @@ class ManySources(Source):
     def may_be_unmounted(self) -> bool:
         return self._was_empty and not self._members
 
+    def own_troubles(self, partition: str) -> tuple[type[OmnifeedError], ...]:
+        return (OmnifeedError,)
+
+    def is_partial_outage(self, error: Unreachable) -> bool:
+        return error.may_be_one_source
+
+    def can_be_slow_in_part(self) -> bool:
+        return True
+
+    def has_arrivals(self) -> bool:
+        return True
+
     # Which entries there are.
 
     def _list_if_due(self) -> None:
