@@ -62,20 +62,8 @@ def test_each_folder_of_the_connector_imports_only_those_above_it_in_the_table()
     assert upward == []
 
 
-# Each of these names, in annotations alone, a type of the file that makes its objects.
-BACK_REFERENCES = [
-    ("store/branch_list", "store/model"),
-    ("store/graph/branch_list", "store/graph/graph"),
-    ("store/plain/branch_list", "store/plain/table"),
-    ("store/server/branch_list", "store/server/source"),
-    ("connector/formats/partitioner", "connector/formats/format"),
-]
-
-
-def test_no_other_files_import_each_other():
+def test_no_files_import_each_other():
     graph = {"/".join(module): set(map("/".join, own)) for module, (own, _) in IMPORTS.items()}
-    for importer, imported in BACK_REFERENCES:
-        graph[importer].remove(imported)
     assert len(list(TopologicalSorter(graph).static_order())) == len(FILES)
 
 

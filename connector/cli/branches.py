@@ -5,9 +5,8 @@ from contextlib import suppress
 
 import click
 
-from ...store.branch_list import BranchList
 from ...store.errors import NoBranch
-from ...store.model import MAIN, Partition
+from ...store.model import MAIN, BranchList, Partition
 from ..settings.model import Settings
 from .options import json_option, optional_source, with_settings
 from .output import moment, naming_table, print_json, print_table

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +13,11 @@ from ...feed.text import concat
 from .json_encoder import JsonEncoder
 from .key_prefix import with_prefix
 
-if TYPE_CHECKING:
-    from .format import Serializer
-
 _SEED, _MULTIPLIER = np.uint32(0x9747B28C), np.uint32(0x5BD1E995)
+
+
+class KeySerializer(Protocol):
+    def keys(self, keys: pa.Table, topic: str) -> pa.Array: ...
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Partitioner:
     node_topic: str | None = None
     node_key_prefix: tuple[tuple[str, str], ...] = ()
 
-    def of(self, keys: pa.Table, serializer: Serializer) -> NDArray[np.int32]:
+    def of(self, keys: pa.Table, serializer: KeySerializer) -> NDArray[np.int32]:
         """Each key's partition."""
         if self.node_topic:  # A node's key can hold its topic's name or a schema id, so it is built in full.
             ids = pa.table({"id": keys[self.columns[0]]})

@@ -5,10 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from ...store.address import address_of
-from ...store.branch_list import BranchList, Tip
 from ...store.concurrently import for_each
 from ...store.errors import Halt, UsageError
-from ...store.model import Commit, Source
+from ...store.model import BranchList, Commit, Source, Tip
 from ..catalog.patterns import matches
 from ..settings.model import Settings
 from ..state.checkpoint import Checkpoint

@@ -13,10 +13,9 @@ from cachetools import LRUCache
 
 from ...store import clock
 from ...store.address import address_of
-from ...store.branch_list import BranchList, OpenBranch, Tip
 from ...store.concurrently import for_each
 from ...store.errors import Halt
-from ...store.model import Commit, Partition
+from ...store.model import BranchList, Commit, OpenBranch, Partition, Tip
 from ...store.scoped import scoped
 from ..catalog.patterns import matches
 from .rota import Rota

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from ..branch_list import OpenBranch
 from ..errors import NoBranch, OmnifeedError
 from ..lance.branch_list import LanceBranchList
 from ..lance.dataset import Version
 from ..lance.refs import Ref
-from ..model import Commit
+from ..model import Commit, OpenBranch
 from ..storage import Storage
 from .branches import Branches, branch_name, is_wanted, listed_by, lists_branches
 from .format_version import format_of
 from .manifest_reader import ManifestReader
 
-if TYPE_CHECKING:
-    from .graph import Graph
-
 _DELETION_WRITES_A_VERSION = 14  # From this format on, a manifest version need not be a commit.
 
 
 class GraphBranchList(LanceBranchList):
-    def __init__(self, storage: Storage, main: Callable[[], Version], open: Callable[[Ref], Graph]) -> None:
+    def __init__(
+        self, storage: Storage, main: Callable[[], Version], open: Callable[[Ref], OpenBranch]
+    ) -> None:
         """`main` gives the newest known version of main's manifest."""
         super().__init__(storage, f"{storage.root}/__manifest")
         self._branches, self._main, self._open = Branches(storage), main, open
@@ -35,9 +32,7 @@ class GraphBranchList(LanceBranchList):
         ref = self._live_ref(name)
         if ref is None:
             raise NoBranch(f"The branch {name!r} has been deleted.")
-        graph = self._open(ref)
-        fork = graph.fork()
-        return OpenBranch(ref.witness, graph, fork, fork.branch)
+        return self._open(ref)
 
     def went_past(self, name: str, commit: Commit, newest_version: int) -> bool:
         """From format 8, a deleted branch's manifest stays until a cleanup."""

@@ -26,6 +26,7 @@ from ..model import (
     CommitLike,
     Divergence,
     Identity,
+    OpenBranch,
     Partition,
     Snapshot,
     choose_commit,
@@ -115,7 +116,7 @@ class Graph(Partition):
             return {name: reader.state(number).commit for name, reader, number in self._every_branch()}
 
     def branch_list(self) -> GraphBranchList:
-        return GraphBranchList(self._storage.fresh(), self._newest_of_main, self._on_branch)
+        return GraphBranchList(self._storage.fresh(), self._newest_of_main, self._open_branch)
 
     def fork(self) -> Commit:
         """For a branch other than main, the commit that it was made from."""
@@ -126,8 +127,10 @@ class Graph(Partition):
                 return self._reader.state(version).commit
             return [commit for commit in self._since(1) if commit.version <= version][-1]
 
-    def _on_branch(self, ref: Ref) -> Graph:
-        return Graph(self._storage, self.name, branch_name(ref.name), ref)
+    def _open_branch(self, ref: Ref) -> OpenBranch:
+        graph = Graph(self._storage, self.name, branch_name(ref.name), ref)
+        fork = graph.fork()
+        return OpenBranch(ref.witness, graph, fork, fork.branch)
 
     def _newest_of_main(self) -> Version:
         """If it follows main, as of the last poll."""

@@ -7,7 +7,7 @@ import time
 from abc import abstractmethod
 from collections.abc import Hashable, Mapping
 
-from ..branch_list import BranchList, Tip
+from ..model import BranchList, Tip
 from ..storage import Storage
 from .dataset import Dataset
 from .refs import Ref, read_ref, ref_names, ref_path

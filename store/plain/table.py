@@ -25,6 +25,7 @@ from ..model import (
     Divergence,
     Identity,
     Kind,
+    OpenBranch,
     Partition,
     Pin,
     Role,
@@ -178,7 +179,11 @@ class PlainTable(Partition):
         return {name: head for name, head in heads.items() if head}
 
     def branch_list(self) -> TableBranchList:
-        return TableBranchList(self._storage, self._on_branch)
+        return TableBranchList(self._storage, self._open_branch)
+
+    def _open_branch(self, name: str, ref: Ref) -> OpenBranch:
+        table = self._on_branch(name)
+        return OpenBranch(ref.witness, table, table.fork(ref), ref.parent)
 
     def fork(self, ref: Ref) -> Commit:
         """For a branch, the version that it was made from. Its own copy of that, and its parent's, may be gone."""

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
-from ..branch_list import BranchList, OpenBranch, Tip
-from ..model import MAIN
+from ..model import MAIN, BranchList, OpenBranch, Tip
 from .history import ServerHistory
 from .http import BranchNotReady, Client, RequestRejected
 from .replies import parse_page, peek_cursor
 
-if TYPE_CHECKING:
-    from .source import Server
-
 
 class ServerBranchList(BranchList):
-    def __init__(self, client: Client, history: ServerHistory, open: Callable[[str], Server]) -> None:
+    def __init__(self, client: Client, history: ServerHistory, open: Callable[[str], OpenBranch]) -> None:
         self._client, self._history, self._open = client, history, open
         self._names: Mapping[str, object] = {}
 
@@ -40,6 +35,4 @@ class ServerBranchList(BranchList):
         return Tip(peek_cursor(cursor, "branch_witness"), peek_cursor(cursor, "after_commit_id") or cursor)
 
     def open(self, name: str) -> OpenBranch:
-        server = self._open(name)
-        fork = server.fork()
-        return OpenBranch(server.identity.witness or fork.id, server, fork, fork.branch)
+        return self._open(name)

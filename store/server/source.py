@@ -14,7 +14,7 @@ from cachetools import LRUCache
 
 from ..errors import Gap, NotServed, Unreachable
 from ..login import Login
-from ..model import MAIN, Commit, CommitLike, Kind, Partition, Pin, ServedTable, Snapshot, Type
+from ..model import MAIN, Commit, CommitLike, Kind, OpenBranch, Partition, Pin, ServedTable, Snapshot, Type
 from ..retry import retry_while_none
 from .baseline import Baseline, Download
 from .branch_list import ServerBranchList
@@ -132,7 +132,12 @@ class Server(Partition):
         self._is_needed = is_needed
 
     def branch_list(self) -> ServerBranchList:
-        return ServerBranchList(self._client, self._history, self._on_branch)
+        return ServerBranchList(self._client, self._history, self._open_branch)
+
+    def _open_branch(self, name: str) -> OpenBranch:
+        server = self._on_branch(name)
+        fork = server.fork()
+        return OpenBranch(server.identity.witness or fork.id, server, fork, fork.branch)
 
     def fork(self) -> Commit:
         """For a branch other than main, the commit that it was made from."""

@@ -17,9 +17,8 @@ from collections.abc import Callable, Sequence
 
 from ....store import clock
 from ....store.address import address_of, is_branch
-from ....store.branch_list import Tip
 from ....store.errors import Halt, OmnifeedError, Reason, Replaced
-from ....store.model import Commit
+from ....store.model import Commit, Tip
 from ...state.phases import PENDING
 from ...state.state import Stage, State, Turn
 from ...state.updates.branches import CommitsSeen, OwnCommitPassed

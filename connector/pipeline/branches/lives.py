@@ -6,9 +6,8 @@ from contextlib import suppress
 from typing import Literal
 
 from ....store.address import address_of, is_branch
-from ....store.branch_list import OpenBranch, Tip
 from ....store.errors import Halt, Reason, Replaced
-from ....store.model import Commit
+from ....store.model import Commit, OpenBranch, Tip
 from ...state.branches import Branch
 from ...state.state import Stage, Turn
 from ...state.updates.branches import BranchFollowed, BranchForgotten, ChangesMissed

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from ....store.address import address_of, is_branch
-from ....store.branch_list import Tip
 from ....store.errors import Halt, UsageError
-from ....store.model import Commit
+from ....store.model import Commit, Tip
 from ...state.branches import REMEMBERED_COMMITS, Merge
 from ...state.updates.branches import BranchMerged, ChangesMissed, MergeDeferred, MergeReleased
 from ...turns.branch_watch import BranchWatch
