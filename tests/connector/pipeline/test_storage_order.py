@@ -192,6 +192,7 @@ def test_status_shows_the_rows_left_and_the_snapshot_goes_on_from_there(tmp_path
     connector.once(status=3)
     (snapshot,) = connector("status", "--json").lines[0]["snapshots"]
     assert snapshot.pop("seconds_left") >= 0
+    assert snapshot.pop("incremental") is False
     assert snapshot == {"type": "t", "order": "storage", "rows_published": 20, "rows_left": 10}
     assert "20 rows published in storage order, 10 left, about 0:" in connector("status").stdout
     connector.once(settings={"on_oversized": "omit"})

@@ -11,7 +11,7 @@ from confluent_kafka import Producer
 from confluent_kafka.admin import NewTopic
 
 from omnifeed.connector.formats.events import Message
-from omnifeed.connector.runtime.service import Service
+from omnifeed.connector.runtime.kafka_target import KafkaTarget
 from omnifeed.connector.settings.model import Settings
 from omnifeed.connector.sinks.kafka.checkpoints import read_checkpoint
 from omnifeed.connector.sinks.kafka.clients import Clients
@@ -56,13 +56,13 @@ def proxy(kafka):
 @pytest.fixture
 def few_renewals(monkeypatch):
     """A connector that renews its producer for ever fails the test, and one that retries gives up at once."""
-    take_over, left = Service._take_over, iter(range(20))
+    take_over, left = KafkaTarget._take_over, iter(range(20))
 
     def counted(*arguments):
         assert next(left, None) is not None, "It renews its producer without end."
         return take_over(*arguments)
 
-    monkeypatch.setattr(Service, "_take_over", counted)
+    monkeypatch.setattr(KafkaTarget, "_take_over", counted)
     monkeypatch.setattr("omnifeed.connector.runtime.service._ONCE_PATIENCE_SECONDS", 0)
 
 
