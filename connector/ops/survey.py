@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from ...store.address import address_of
 from ...store.errors import Halt, UsageError
+from ...store.lance.key_columns import can_be_key, keyed_by, usual_key
 from ...store.lance.table import LanceTable
 from ...store.lance.widths import fixed_width
 from ...store.model import Column, Cost, Pin, Source, holds_blobs
-from ...store.plain.keys import can_be_key, keyed_by, usual_key
 from ..catalog.default_keys import KeyCounts, is_hidden
 from ..catalog.rules import Rules
 from ..formats.json_encoder import JsonEncoder, concat

@@ -7,13 +7,11 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-import pyarrow as pa
-
 from ..address import Address
 from ..errors import Gap, Unreachable, UsageError
 from ..lance.dataset import Dataset, Version
-from ..lance.table import LanceTable
-from ..model import MAIN, NO_KEY, ROW_HASH, Column, DefaultKeys, Kind, NoKey, Role, Type
+from ..lance.key_columns import USUAL_KEY, can_be_key, keyed_by, usual_key
+from ..model import MAIN, NO_KEY, ROW_HASH, DefaultKeys, NoKey
 from ..remedies import Advice, reset_to_snapshot
 
 #: The key columns of every table, or of each by name or glob.
@@ -32,21 +30,7 @@ class Keys:
     source: str | None = None
 
 
-USUAL_KEY = "id"
 ROW_ID = "_rowid"
-_KEY_TYPES = (
-    pa.types.is_string,
-    pa.types.is_large_string,
-    pa.types.is_integer,
-    pa.types.is_binary,
-    pa.types.is_large_binary,
-    pa.types.is_fixed_size_binary,
-    pa.types.is_date,
-    pa.types.is_timestamp,
-    pa.types.is_floating,
-    pa.types.is_decimal,
-    pa.types.is_boolean,
-)
 _AFTER_A_CHANGE_OF_KEY = Advice(
     "The key is not the same in every version, as after a rename. So name the columns of the newest version, then "
     "publish its rows under that key with ",
@@ -210,29 +194,11 @@ class TableKey:
         return f"{advice} So that the folder's other tables keep their keys, write it as `source.key: {{{entry}{others}}}`."
 
 
-def usual_key(version: Version) -> list[str]:
-    """The column `id`, if there is one that can be a key. Letter case counts only where it tells two columns apart."""
-    alike = [field for field in version.fields if field.name.casefold() == USUAL_KEY]
-    found = [field for field in alike if field.name == USUAL_KEY] or alike
-    return [found[0].name] if len(found) == 1 and can_be_key(found[0].type) else []
-
-
-def keyed_by(table: str, version: Version, names: Sequence[str]) -> LanceTable:
-    """Just these columns of a version, as its key, to find out whether they identify its rows."""
-    fields = {field.name: field for field in version.fields}
-    key = tuple(Column(name, fields[name].type, fields[name].nullable, Role.KEY) for name in names)
-    return LanceTable(Type(Kind.TABLE, table, table), version, key, key, fields, unique_keys=False)
-
-
 def _entry_for(table: str, keys: Mapping[str, Sequence[str]]) -> Sequence[str]:
     """The entry with the table's name, or else the first whose glob matches it."""
     if table in keys:
         return keys[table]
     return next((key for pattern, key in keys.items() if fnmatchcase(table, pattern)), ())
-
-
-def can_be_key(type: pa.DataType) -> bool:
-    return any(test(type) for test in _KEY_TYPES)
 
 
 def _declared_key(version: Version | None) -> list[str]:
