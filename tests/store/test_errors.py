@@ -9,6 +9,7 @@ import pytest
 
 from omnifeed import connector, feed, store
 from omnifeed.store.errors import Halt, OmnifeedError, Reason
+from omnifeed.store.remedies import Relayed, Remedy
 from omnifeed.store.server.http import RequestRejected
 from omnifeed.store.server.replies import ErrorReply
 
@@ -41,7 +42,9 @@ def example(cls):
     if cls.__init__ is Exception.__init__:
         return cls("a message")
     parameters = [p for p in inspect.signature(cls).parameters.values() if p.default is p.empty]
-    return cls(**{p.name: "text" if p.annotation in (str, "str") else Anything(7) for p in parameters})
+    remedy = Relayed("Try again.")
+    known = {str: "text", "str": "text", Remedy: remedy, "Remedy": remedy}
+    return cls(**{p.name: known.get(p.annotation, Anything(7)) for p in parameters})
 
 
 def test_every_error_survives_pickling():

@@ -106,7 +106,7 @@ def test_a_bucket_that_is_not_found_drops_no_table(s3, proxy, name, table, code)
     folder = open_source(uri, key="id", storage_options=options(proxy.reader))
     part = folder.partitions()["t"]
     proxy.inject(Status(404, code), times=None)
-    for request in (folder.parts, part.head):
+    for request in (folder.partitions, part.head):
         with pytest.raises(Unreachable):
             request()
     with pytest.raises(NoSource, match="Check the path"):

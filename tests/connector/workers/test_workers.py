@@ -85,13 +85,16 @@ def test_workers_publish_verify_and_repair(path, kafka, name, done):
     connector = Connector(path, kafka.brokers, name, KEYED | {"workers": 2, "start": "beginning"})
     connector.once()
     assert len(Published(connector).check().events()) == 2000 and done
+    # A table that is read in one batch is compared without workers.
+    lance.dataset(path).insert(pa.table({"id": range(1000, 11_000), "text": ["more"] * 10_000}))
+    connector.once(settings={"kafka.max_transaction_events": 10_000})
     lance.dataset(path).update({"text": "'missed'"}, "id < 10")
     connector("reset", "--to", "now", "--yes")
     done.clear()
     (helped,), (alone,) = (
         connector("verify", "--json", settings={"workers": n}, status=1).lines for n in (2, 1)
     )
-    assert helped == alone and (alone["topics"][0]["rows"], alone["topics"][0]["differing"]) == (500, 5)
+    assert helped == alone and (alone["topics"][0]["rows"], alone["topics"][0]["differing"]) == (10_500, 5)
     assert done
 
 
