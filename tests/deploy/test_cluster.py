@@ -44,13 +44,14 @@ def test_an_example_installs_upgrades_rolls_back_and_uninstalls(namespace, examp
     apply(namespace, "install", "feed", example)
     installed = namespace.stored()
 
+    name = "tenants" if example == "tenants" else "crm"
     changes = named(["added"])
-    changes["connectors"]["crm"] = {"settings": {"poll_interval": "5s"}}
+    changes["connectors"][name] = {"settings": {"poll_interval": "5s"}}
     apply(namespace, "upgrade", "feed", example, changes | {"image": {"tag": "next"}})
     upgraded = namespace.stored()
-    assert upgraded.settings("crm") == installed.settings("crm") | {
+    assert upgraded.settings(name) == installed.settings(name) | {
         "poll_interval": "5s",
-        "metrics": upgraded.settings("crm")["metrics"],  # Sidecars count their ports up in name order.
+        "metrics": upgraded.settings(name)["metrics"],  # Sidecars count their ports up in name order.
     }
     assert upgraded.settings("added")
     images = {each["image"] for pod in upgraded.pods for each in containers(pod) if "args" in each}
