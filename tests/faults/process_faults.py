@@ -10,6 +10,7 @@ from omnifeed.connector.sinks.kafka.clients import Clients
 from omnifeed.connector.sinks.kafka.control import Control
 from omnifeed.connector.sinks.kafka.topics import Topics
 from omnifeed.connector.state.phases import Trigger
+from omnifeed.store.address import is_branch
 from tests.faults.kafka_proxy import ADD_PARTITIONS, END_TRANSACTION, INIT_PRODUCER, PRODUCE
 from tests.faults.rig import PATIENCE, TRANSACTION_SECONDS
 from tests.faults.sources import VIEW
@@ -95,7 +96,9 @@ def kill_in_a_resnapshot(rig):
 
 def ask_for_a_resnapshot(rig, streams=None, where=None):
     """As `omnifeed resnapshot` does, which would also do the work itself when it found the connector dead."""
-    streams = streams or [id for id, stream in rig.checkpoint()["streams"].items() if stream["selected"]]
+    if not streams:
+        known = rig.checkpoint()["streams"]
+        streams = [id for id, stream in known.items() if stream["selected"] and not is_branch(stream["line"])]
     settings = load_settings(flags={"name": rig.name, "kafka.brokers": rig.cluster.brokers}, variables=False)
     with closing(Control(Topics(Clients(settings)))) as control:
         return control.ask(Trigger.SOME_ROWS_ASKED if where else Trigger.RESNAPSHOT_ASKED, streams, where)
