@@ -92,6 +92,16 @@ def without_kafka() -> Iterator[None]:
         raise
 
 
+@contextmanager
+def only_looking() -> Iterator[None]:
+    """Has the errors that pass through it advise a reader of single commits, who has no position to move."""
+    try:
+        yield
+    except OmnifeedError as error:
+        error.audience = replace(error.audience, has_kafka=False, follows=False)
+        raise
+
+
 class UsageError(OmnifeedError):
     """The arguments or the settings are wrong."""
 

@@ -13,9 +13,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+# From any earlier start, it would come to the same commit again.
 _START_AGAIN = (
-    "Without Kafka, drop what the consumer holds, and start again without the state file or position."
+    "Without Kafka, drop what the consumer holds, and start again without the state file or position, "
+    "if it has one, and with `start: snapshot`."
 )
+_READ_LATER_COMMITS = "Earlier commits stay as they are, so read only later ones."
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Way(Enum):
 @dataclass(frozen=True)
 class Audience:
     has_kafka: bool = True
+    follows: bool = True  # False for one who only looks at some commits.
     target: CommandTarget = CommandTarget()
     ruled_out: frozenset[Way] = frozenset()
 
@@ -106,7 +110,7 @@ class Remedy(ABC):
 
 
 class Advice(Remedy):
-    """Fixed sentences. If they need Kafka, a consumer without it is told `without_kafka`, and to start again."""
+    """Fixed sentences. If they need Kafka, a reader without it is told `without_kafka`, and how to go on."""
 
     def __init__(self, *pieces: str | Command, without_kafka: str = "") -> None:
         self._pieces, self._without_kafka = pieces, without_kafka
@@ -115,7 +119,8 @@ class Advice(Remedy):
         needs_kafka = any(isinstance(piece, Command) and piece.needs_kafka for piece in self._pieces)
         if audience.has_kafka or not needs_kafka:
             return self._pieces
-        return (f"{self._without_kafka} {_START_AGAIN}".lstrip(),)
+        then = _START_AGAIN if audience.follows else _READ_LATER_COMMITS
+        return (f"{self._without_kafka} {then}".lstrip(),)
 
 
 @dataclass(frozen=True)

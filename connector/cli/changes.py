@@ -31,6 +31,7 @@ from .views import only_view, view_option
 @view_option
 @stats_option
 @with_settings(needs_key=False)
+@without_kafka()
 def command(
     settings: Settings, follow: bool, keys: bool, state: str | None, view: str | None, stats: str | None
 ) -> None:
@@ -49,7 +50,6 @@ def command(
         if state is not None:
             file = stack.enter_context(closing(StateFile(state)))
             file.withdraw_note()
-            stack.enter_context(without_kafka())
         workers = stack.enter_context(closing(Workers(settings, metrics)))
         sink = stack.enter_context(
             closing(StdoutSink(settings, metrics, keys=keys, state=file, workers=workers))

@@ -4,7 +4,7 @@ from contextlib import closing
 
 import click
 
-from ...store.errors import UsageError
+from ...store.errors import UsageError, only_looking
 from ...store.model import WHOLE, Commit, Partition
 from ..ops.browse import Browser, explaining_gaps
 from ..pipeline.options import Options
@@ -24,6 +24,7 @@ from .views import only_view, view_option
 @changed_option
 @stats_option
 @with_settings(needs_key=False)
+@only_looking()
 def command(
     settings: Settings, old: str, new: str | None, view: str | None, changed: bool, stats: str | None
 ) -> None:

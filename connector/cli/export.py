@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from ...feed.emit import Emit
 from ...feed.text import Part, concat
+from ...store.errors import only_looking
 from ...store.model import Commit, Kind, Partition, Source
 from ...store.times import parse_time
 from ..formats.json_encoder import EngineJsonEncoder, literal
@@ -31,6 +32,7 @@ _ENCODER = EngineJsonEncoder()
 @view_option
 @with_settings(needs_key=False)
 @explaining_gaps()
+@only_looking()
 def command(settings: Settings, at: str | None, view: str | None) -> None:
     """Print every entity of SOURCE, as the lines that `omnigraph load` takes."""
     if at is not None:

@@ -14,7 +14,7 @@ import orjson
 from ...feed.entity import find_row, order_key, require_key
 from ...feed.entity import history as entity_history
 from ...feed.text import concat
-from ...store.errors import UsageError
+from ...store.errors import UsageError, only_looking
 from ...store.model import Commit, Snapshot, Source, Table
 from ..catalog.columns import published
 from ..formats.json_encoder import JsonEncoder, is_bytes
@@ -46,6 +46,7 @@ log = logging.getLogger("omnifeed")
 @changed_option
 @click.option("--blob", metavar="PROPERTY", help="Write that property's raw bytes.")
 @with_settings()
+@only_looking()
 @explaining_gaps()
 def command(
     settings: Settings,

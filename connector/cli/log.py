@@ -16,7 +16,7 @@ import numpy as np
 from ...feed.diff.tables import diff_tables, keys_agree
 from ...feed.emit import Emit, Op, ScanOptions
 from ...feed.snapshots import changed_types, open_rows
-from ...store.errors import Gap, UsageError
+from ...store.errors import Gap, UsageError, only_looking
 from ...store.model import Commit, Cost, Partition, Snapshot, Source, Table
 from ...store.times import EXAMPLES, parse_time
 from ..settings.model import Settings
@@ -43,6 +43,7 @@ Counts = dict[str, Counter[str]]
 @click.option("--actor", metavar="NAME", help="List only the commits of this actor.")
 @json_option
 @with_settings(needs_key=False)
+@only_looking()
 def command(
     settings: Settings, limit: int | None, since: str | None, actor: str | None, as_json: bool
 ) -> None:

@@ -9,6 +9,7 @@ from ...store.errors import OmnifeedError, Unreachable
 from ...store.model import Source
 from ..formats.registry_access import RegistryUnreachable
 from ..sinks.sink import Sink, SinkUnreachable
+from ..sinks.topic_store import TopicStore
 from ..state.checkpoint import Checkpoint
 from ..state.pauses import Pauses
 from ..state.state import Request
@@ -134,3 +135,8 @@ class SinkTarget(Target):
     @property
     def checkpoint(self) -> Checkpoint | None:
         return self.load()
+
+    def on_setback(self, error: Unreachable, setback: Setback) -> None:
+        """The runner logs it and tries again, so its caller cannot say who reads it."""
+        if not isinstance(self._ends.sink, TopicStore):
+            error.rule_out_kafka()

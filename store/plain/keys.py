@@ -37,7 +37,7 @@ _AFTER_A_CHANGE_OF_KEY = Advice(
     reset_to_snapshot(needs_new_settings=True),
     ".",
     without_kafka="The key is not the same in every version, as after a rename. So name the columns of the newest "
-    "version, and set `start: snapshot`.",
+    "version.",
 )
 
 

@@ -9,8 +9,15 @@ import lance
 import pytest
 
 from omnifeed.connector import subscribe
-from omnifeed.store.errors import Halt, Reason, UsageError, diverged, without_kafka
-from omnifeed.store.remedies import BRIDGE, Command, CommandTarget
+from omnifeed.connector.pipeline.options import Options
+from omnifeed.connector.runtime.runner import FOLLOW, Runner
+from omnifeed.connector.runtime.target import SinkTarget
+from omnifeed.connector.settings.model import Settings
+from omnifeed.connector.sinks.sink import DiscardingSink
+from omnifeed.connector.telemetry.metrics import Metrics
+from omnifeed.store import open_source
+from omnifeed.store.errors import Halt, Reason, Unreachable, UsageError, diverged, without_kafka
+from omnifeed.store.remedies import BRIDGE, RESET, Advice, Command, CommandTarget
 from tests.connector.ops.test_advice import KEYED, whole_command
 from tests.support.cli import Connector, omnifeed
 from tests.support.memory import InMemory
@@ -47,6 +54,56 @@ def test_a_consumer_without_kafka_is_given_no_command():
     with pytest.raises(Halt, match="older backup\\? Without Kafka") as halt, without_kafka():
         raise diverged("7", "main", "db")
     assert halt.value.command is None and "omnifeed" not in str(halt.value)
+
+
+@pytest.mark.parametrize("has_state", [False, True])
+@pytest.mark.parametrize("trouble", ["gap", "repeated key", "renamed key"])
+def test_the_advice_of_changes_works_when_it_is_followed(tmp_path, trouble, has_state):
+    table, state = write(tmp_path / "t.lance", {"id": [1]}), tmp_path / "state"
+    command = ["changes", table.uri, "--start", "beginning", "--set", "source.key=[id]"]
+    command += ["--state", state] if has_state else []
+    omnifeed(*command)
+    if trouble == "gap":
+        write(table.uri, {"id": [2]}).delete("id = 2")
+        lance.dataset(table.uri).cleanup_old_versions(timedelta(0), delete_unverified=True)
+    elif trouble == "repeated key":
+        write(table.uri, {"id": [2, 2]}).delete("id = 2")
+    else:
+        table.alter_columns({"path": "id", "name": "pk"})
+    message = omnifeed(*command, status=2 if trouble == "renamed key" else 3).messages
+    assert "omnifeed " not in message
+    if "start again without the state file" in message:
+        state.unlink(missing_ok=True)
+    if "name the columns of the newest version" in message:
+        command[command.index("source.key=[id]")] = "source.key=[pk]"
+    if "`start: snapshot`" in message:
+        command[command.index("beginning")] = "snapshot"
+    if "`on_gap: resnapshot`" in message:
+        command += ["--set", "on_gap=resnapshot"]
+    assert [list(line["after"].values()) for line in omnifeed(*command).lines] == [[1]]
+
+
+@pytest.mark.parametrize(
+    ("command", "earlier", "later"),
+    [("log", [], ["-n", "1"]), ("diff", ["1", "2"], ["1", "4"]), ("export", ["--at", "2"], [])],
+)
+def test_a_reader_of_commits_is_not_told_to_reset_a_connector(tmp_path, command, earlier, later):
+    path, keyed = write(tmp_path / "t.lance", {"id": [1]}).uri, ["--set", "source.key=[id]"]
+    write(path, {"id": [2, 2]}).delete("id = 2")
+    write(path, {"id": [3]})
+    message = omnifeed(command, path, *earlier, *keyed, status=3).messages
+    assert "read only later ones" in message and "omnifeed " not in message
+    assert omnifeed(command, path, *later, *keyed).stdout
+
+
+def test_an_outage_that_is_logged_offers_no_command_without_kafka(tmp_path, caplog):
+    class Failing(DiscardingSink):
+        def load(self):
+            raise Unreachable("It fails.", Advice("Run ", RESET, "."))
+
+    target = SinkTarget(open_source(write(tmp_path / "t.lance", {"id": [1]}).uri), Failing())
+    Runner(Settings(name="crm"), Metrics("crm"), target, Options(), FOLLOW).poll()
+    assert "It fails. Without Kafka" in caplog.text and "omnifeed reset" not in caplog.text
 
 
 @pytest.mark.parametrize("source", ["db", "db/t.lance"])
