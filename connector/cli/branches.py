@@ -23,7 +23,7 @@ def command(settings: Settings, as_json: bool) -> None:
     """
     source = settings.open_source()
     found = [
-        naming_table(source, name) | branch
+        naming_table(name) | branch
         for name, partition in source.partitions().items()
         for branch in _branches(partition)
     ]
@@ -36,7 +36,7 @@ def command(settings: Settings, as_json: bool) -> None:
 
 def _branches(partition: Partition) -> Iterator[dict[str, object]]:
     heads, branches = partition.branches(), partition.branch_list()
-    branches.names()
+    branches.names()  # It opens only those that its last listing has.
     for name, head in heads.items():
         with suppress(NoBranch):  # It was deleted just now.
             yield {"branch": name, "head": head.id, "time": moment(head.created_at), **_fork(branches, name)}

@@ -78,7 +78,7 @@ def command(settings: Settings, against: str | None, commits: int, as_json: bool
 def _checks(settings: Settings) -> Results:
     yield "settings", f"connector {settings.connector}, format {settings.format}"
     source = open_followed(settings, lambda: Topics(Clients(settings)))
-    heads = ", ".join(commit_label(source, name, head.id) for name, head in heads_of(source).items())
+    heads = ", ".join(commit_label(name, head.id) for name, head in heads_of(source).items())
     yield "source", f"{source.identity.kind} {settings.uri} at {heads}"
     topics = Topics(Clients(settings))
     yield "brokers", settings.kafka.brokers

@@ -53,9 +53,9 @@ def command(
     entries = _entries(_histories(settings, source), is_listed, limit)
     if as_json:
         for name, commit, counts in entries:
-            print_json(naming_table(source, name) | _describe(commit, counts))
+            print_json(naming_table(name) | _describe(commit, counts))
     else:
-        _print_pages(source, entries)
+        _print_pages(entries)
 
 
 class _Entry(NamedTuple):
@@ -78,16 +78,16 @@ def _entries(
         yield _Entry(name, commit, _counts(history.partition, parent, commit, history))
 
 
-def _print_pages(source: Source, entries: Iterator[_Entry]) -> None:
+def _print_pages(entries: Iterator[_Entry]) -> None:
     headings = ("COMMIT", "TIME", "BRANCH", "ACTOR", "CHANGES")
     while page := list(islice(entries, _PAGE)):
-        print_table(headings, [_row(source, entry) for entry in page])
+        print_table(headings, [_row(entry) for entry in page])
         sys.stdout.flush()
 
 
-def _row(source: Source, entry: _Entry) -> tuple[str | None, ...]:
+def _row(entry: _Entry) -> tuple[str | None, ...]:
     commit = entry.commit
-    label = commit_label(source, entry.partition, commit.id)
+    label = commit_label(entry.partition, commit.id)
     return label, moment(commit.created_at), commit.branch, commit.actor, _summary(entry.counts)
 
 

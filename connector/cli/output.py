@@ -8,17 +8,16 @@ from collections.abc import Iterable, Sequence
 import orjson
 
 from ...store.address import address_of
-from ...store.model import Source
 from ...store.times import spelled
 
 
-def naming_table(source: Source, partition: str) -> dict[str, str]:
+def naming_table(partition: str) -> dict[str, str]:
     """The field that tells the tables of a folder apart. Other sources need none. Among many, it is `source/table`."""
     return {"table": place} if (place := str(address_of(partition).trunk)) else {}
 
 
-def commit_label(source: Source, partition: str, commit_id: str) -> str:
-    return "@".join([*naming_table(source, partition).values(), commit_id])
+def commit_label(partition: str, commit_id: str) -> str:
+    return "@".join([*naming_table(partition).values(), commit_id])
 
 
 def print_json(value: object) -> None:

@@ -80,7 +80,7 @@ def command(
     move = Move(to, bridge, _chosen(source, topics, (*names, *sources, *tables)))
     old = validate_reset(settings, source, topics, move)
     if not yes:
-        at = _place(source, old, move)
+        at = _place(old, move)
         _confirm(f"Move the checkpoint of {settings.connector} from {at} to {to}, and so {_effect(move)}?")
     stand_in(
         settings,
@@ -104,10 +104,10 @@ def _start(written: str) -> str:
         raise UsageError(f"--to {written} is not a valid position. Write {STARTS}.") from None
 
 
-def _place(source: Source, checkpoint: Checkpoint | None, move: Move) -> str:
+def _place(checkpoint: Checkpoint | None, move: Move) -> str:
     offsets = checkpoint.trunk_offsets if checkpoint else {}
     moved = (name for name in offsets if move.tables is None or name in move.tables)
-    labels = [commit_label(source, name, offsets[name].commit.id) for name in islice(moved, 10)]
+    labels = [commit_label(name, offsets[name].commit.id) for name in islice(moved, 10)]
     return ", ".join(labels) or "nowhere"
 
 
