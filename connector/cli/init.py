@@ -83,13 +83,18 @@ def _about_keys_of_many(tables: Sequence[TableSurvey]) -> Lines:
             "`key: {TABLE: [COLUMN]}` gives a table another key in every source.",
             1,
         )
-    keyless = [table for table in plain if not (table.key and (table.key.own or table.key.is_unique))]
+    yield from _about_keyless(plain)
+    unreadable = [table for table in tables if table.problem]
+    for table in unreadable[:_LISTED]:
+        yield from _key_entry(_scalar(table.name), table, 1)
+
+
+def _about_keyless(tables: Sequence[TableSurvey]) -> Lines:
+    keyless = [table for table in tables if not (table.key and table.key.is_taken)]
     for table in keyless[:_LISTED]:
         yield from _comment(f"{_scalar(table.name)} has no key. {_about_no_key(table)}", 1)
     if len(keyless) > _LISTED:
         yield from _comment(f"Other tables without a key: {len(keyless) - _LISTED:,}.", 1)
-    for table in [table for table in tables if table.problem][:_LISTED]:
-        yield from _key_entry(_scalar(table.name), table, 1)
 
 
 def _key_entry(label: str, table: TableSurvey, depth: int) -> Lines:
@@ -97,7 +102,7 @@ def _key_entry(label: str, table: TableSurvey, depth: int) -> Lines:
         yield from _comment(f"{label} cannot be read ({table.problem}). `omnifeed check` says why.", depth)
         return
     key = table.key
-    if key and (key.own or key.is_unique):
+    if key and key.is_taken:
         remark, value = _about_key(key), _value(list(key.columns))
     else:
         remark, value = _about_no_key(table), NO_KEY

@@ -39,6 +39,11 @@ class KeyFinding:
     def is_unique(self) -> bool:
         return not (self.repeats or self.unusable)
 
+    @property
+    def is_taken(self) -> bool:
+        """Whether the table is keyed by these columns when the settings name none."""
+        return self.own or self.is_unique
+
 
 @dataclass(frozen=True)
 class TableSurvey:
@@ -82,7 +87,7 @@ def _survey(pin: Pin, rules: Rules, takes_key: bool) -> TableSurvey:
     table = pin.open()
     assert isinstance(table, LanceTable)
     key = _key_of(table, rules) if takes_key else None
-    needs_key = takes_key and not (key and (key.own or key.is_unique))
+    needs_key = takes_key and not (key and key.is_taken)
     candidates = tuple(_candidates(table, rules)) if needs_key else ()
     largest, measured = _measure(table)
     return TableSurvey(pin.type.name, table.rows, takes_key, key, candidates, largest, measured)
