@@ -9,11 +9,15 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 import orjson
 
 from ..secrets import scrub
 from .hints import complete
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
 
 _COLOURS = {"WARNING": "33", "ERROR": "31", "CRITICAL": "31"}
 _QUIET = {"apscheduler": logging.ERROR} | dict.fromkeys(
@@ -70,29 +74,31 @@ def progress(gauge: Gauge, *, enabled: bool = True) -> Iterator[None]:
         yield
         return
     from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
     name, left = (TextColumn(text, markup=False) for text in ("{task.description}", "{task.fields[left]}"))
     columns = (name, BarColumn(), MofNCompleteColumn(), left, TimeRemainingColumn())
     finished = threading.Event()
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        tasks: dict[str, TaskID] = {}
-
-        def show() -> None:
-            while not finished.wait(0.2):
-                work = {what: counts for what, *counts in sorted(gauge(), key=lambda w: not w[1])[:_BARS]}
-                for what in tasks.keys() - work.keys():
-                    bar.remove_task(tasks.pop(what))
-                for what, (done, total) in work.items():
-                    if what not in tasks:
-                        tasks[what] = bar.add_task(
-                            what if what.isprintable() else ascii(what), total=None, completed=done, left=""
-                        )
-                    rest = f"{total - done:,} left" if total > done else ""
-                    bar.update(tasks[what], completed=done, total=total or None, left=rest)
-
-        threading.Thread(target=show, name="progress", daemon=True).start()
+        threading.Thread(
+            target=_keep_showing, args=(bar, gauge, finished), name="progress", daemon=True
+        ).start()
         try:
             yield
         finally:
             finished.set()
+
+
+def _keep_showing(bar: Progress, gauge: Gauge, finished: threading.Event) -> None:
+    tasks: dict[str, TaskID] = {}
+    while not finished.wait(0.2):
+        begun_first = sorted(gauge(), key=lambda work: not work[1])
+        shown = {what: (done, total) for what, done, total in begun_first[:_BARS]}
+        for what in tasks.keys() - shown.keys():
+            bar.remove_task(tasks.pop(what))
+        for what, (done, total) in shown.items():
+            if what not in tasks:
+                label = what if what.isprintable() else ascii(what)
+                tasks[what] = bar.add_task(label, total=None, completed=done, left="")
+            left = f"{total - done:,} left" if total > done else ""
+            bar.update(tasks[what], completed=done, total=total or None, left=left)
