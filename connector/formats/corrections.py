@@ -124,7 +124,6 @@ def _fitted(
     """The value, and the properties nulled to make it fit: the largest that are not `kept`."""
     if correction.record is None:
         return None, ()
-    images = [format.properties(record) or {} for record in (correction.record, correction.former) if record]
     omitted = correction.omitted
     while True:
         value = format.restate(
@@ -133,21 +132,26 @@ def _fitted(
         size = len(correction.key) + len(value or b"") + OVERHEAD + omitted_bytes(omitted)
         if room.limit is None or size <= room.limit.bytes:
             return value, omitted
-        largest = _null_largest(format, images, room.kept) if room.omit else None
+        largest = _null_largest(format, _images(format, correction), room.kept) if room.omit else None
         if largest is None:
-            would_fit = not room.omit and _fits_by_omitting(format, correction, source, room)
-            raise _oversized(
-                format, correction, source, size, room.limit, remedies=[OMIT] if would_fit else []
-            )
+            remedies = _remedies(format, correction, source, room)
+            raise _oversized(format, correction, source, size, room.limit, remedies=remedies)
         omitted = tuple(dict.fromkeys((*omitted, largest)))
 
 
-def _fits_by_omitting(format: Format, correction: Correction, source: SourceInfo, room: _Room) -> bool:
+def _images(format: Format, correction: Correction) -> list[Record]:
+    return [format.properties(record) or {} for record in (correction.record, correction.former) if record]
+
+
+def _remedies(format: Format, correction: Correction, source: SourceInfo, room: _Room) -> list[str]:
+    """Omitting is advised only if it is not in use, and would make this record fit."""
+    if room.omit:
+        return []
     try:
         _fitted(format, deepcopy(correction), source, replace(room, omit=True))  # It nulls in place.
     except Oversized:
-        return False
-    return True
+        return []
+    return [OMIT]
 
 
 def _null_largest(format: Format, images: Sequence[Record], kept: set[str]) -> str | None:
