@@ -40,18 +40,14 @@ def stdout(bench):
             feed = _feed(stack, ExistingCluster(graph.folder))
             sides[ENGINE] = partial(_drain, feed, "beginning")
         rate = rates(race(sides, changes, bench.sizes), changes)
-    work, control = "Bulk changes to standard output", rate.spreads[OURS]
-    for peer, target in ((ENGINE, 6), (DELTA, 1.3), (FULL, None)):
-        yield Row(
-            work,
-            "changes/s",
-            rate[OURS],
-            peer,
-            rate.get(peer),
-            at_least=target,
-            plot=(work, None),
-            control=control,
-        )
+    targets = {ENGINE: 6, DELTA: 1.3, FULL: None}
+    yield from _against_peers("Bulk changes to standard output", "changes/s", rate, targets)
+
+
+def _against_peers(work, unit, rate, targets):
+    row = partial(Row, work, unit, rate[OURS], plot=(work, None), control=rate.spreads[OURS])
+    for peer, target in targets.items():
+        yield row(peer, rate.get(peer), at_least=target)
 
 
 def vectors(bench):
@@ -102,18 +98,8 @@ def catch_up(bench):
         with ExitStack() as stack:
             feed = _feed(stack, ExistingCluster(graph.folder))
             rate[ENGINE] = _rate_of(ENGINE, written, (_engine_poll(feed, backlog, at) for at in starts))
-    work, control = f"Catching up on {count:,} one-row commits", rate.spreads[OURS]
-    for peer, target in ((ENGINE, 5), (DELTA, 3)):
-        yield Row(
-            work,
-            "commits/s",
-            rate[OURS],
-            peer,
-            rate.get(peer),
-            at_least=target,
-            plot=(work, None),
-            control=control,
-        )
+    work = f"Catching up on {count:,} one-row commits"
+    yield from _against_peers(work, "commits/s", rate, {ENGINE: 5, DELTA: 3})
     yield _plain_catch_up(sizes)
 
 
