@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from benchmarks.cases.folders import _delay
 from benchmarks.cases.memory import LIMIT_MB
-from benchmarks.cases.service import _consumer, _cpu_seconds
+from benchmarks.cases.service import _consumer, _idle_share
 from benchmarks.product import running
 from benchmarks.results import Row
 from benchmarks.timing import expect
@@ -104,14 +104,11 @@ def idle_branches(bench):
     for number in range(count):
         _copy_branch(graph.path, f"agent-{number}")
     with _run(bench, graph, count) as (chosen, child):
-        pid = child.process.pid
-        started, used = time.perf_counter(), _cpu_seconds(pid)
-        time.sleep(bench.sizes.idle_seconds)
-        share = (_cpu_seconds(pid) - used) / (time.perf_counter() - started)
-        memory, beside = _resident_mb(pid), _delay_on_main(bench, graph, chosen)
+        share = _idle_share(bench, child)
+        memory, beside = _resident_mb(child.process.pid), _delay_on_main(bench, graph, chosen)
     work = f"{count:,} idle branches"
     yield Row(f"{work}, memory", "MB", memory, under=LIMIT_MB)
-    yield Row(f"{work}, processor", "% of a core", 100 * share, under=3)
+    yield Row(f"{work}, processor", "% of a core", share, under=3)
     yield Row(f"{work}, a commit on main, median", "ms", beside, "no branch", alone, at_most=1.5)
 
 

@@ -10,7 +10,7 @@ import lance
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.cases.service import _consumer, _cpu_seconds, _is_event, count_events
+from benchmarks.cases.service import _consumer, _idle_share, _is_event, count_events
 from benchmarks.product import serving, settings_of
 from benchmarks.results import Row
 from benchmarks.timing import expect
@@ -133,10 +133,8 @@ def many_tables(bench):
             f"Checkpoint written for a one-row commit, {tables:,} tables", "kB", written / 1000, under=2
         )
         time.sleep(3)
-        started, used = time.perf_counter(), _cpu_seconds(child.process.pid)
-        time.sleep(bench.sizes.idle_seconds)
-        share = (_cpu_seconds(child.process.pid) - used) / (time.perf_counter() - started)
-    yield Row(f"Idle, {tables:,} tables on a disk", "% of a core", 100 * share, under=2)
+        share = _idle_share(bench, child)
+    yield Row(f"Idle, {tables:,} tables on a disk", "% of a core", share, under=2)
 
 
 def many_wide_tables(bench):

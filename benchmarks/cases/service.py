@@ -215,14 +215,19 @@ def idle(bench):
     path = graphs.aged(sizes, sizes.history_commits[-1]).path
     with _run(bench, path) as (_, child):
         time.sleep(_SETTLE_SECONDS)
-        started, used = time.perf_counter(), _cpu_seconds(child.process.pid)
-        time.sleep(sizes.idle_seconds)
-        share = (_cpu_seconds(child.process.pid) - used) / (time.perf_counter() - started)
-    yield Row("Idle, processor", "% of a core", 100 * share, up_to=0.3)
+        share = _idle_share(bench, child)
+    yield Row("Idle, processor", "% of a core", share, up_to=0.3)
     # In a new process, because the memory that this one has freed could hide a leak.
     with bench.connector() as chosen, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         growth = pool.submit(_growth, path, chosen, sizes.idle_polls).result()
     yield Row(f"Idle, growth in memory over {sizes.idle_polls:,} polls", "MB", growth, under=1)
+
+
+def _idle_share(bench, child):
+    """The percentage of one core that it uses while nothing happens."""
+    started, used = time.perf_counter(), _cpu_seconds(child.process.pid)
+    time.sleep(bench.sizes.idle_seconds)
+    return 100 * (_cpu_seconds(child.process.pid) - used) / (time.perf_counter() - started)
 
 
 def _cpu_seconds(pid):

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.cases.folders import _append, _delay, _rows, _wait_for
-from benchmarks.cases.service import _consumer, _cpu_seconds
+from benchmarks.cases.service import _consumer, _idle_share
 from benchmarks.results import Row
 from tests.support.cli import Connector
 from tests.support.kafka import Cluster
@@ -98,12 +98,6 @@ def _delays(bench, first, second):
                 time.sleep(chance.uniform(0, 0.05))
                 own.append(_delay(consumer, partial(_append, folder / "t.lance", id)))
     return delays
-
-
-def _idle_share(bench, child):
-    started, used = time.perf_counter(), _cpu_seconds(child.process.pid)
-    time.sleep(bench.sizes.idle_seconds)
-    return 100 * (_cpu_seconds(child.process.pid) - used) / (time.perf_counter() - started)
 
 
 def _status(child, field):
