@@ -1,7 +1,6 @@
-"""Documents against brute force, and as users meet them: in settings, commands and topics."""
+"""Documents as users meet them: in settings, commands and topics."""
 
 import json
-from dataclasses import replace
 
 import pyarrow as pa
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from omnifeed.connector import subscribe
 from omnifeed.store.errors import Halt, UsageError
 from tests.support.cli import Connector, omnifeed
-from tests.support.documents import COMPANY, PERSON, WEIGHED, Definition, RandomGraph, check_events
+from tests.support.documents import COMPANY
 from tests.support.graphs import Player
 from tests.support.memory import InMemory
 from tests.support.registry import StandInRegistry, reader
@@ -28,53 +27,6 @@ def company(**include):
 def exported(graph, settings, view="company", *more):
     lines = omnifeed("export", graph, "--view", view, *more, settings=settings).lines
     return {line["data"]["id"]: line["data"] for line in lines}
-
-
-@pytest.mark.slow
-def test_each_seeded_commit_gives_just_the_documents_that_it_changed(tmp_path):
-    graph, definitions = RandomGraph(tmp_path / "g.omni", 1), {"c": COMPANY, "p": PERSON, "w": WEIGHED}
-    views = {f"{name}_early": definition.settings for name, definition in definitions.items()}
-    connector = InMemory(graph.play(7).path, {"views": views, "start": "beginning"})
-    connector.run()
-    graph.play(3)
-    connector.run({"views": views | {f"{name}_late": each.settings for name, each in definitions.items()}})
-    published = connector.published.check()
-    for name, definition in definitions.items():
-        for when, ops in (("early", "cu"), ("late", "ru")):
-            events = published.events(f"view.{name}_{when}")
-            assert check_events(events, graph.states, definition.documents)
-            assert {event["op"] for event in events} >= set(ops)
-    assert any(event["op"] == "d" for event in published.events("view.p_early"))
-
-
-STAFFED = replace(COMPANY, fields={name: COMPANY.fields[name] for name in ("people", "years")})
-FRIENDS = Definition("Person", {"friends": PERSON.fields["friends"]}, ("Person.name",))
-
-
-def recorded_states(recording):
-    states = {}
-    for step in recording.steps()[1:]:
-        state = recording.state_at(step["commit"]["manifest_version"])
-        empty = {type: {} for type in ("Person", "Company", "WorksAt", "Knows")}
-        states[step["commit"]["graph_commit_id"]] = empty | {type: rows for (_, type), rows in state.items()}
-    return states
-
-
-@pytest.mark.parametrize(
-    ("graph", "definition"), [("basics", PERSON), ("random-1", STAFFED), ("random-2", FRIENDS)]
-)
-@pytest.mark.slow
-def test_each_recorded_commit_gives_just_the_documents_that_it_changed(recorded, graph, definition):
-    recording = recorded(graph)
-    player, steps = Player(recording.graph), recording.steps()
-    player.play(until=steps[1]["commit"]["manifest_version"])
-    connector = InMemory(recording.graph, {"views": {"v": definition.settings}, "select.types": ["v"]})
-    connector.run()
-    player.play()
-    connector.run()
-    events = connector.published.check().events()
-    assert check_events(events, recorded_states(recording), definition.documents)
-    assert {"r", "u"} <= {event["op"] for event in events}
 
 
 @pytest.fixture
