@@ -55,7 +55,6 @@ class Publisher:
         self._transactions, self._foreign = start_clean(topics)
         self._max_events = topics.clients.settings.kafka.max_transaction_events
         self.committed: Checkpoint | None = None
-        self.delivered = 0
         self._expected_end: int | None = None  # Until the first commit: where the checkpoint topic must end.
         self._expected = ExpectedTopics()
         self._placed = set[str]()  # Topics whose partitions the producer knows.
@@ -169,7 +168,6 @@ class Publisher:
         self._transactions.commit()
         self.committed, self._last, self._in_doubt = checkpoint, None, False
         self._metrics.transaction("committed")
-        self.delivered += self._tally.total + self._tally.commits
         self._metrics.delivered(self._tally)
         self._tally = Tally()
         # 4. Kafka confirms a commit before it writes the markers, and can lose them.

@@ -158,7 +158,6 @@ class KafkaShards(Shards):
     def __init__(self, topics: Topics, metrics: Metrics, workers: Workers | None = None) -> None:
         self.workers = workers
         self._topics, self._name, self._metrics = topics, topics.own(SHARDS), metrics
-        self.events = 0  # How many the shards have delivered.
         # The topic and the offset up to which it was read, and the latest value of each key there.
         self._read: tuple[Topic | None, int, Mapping[bytes | None, bytes | None]] = None, 0, {}
 
@@ -193,7 +192,6 @@ class KafkaShards(Shards):
         }
 
     def delivered(self, partition: str, type: str, more: ShardProgress) -> None:
-        self.events += more.events.total()
         self._metrics.delivered_by_shards(
             type, more.events, more.dead_letters, more.omitted, source_of(partition)
         )

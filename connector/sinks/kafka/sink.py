@@ -31,8 +31,7 @@ class KafkaSink(ShardedSink, TopicStore):
         topics.learn_limits([name for name in topics.names() if not topics.knows_limit(name)])
         self._topics = topics
         self.encoder = Encoder(topics.clients.settings, metrics, topics.limit, workers=workers)
-        self._shards = KafkaShards(topics, metrics, workers)
-        self.shards = self._shards if workers else None
+        self.shards = KafkaShards(topics, metrics, workers) if workers else None
         self.lost_topics = LostTopics(topics)
         self._publisher = Publisher(topics, own, metrics, self.lost_topics)
         self._failure: BaseException | None = None
@@ -46,11 +45,6 @@ class KafkaSink(ShardedSink, TopicStore):
     @property
     def committed(self) -> Checkpoint | None:
         return self._publisher.committed
-
-    @property
-    def delivered(self) -> int:
-        """How many events and commits it has delivered."""
-        return self._publisher.delivered + self._shards.events
 
     def load(self) -> Checkpoint | None:
         return self._publisher.committed or self._publisher.load()
