@@ -196,9 +196,7 @@ class Publisher:
         logs = sorted(name for name in written if is_branch_topic(self._topics.clients.name, name))
         if not written <= self._placed:
             self._transactions.flush(_FLUSH_SECONDS)
-        answer = self._topics.describe(
-            list(dict.fromkeys([*(topic.name for topic in expected), *own, *logs]))
-        )
+        answer = self._topics.describe([*(topic.name for topic in expected), *own, *logs])
         self._transactions.flush(_FLUSH_SECONDS)
         found = answer()
         self._require_same(expected, found)

@@ -271,8 +271,8 @@ class Topics:
 
     def ends(self, topic: Topic, *, stable: bool = False) -> Ends:
         """Each partition's true end, or with `stable` the offset up to which every transaction has ended."""
-        places = [(topic.name, partition) for partition in range(topic.partitions)]
-        return {partition: end for (_, partition), end in self.offsets(places, stable=stable).items()}
+        offsets = self.offsets(places_of([topic]), stable=stable)
+        return {partition: end for (_, partition), end in offsets.items()}
 
     def offsets(self, places: Sequence[Place], *, stable: bool = False) -> dict[Place, int]:
         isolation = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
