@@ -40,6 +40,8 @@ log = logging.getLogger("omnifeed")
 
 T = TypeVar("T")
 
+#: How long an outage a service sits out when it runs `once`.
+ONCE_PATIENCE_SECONDS = 60.0
 _BUSY_SECONDS = 0.2
 _LOGIN_PATIENCE_SECONDS = 60.0
 

@@ -12,10 +12,8 @@ from ..turns.watcher import Watcher
 from .health import Health
 from .kafka_target import KafkaTarget, Reset
 from .lag import LagMeter
-from .runner import Policy, Runner, Until
+from .runner import ONCE_PATIENCE_SECONDS, Policy, Runner, Until
 from .session import Scope
-
-_ONCE_PATIENCE_SECONDS = 60.0
 
 
 class Service(Runner):
@@ -50,5 +48,5 @@ class Service(Runner):
 
 def _policy(settings: Settings, scope: Scope) -> Policy:
     if scope.once:
-        return Policy(Until.CAUGHT_UP, patience=_ONCE_PATIENCE_SECONDS, takes_new_commits=scope.follow)
+        return Policy(Until.CAUGHT_UP, patience=ONCE_PATIENCE_SECONDS, takes_new_commits=scope.follow)
     return Policy(Until.STOPPED, retries_halts=settings.on_halt != "exit", takes_new_commits=scope.follow)

@@ -14,11 +14,9 @@ from ..telemetry.metrics import Metrics, Tally
 from ..turns.watcher import Watcher
 from .lag import LagMeter
 from .rest import may_rest
-from .runner import Policy, Runner, Until
+from .runner import ONCE_PATIENCE_SECONDS, Policy, Runner, Until
 from .scheduler import serve
 from .target import SinkTarget
-
-_ONCE_PATIENCE_SECONDS = 60.0
 
 
 def run_sink(settings: Settings, sink: Sink, *, once: bool = False) -> None:
@@ -31,7 +29,7 @@ def run_sink(settings: Settings, sink: Sink, *, once: bool = False) -> None:
         target = _CountedTarget(settings, _Counted(sink, metrics))
         metrics.following(target.open().source)
         options = Options(take_turns=not once, hold_partitions=settings.holds_tables)
-        policy = Policy(Until.CAUGHT_UP, _ONCE_PATIENCE_SECONDS) if once else Policy(Until.STOPPED)
+        policy = Policy(Until.CAUGHT_UP, ONCE_PATIENCE_SECONDS) if once else Policy(Until.STOPPED)
         watcher = None if once else Watcher()
         runner = Runner(settings, metrics, target, options, policy, watcher=watcher, lag=LagMeter(metrics))
         with serving(settings.metrics, metrics, lambda: runner.health.unready):

@@ -72,5 +72,5 @@ def producer_never_renewed():
 
 def impatient():
     """The minute of `--once` is three seconds, and the waits for a broker are short."""
-    service._ONCE_PATIENCE_SECONDS, backoff._LONGEST_SECONDS = 3.0, 1.0
+    service.ONCE_PATIENCE_SECONDS, backoff._LONGEST_SECONDS = 3.0, 1.0
     clients.TIMEOUT, producer.TIMEOUT, topics.TIMEOUT = 1.0, 1.0, 2.0

@@ -63,7 +63,7 @@ def few_renewals(monkeypatch):
         return take_over(*arguments)
 
     monkeypatch.setattr(KafkaTarget, "_take_over", counted)
-    monkeypatch.setattr("omnifeed.connector.runtime.service._ONCE_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("omnifeed.connector.runtime.service.ONCE_PATIENCE_SECONDS", 0)
 
 
 def test_a_lost_request_for_offsets_is_not_taken_for_an_empty_topic(graph, kafka, proxy, name, monkeypatch):
