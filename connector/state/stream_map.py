@@ -43,14 +43,24 @@ class StreamMap(Layered[_Stream]):
         return self._of_trunks
 
     def put(self, key: str, value: _Stream | None) -> StreamMap[_Stream]:
-        old, ids = self.get(key), self._ids
-        was = None if old is None else old.partition
-        now = None if value is None else value.partition
-        if was and was != now:
-            ids = ids.put(was, tuple(id for id in ids[was] if id != key) or None)
-        if now and was != now:
-            ids = ids.put(now, (*ids.get(now, ()), key))
-        changed = StreamMap(super().put(key, value), ids)
+        was, now = _partition_of(self.get(key)), _partition_of(value)
+        changed = StreamMap(super().put(key, value), self._ids_after_move(key, was, now))
         if (of_trunks := self._of_trunks) is not None:
             changed._of_trunks = of_trunks if is_branch(now or was or "") else of_trunks.put(key, value)
         return changed
+
+    def _ids_after_move(self, id: str, was: str | None, now: str | None) -> Layered[tuple[str, ...]]:
+        """`was` is None for a stream that is new, and `now` for one that is removed."""
+        ids = self._ids
+        if was == now:
+            return ids
+        if was:
+            others = tuple(other for other in ids[was] if other != id)
+            ids = ids.put(was, others or None)
+        if now:
+            ids = ids.put(now, (*ids.get(now, ()), id))
+        return ids
+
+
+def _partition_of(stream: _InPartition | None) -> str | None:
+    return None if stream is None else stream.partition
