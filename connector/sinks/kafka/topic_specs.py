@@ -14,6 +14,7 @@ _COMPACT = {"cleanup.policy": "compact"}
 _DELETE = {"cleanup.policy": "delete"}
 FOR_EVER = _DELETE | {"retention.ms": "-1", "retention.bytes": "-1"}
 _TWO_WEEKS = {"retention.ms": str(14 * _DAY)}
+_EVERY_CHANGE = "compaction would remove a branch's changes"
 _RECENT_EVENTS = {"min.compaction.lag.ms": str(7 * _DAY), "delete.retention.ms": str(7 * _DAY)}
 # Kafka compacts only closed segments, so small ones keep a start quick. Confluent Cloud refuses any under 50 MiB.
 _SMALL_SEGMENTS = {"segment.ms": str(_DAY), "segment.bytes": str(64 << 20)}
@@ -44,8 +45,7 @@ class TopicSpec:
 
 class TopicSpecs:
     def __init__(self, settings: Settings) -> None:
-        kafka = settings.kafka
-        self._given = kafka.topic_config
+        self._given = settings.kafka.topic_config
         chosen = {key: value for key, value in self._given.items() if value != UNSET}
         self.data = self._spec(
             settings.topic_partitions,
@@ -63,29 +63,13 @@ class TopicSpecs:
             {},
             chosen,
         )
-        shared = {key: value for key, value in chosen.items() if not any(part in key for part in _KEEPING)}
-        every_change = "compaction would remove a branch's changes"
+        shared = _for_every_topic(chosen)
         sizes = {key: value for key, value in chosen.items() if key == "max.message.bytes"}
-        self.log = self._spec(settings.topic_partitions, _DELETE, every_change, _TWO_WEEKS, shared | sizes)
-        history = (
-            "`verify` and `reset` read a type's earlier columns and names from it. If no topic can be kept for ever, "
-            "create it yourself with the longest retention"
-        )
-        own = {
-            "checkpoint": (_COMPACT, "Kafka could otherwise delete the checkpoint", _SMALL_SEGMENTS),
-            "control": (_COMPACT, "Kafka could otherwise delete a waiting request", _SMALL_SEGMENTS),
-            "schema": (FOR_EVER, history, {}),
-            "transaction": (_DELETE, "compaction would remove markers", _TWO_WEEKS),
-        }
-        if settings.on_bad_row == "dead_letter":
-            need = "`verify` reads every dead letter. With `on_bad_row: stop` there is no such topic"
-            own[dead_letters.TOPIC] = (FOR_EVER, need, {})
-        if settings.source.branches:
-            own |= dict.fromkeys(BRANCH_TOPICS, (_DELETE, every_change, _TWO_WEEKS))
+        self.log = self._spec(settings.topic_partitions, _DELETE, _EVERY_CHANGE, _TWO_WEEKS, shared | sizes)
         #: The connector's own topics, by the last part of their names.
         self.own = {
             suffix: self._spec(1, needed, need, tuning, shared)
-            for suffix, (needed, need, tuning) in own.items()
+            for suffix, (needed, need, tuning) in _own_topics(settings).items()
         }
         self.shards = self._spec(
             1, _COMPACT, "Kafka could otherwise delete a shard's progress", _SMALL_SEGMENTS, shared
@@ -106,3 +90,28 @@ class TopicSpecs:
     ) -> TopicSpec:
         kept = {key: value for key, value in tuning.items() if self._given.get(key) != UNSET}
         return TopicSpec(partitions, needed, need, kept, chosen)
+
+
+def _for_every_topic(chosen: Mapping[str, str]) -> dict[str, str]:
+    """The user's settings, less those that say what a data topic keeps."""
+    return {key: value for key, value in chosen.items() if not any(part in key for part in _KEEPING)}
+
+
+def _own_topics(settings: Settings) -> dict[str, tuple[dict[str, str], str, dict[str, str]]]:
+    """The `needed`, `need` and `tuning` of each of the connector's own topics, apart from that of the shards."""
+    history = (
+        "`verify` and `reset` read a type's earlier columns and names from it. If no topic can be kept for ever, "
+        "create it yourself with the longest retention"
+    )
+    own = {
+        "checkpoint": (_COMPACT, "Kafka could otherwise delete the checkpoint", _SMALL_SEGMENTS),
+        "control": (_COMPACT, "Kafka could otherwise delete a waiting request", _SMALL_SEGMENTS),
+        "schema": (FOR_EVER, history, {}),
+        "transaction": (_DELETE, "compaction would remove markers", _TWO_WEEKS),
+    }
+    if settings.on_bad_row == "dead_letter":
+        need = "`verify` reads every dead letter. With `on_bad_row: stop` there is no such topic"
+        own[dead_letters.TOPIC] = (FOR_EVER, need, {})
+    if settings.source.branches:
+        own |= dict.fromkeys(BRANCH_TOPICS, (_DELETE, _EVERY_CHANGE, _TWO_WEEKS))
+    return own
