@@ -115,19 +115,10 @@ class Workers:
     def _ahead(
         self, items: Iterator[_Item], job_for: Callable[[_Item], Job[T] | None]
     ) -> Iterator[tuple[_Item, T | None]]:
-        def start(item: _Item) -> tuple[_Item, Future[T] | None]:
-            job = job_for(item)
-            return item, job and self.submit(job)
-
         queue, failure = deque[tuple[_Item, Future[T] | None]](), None
         try:
             try:
-                for count, item in enumerate(items):
-                    if count == 1:
-                        queue[0] = start(queue[0][0])
-                    queue.append(start(item) if count else (item, None))
-                    while len(queue) > self._depth:
-                        yield self._finish(*queue.popleft())
+                yield from self._keep_filled(queue, items, job_for)
             except (WorkersUnreachable, WorkerRefused):
                 raise
             except OmnifeedError as error:  # The items before it come first, as they do without workers.
@@ -140,6 +131,25 @@ class Workers:
                     future.cancel()
         if failure:
             raise failure
+
+    def _keep_filled(
+        self,
+        queue: deque[tuple[_Item, Future[T] | None]],
+        items: Iterator[_Item],
+        job_for: Callable[[_Item], Job[T] | None],
+    ) -> Iterator[tuple[_Item, T | None]]:
+        """Starts each item's job, and finishes the oldest whenever the queue is full. The last ones stay in it."""
+
+        def start(item: _Item) -> tuple[_Item, Future[T] | None]:
+            job = job_for(item)
+            return item, job and self.submit(job)
+
+        for count, item in enumerate(items):
+            if count == 1:  # The first item's job waits for a second item, since a lone one gains nothing.
+                queue[0] = start(queue[0][0])
+            queue.append(start(item) if count else (item, None))
+            while len(queue) > self._depth:
+                yield self._finish(*queue.popleft())
 
     def _finish(self, item: _Item, future: Future[T] | None) -> tuple[_Item, T | None]:
         if future is None:
