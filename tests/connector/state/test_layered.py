@@ -32,6 +32,17 @@ def test_a_stream_map_behaves_as_a_dictionary_and_leaves_earlier_versions_alone(
         versions.append((streams, plain))
 
 
+def test_the_streams_of_trunks_stay_up_to_date():
+    branch = Address(table="t", branch="work").name
+    chance, streams, plain = random.Random(1), StreamMap.indexed({}), {}
+    for step in range(300):
+        partition = chance.choice(["t", branch])
+        key = f"{partition}:{chance.randrange(5)}"
+        value = None if chance.random() < 0.3 else Row(partition, step)
+        streams, plain = streams.put(key, value), {k: v for k, v in (plain | {key: value}).items() if v}
+        assert dict(streams.of_trunks()) == {k: v for k, v in plain.items() if v.partition != branch}
+
+
 def test_a_change_among_many_streams_copies_few_of_them():
     streams = StreamMap.indexed({str(n): Row(str(n % 100), 0) for n in range(10_000)})
     changed = streams
