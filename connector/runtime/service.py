@@ -6,7 +6,6 @@ from ..pipeline.options import Options
 from ..settings.model import Settings
 from ..sinks.kafka.clients import Clients
 from ..sinks.kafka.topics import Topics
-from ..state.checkpoint import Checkpoint
 from ..telemetry.metrics import Metrics
 from ..turns.watcher import Watcher
 from .health import Health
@@ -40,10 +39,6 @@ class Service(Runner):
         )
         policy = _policy(settings, scope)
         super().__init__(settings, metrics, target, options, policy, watcher=watcher, health=health, lag=lag)
-
-    @property
-    def checkpoint(self) -> Checkpoint | None:
-        return self.target.checkpoint
 
 
 def _policy(settings: Settings, scope: Scope) -> Policy:
