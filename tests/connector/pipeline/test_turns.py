@@ -17,6 +17,7 @@ from omnifeed.feed.emit import ScanOptions
 from omnifeed.store import Gap
 from tests.support.memory import InMemory
 from tests.support.tables import merge, write
+from tests.support.tenants import graph
 
 SETTINGS = {"source.key": ["id"], "kafka.max_transaction_events": 4, "poll_interval": "1ms"}
 
@@ -41,11 +42,11 @@ def assert_equal(connector, folder):
 
 @pytest.fixture
 def stalled(monkeypatch):
-    """The scans of the tables named `big…` wait before their first batch, as during a long sort."""
+    """The scans of the tables and sources named `big…` wait before their first batch, as during a long sort."""
     release, scan = threading.Event(), scanner.Scanner.scan
 
     def slow(self, read):
-        if read.stream.startswith("big"):
+        if "big" in read.stream:
             assert release.wait(60)
         yield from scan(self, read)
 
@@ -78,6 +79,24 @@ def test_a_new_commit_overtakes_long_sorts_and_a_queue_of_large_tables(tmp_path,
     stalled.set()
     list(steps)
     assert_equal(connector, tmp_path)
+
+
+def test_a_graphs_new_commit_overtakes_the_snapshot_of_another_graph(tmp_path, stalled):
+    """A graph is one partition with a stream for each type."""
+    graph(tmp_path, "big", ids=[f"p{n}" for n in range(100)])
+    small = graph(tmp_path, "small")
+    connector = InMemory(tmp_path / "*", {"kafka.max_transaction_events": 4, "poll_interval": "1ms"})
+    steps = connector.steps(take_turns=True)
+    next(steps)
+    step_until(connector, lambda: len(connector.published.events()) == 1)
+    small.commit(append={"Person": [{"id": "bo"}], "Knows": [{"id": "k", "src": "ada", "dst": "bo"}]})
+    step_until(connector, lambda: len(connector.published.events()) == 3)
+    assert {event["source"]["db"] for event in connector.published.events()} == {"small"}
+    stalled.set()
+    list(steps)
+    published = connector.published.check(interleaved=True)
+    assert len(published.replay("big.node.Person")) == 100
+    assert set(published.replay("small.edge.Knows")) == {"k"}
 
 
 @pytest.mark.parametrize("when", ["between polls", "during a read"])
