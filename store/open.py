@@ -17,8 +17,7 @@ from .model import MAIN, DefaultKeys, Source
 from .plain.catalog import CATALOG, Catalog
 from .plain.folder import open_plain
 from .plain.keys import Keys, NamedKeys
-from .storage import Storage, normalize, require_path
-from .storage_errors import NoBucket, WrongEndpoint
+from .storage import Storage, is_empty_folder, normalize, require_path, root_entries
 
 
 @dataclass(frozen=True, repr=False)
@@ -145,9 +144,7 @@ def _server_finder(root: str, pattern: Pattern, options: SourceOptions) -> Serve
 def _open_one_of_many(options: SourceOptions, defaults: DefaultKeys, storage: Storage, name: str) -> Source:
     """`source.key` is for the plain tables among them."""
     entries = _entries_of(storage)
-    if all(
-        entry.startswith(".") or entry == "lost+found" for entry in entries
-    ):  # It may yet become any kind.
+    if is_empty_folder(entries):  # It may yet become any kind.
         raise NoSource(f"{storage.root} is empty or missing. Check the volume, or remove what is left of it.")
     if _is_graph(storage, entries):
         return Graph(storage, name, options.branch)
@@ -156,12 +153,7 @@ def _open_one_of_many(options: SourceOptions, defaults: DefaultKeys, storage: St
 
 
 def _entries_of(storage: Storage) -> list[str]:
-    try:
-        entries = storage.list(storage.root)
-    except NoBucket as error:
-        raise NoSource(str(error)) from error
-    except WrongEndpoint as error:
-        raise UsageError(str(error)) from error
+    entries = root_entries(storage)
     if "__clone" in entries:
         raise Halt(
             Reason.UNKNOWN_FORMAT,

@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -16,9 +16,17 @@ from urllib.parse import quote, unquote, urlsplit
 from lance.file import LanceFileSession
 
 from .cache import Caches
-from .errors import Halt, OmnifeedError, Reason, Unreachable, UsageError
+from .errors import Halt, NoSource, OmnifeedError, Reason, Unreachable, UsageError
 from .login import Login, LoginRenewed, as_login
-from .storage_errors import Missing, describe, is_about_options, is_bodyless_400, translate
+from .storage_errors import (
+    Missing,
+    NoBucket,
+    WrongEndpoint,
+    describe,
+    is_about_options,
+    is_bodyless_400,
+    translate,
+)
 
 # Lance would retry for minutes in silence. The connector retries too, and says so.
 # OBJECT_STORE_CLIENT_MAX_RETRIES and OBJECT_STORE_CLIENT_RETRY_TIMEOUT override these inside Lance.
@@ -31,6 +39,7 @@ _TOKEN = ("aws_session_token", "aws_token", "session_token", "token")
 _PLAIN = re.compile(r"[A-Za-z0-9_.=-]*")
 _SIGNED = re.compile(r"\?(.*&)?sig=")
 _URL_SYNTAX = re.compile(r"[%#?]")
+_UNOPENABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 Options = Mapping[str, str] | None
 _P = ParamSpec("_P")
@@ -54,6 +63,16 @@ def normalize(uri: str | os.PathLike[str]) -> str:
     if scheme.lower() == "file":
         return os.path.abspath(unquote(urlsplit(text).path))
     return f"{scheme.lower()}://{rest.rstrip('/')}"
+
+
+def is_openable(path: str) -> bool:
+    """Lance opens no path with a control character, or with bytes that are not UTF-8 (surrogates, to Python)."""
+    return not _UNOPENABLE.search(path)
+
+
+def is_empty_folder(entries: Iterable[str]) -> bool:
+    """Hidden files do not count, nor does what a new volume starts with."""
+    return all(entry.startswith(".") or entry == "lost+found" for entry in entries)
 
 
 def _require_readable(root: str) -> None:
@@ -80,6 +99,16 @@ def _again_after_renewal(request: Callable[_P, _T]) -> Callable[_P, _T]:
             return request(*args, **kwargs)
 
     return retrying
+
+
+def root_entries(storage: Storage) -> list[str]:
+    """Lists a place that the settings name. A missing bucket or a wrong endpoint is then a mistake in those."""
+    try:
+        return storage.list(storage.root or "/")
+    except NoBucket as error:
+        raise NoSource(str(error)) from error
+    except WrongEndpoint as error:
+        raise UsageError(str(error)) from error
 
 
 class Storage:

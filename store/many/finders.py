@@ -8,10 +8,9 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
-from ..errors import NoSource, UsageError
+from ..errors import NoSource
 from ..model import Source
-from ..storage import Storage
-from ..storage_errors import NoBucket, WrongEndpoint
+from ..storage import Storage, root_entries
 from .pattern import Pattern
 
 if TYPE_CHECKING:
@@ -52,12 +51,7 @@ class FileFinder(Finder):
 
     def entries(self) -> list[str]:
         storage = self._storage
-        try:
-            entries = storage.list(storage.root or "/")
-        except NoBucket as error:
-            raise NoSource(str(error)) from error
-        except WrongEndpoint as error:
-            raise UsageError(str(error)) from error
+        entries = root_entries(storage)
         if not (entries or storage.remote or os.path.isdir(storage.root)):
             raise NoSource(f"{storage.root} is missing or not a folder. Check the path.")
         return entries

@@ -15,6 +15,7 @@ from ..concurrently import Inquiry
 from ..errors import Halt, NoSource, OmnifeedError, Reason, Unreachable
 from ..model import MAX_SOURCES, Commit, DefaultKeys, Identity, Partition, Source, Type
 from ..scoped import scoped_type
+from ..storage import is_openable
 from .finders import Finder
 from .member import Member
 
@@ -157,7 +158,7 @@ class ManySources(Source):
     def _matches(self, entries: Collection[str]) -> dict[str, tuple[str, ...]]:
         found: dict[str, tuple[str, ...]] = {}
         for entry in entries:
-            if (name := self._finder.pattern.name_of(entry)) and _is_text(entry):
+            if (name := self._finder.pattern.name_of(entry)) and _can_follow(entry):
                 found[name] = (*found.get(name, ()), entry)
         if len(found) > MAX_SOURCES:
             raise Halt(
@@ -219,12 +220,11 @@ def _as_scoped(is_needed: Callable[[Type], bool], partition: str, type: Type) ->
     return is_needed(scoped_type(type, partition))
 
 
-def _is_text(entry: str) -> bool:
-    """Lance opens no path with a control character, or with bytes that are not UTF-8."""
-    is_text = not any(letter < " " or letter == "\x7f" or "\ud800" <= letter <= "\udfff" for letter in entry)
-    if not is_text:
-        log.warning("%a is left out, since a source's name must be UTF-8 text. Rename it.", entry)
-    return is_text
+def _can_follow(entry: str) -> bool:
+    if is_openable(entry):
+        return True
+    log.warning("%a is left out, since a source's name must be UTF-8 text. Rename it.", entry)
+    return False
 
 
 def _has(partition: Partition, commit: Commit) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
@@ -13,7 +12,7 @@ from ..concurrently import for_each
 from ..errors import Halt, NoBranch, NoSource
 from ..lance.dataset import Dataset
 from ..model import Commit, Identity, Source
-from ..storage import Storage
+from ..storage import Storage, is_empty_folder, is_openable
 from .catalog import CATALOG, Catalog
 from .keys import Keys
 from .table import PlainTable
@@ -23,8 +22,6 @@ log = logging.getLogger("omnifeed")
 SUFFIX = ".lance"
 _SETTLE_NS = 2_000_000_000
 _RELIST_SECONDS = 2.0  # A network volume may report an old modification time.
-# Lance opens no path with a control character, or with bytes that are not UTF-8, which Python lists as surrogates.
-_UNOPENABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 
 
 class Folder(Source):
@@ -163,7 +160,7 @@ class Folder(Source):
 
 
 def _problem_with(name: str, path: str) -> str | None:
-    if not name or _UNOPENABLE.search(path):
+    if not name or not is_openable(path):
         return "a table's name must be UTF-8 text without control characters. Rename it to have it published"
     if "://" in path or not {"", ".."}.isdisjoint(path.split("/")):
         return "it is outside the folder. Follow it with a connector of its own"
@@ -205,7 +202,7 @@ def _may_gain_tables(storage: Storage, entries: Sequence[str], keys: Keys) -> bo
     """Whether this is an empty folder, and not a graph or a table that is missing."""
     if storage.root.lower().endswith((SUFFIX, ".omni")):
         return False
-    if any(not entry.startswith(".") and entry != "lost+found" for entry in entries):
+    if not is_empty_folder(entries):
         return False
     # Object storage has no empty folders, so only a key shows that tables are expected at a path with nothing in it.
     return bool(keys.named) if storage.remote else os.path.isdir(storage.root)
