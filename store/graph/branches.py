@@ -68,7 +68,7 @@ class Branches:
 
     def still_exists(self, ref: Ref, newest: Version | None = None) -> bool:
         """A cheap check that the branch exists, using its `newest` version if known. False means unknown."""
-        if newest and format_of(newest) >= _LISTED_BY_MAIN:
+        if newest and lists_branches(newest):
             return _TOMBSTONE not in newest.config  # Deleting a branch begins with this mark.
         now = read_ref(self._storage, self._root, ref.name)
         return now is not None and now == ref and _RETIRED not in now.metadata
@@ -93,8 +93,9 @@ class Branches:
         return dataset.read(number) if number else None
 
 
-def lists_branches(main: Version) -> bool:
-    return format_of(main) >= _LISTED_BY_MAIN
+def lists_branches(manifest: Version) -> bool:
+    """Whether it is in a format in which main's manifest lists the branches."""
+    return format_of(manifest) >= _LISTED_BY_MAIN
 
 
 def is_wanted(ref_name: str, only: str | None) -> bool:

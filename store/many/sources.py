@@ -63,15 +63,15 @@ class ManySources(Source):
             return {name: member.source for name, member in self._members.items() if member.source}
 
     def member_of(self, partition: str) -> Source | None:
-        member = self._members.get(address_of(partition).source or "")
+        member = self._member_with(partition)
         return member.source if member else None
 
     def partitions_beside(self, partition: str) -> Mapping[str, Partition]:
-        member = self._members.get(address_of(partition).source or "")
+        member = self._member_with(partition)
         return member.partitions if member else {}
 
     def trouble_with(self, partition: str) -> OmnifeedError | None:
-        member = self._members.get(address_of(partition).source or "")
+        member = self._member_with(partition)
         if member is None or member.source:
             return None
         return copy.copy(member.trouble) or Unreachable(f"{member.name} has not answered yet.")
@@ -82,7 +82,7 @@ class ManySources(Source):
     def forget(self, partition: str) -> None:
         address = address_of(partition)
         with self._lock:
-            member = self._members.get(address.source or "")
+            member = self._member_with(partition)
             if member is None or address.branch is not None:
                 return
             if member.source and address.table is not None:
@@ -136,6 +136,9 @@ class ManySources(Source):
 
     def has_arrivals(self) -> bool:
         return True
+
+    def _member_with(self, partition: str) -> Member | None:
+        return self._members.get(address_of(partition).source or "")
 
     # Which entries there are.
 
