@@ -162,16 +162,20 @@ def infer(
     if schema is None:
         raise malformed_reply("a type is in none of its schemas")
     type_names = [schema.name, new.name, new.renamed_from] if new else [schema.name]
-    known: dict[str, PropertySchema] = {}
-    if new and _keeps_property_types(ahead, type_names):
-        known |= _by_present_and_former_name(new.properties)
-    if old and old.evidence is not SchemaEvidence.GUESS:
-        known |= {p.name: p for p in old.properties}
+    known = _known_properties(old, new if _keeps_property_types(ahead, type_names) else None)
     names = _names_in_images(schema, type_names, seen)
     if names is not None and names <= known.keys():
         properties = by_name(known[name] for name in names)
         return replace(schema, properties=properties, evidence=SchemaEvidence.IMAGES)
     return replace(schema, evidence=SchemaEvidence.GUESS)
+
+
+def _known_properties(old: TypeSchema | None, new: TypeSchema | None) -> dict[str, PropertySchema]:
+    """By name, those whose types can be trusted. Where both schemas have one, the old one counts."""
+    known = _by_present_and_former_name(new.properties) if new else {}
+    if old and old.evidence is not SchemaEvidence.GUESS:
+        known |= {p.name: p for p in old.properties}
+    return known
 
 
 def _names_in_images(
