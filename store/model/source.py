@@ -1,56 +1,26 @@
-"""What every kind of source has in common: commits, snapshots, pinned tables and their columns."""
+"""The questions that every kind of source answers: about itself, each of its histories, and their branches."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import StrEnum
+from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
-import pyarrow as pa
-
-from .address import WHOLE, address_of
-from .errors import Gap, Halt, OmnifeedError, Unreachable, UsageError
-from .lineage import Layout, Lineage, Path, Trail
-from .remedies import LOG, Advice, Command
-from .times import parse_time, spelled
+from ..address import WHOLE, address_of
+from ..errors import Gap, Halt, OmnifeedError, Unreachable, UsageError
+from ..lineage import Layout, Lineage, Path, Trail
+from ..remedies import LOG, Advice
+from ..times import parse_time, spelled
+from .commits import MAIN, Commit, CommitLike, Divergence, Pin, Snapshot, choose_commit
+from .tables import DefaultKeys, Type
 
 _Value = TypeVar("_Value")
 
-MAIN = "main"
 MAX_TYPES = 2000
 MAX_TABLES = 5000
 MAX_SOURCES = 2000
-
-#: The one key column of a record whose table has no key. It holds a hash of the row.
-ROW_HASH = "_rowhash"
-#: What `source.key` says for such a table.
-NO_KEY = "none"
-
-#: The Arrow type of a blob: its bytes, or the URI and byte range of an external blob, which is never opened.
-BLOB = pa.struct(
-    [("data", pa.large_binary()), ("uri", pa.string()), ("offset", pa.uint64()), ("length", pa.uint64())]
-)
-
-#: The Arrow type of a graph's DateTime.
-TIME = pa.timestamp("ms", "UTC")
-
-
-def holds_blobs(type: pa.DataType) -> bool:
-    """A blob, or a struct or list with one inside."""
-    count = type.num_fields
-    return count > 0 and (type == BLOB or any(holds_blobs(type.field(at).type) for at in range(count)))
-
-
-class Kind(StrEnum):
-    """What a type is. Within a commit, changes come in this order."""
-
-    NODE = "node"
-    EDGE = "edge"
-    TABLE = "table"
-    VIEW = "view"
 
 
 @dataclass(frozen=True)
@@ -82,171 +52,6 @@ class Identity:
         if self.is_of_many:
             return {str(address_of(name)): value for name, value in values.items()}
         return values[WHOLE] if WHOLE in values else dict(values)
-
-
-@dataclass(frozen=True)
-class Commit:
-    """One step of a first-parent history. `created_at` is in microseconds since 1970.
-
-    `bookmark` is JSON that only the source reads. It is kept in checkpoints and handed back.
-    """
-
-    id: str
-    version: int
-    created_at: int
-    parent_id: str | None = None
-    merged_parent_id: str | None = None
-    branch: str = MAIN
-    actor: str | None = None
-    bookmark: dict[str, Any] | None = field(default=None, compare=False, repr=False)
-
-
-@dataclass(frozen=True)
-class Divergence:
-    """Where one commit left another's history: their merge base, and who wrote what only the one has."""
-
-    base: Commit
-    actors: tuple[str, ...] = ()
-
-
-#: A commit, or what `Source.find` takes: its id, a version number, a branch, a tag or a time.
-CommitLike = Commit | str | int
-
-
-@dataclass(frozen=True)
-class Type:
-    """A node type, an edge type, a plain table or a view. `id` survives a rename.
-
-    `public_id` is the id that records show, where that is not `id`. `ends` holds the ids of an
-    edge's two node types, where they are known.
-    """
-
-    kind: Kind
-    id: str
-    name: str
-    public_id: str | None = None
-    ends: tuple[str, str] | None = None
-
-
-class Role(StrEnum):
-    KEY = "key"
-    ENDPOINT = "endpoint"
-    KEY_PROPERTY = "key property"  # The row's id is derived from it, so masking it would not hide its value.
-    PROPERTY = "property"
-
-
-@dataclass(frozen=True)
-class Column:
-    """A column of an image. `id` survives a rename if `stable`; otherwise it is only a hint.
-
-    `declared` is its name in the source, if that differs from `name`.
-    """
-
-    name: str
-    type: pa.DataType
-    nullable: bool = True
-    role: Role = Role.PROPERTY
-    id: str | None = None
-    stable: bool = False
-    declared: str | None = None
-
-    def __hash__(self) -> int:
-        return hash(self.name)  # Arrow is slow to hash a type.
-
-    @property
-    def label(self) -> str:
-        return self.declared or self.name
-
-
-@dataclass
-class Cost:
-    """What reading has cost so far. Reads and bytes are counted by Lance, not estimated."""
-
-    reads: int = 0
-    bytes: int = 0
-    rows: int = 0
-    lookups: int = 0
-    duplicates: int = 0  # Keys that were found to have several rows.
-    #: Says whether the scan is no longer wanted. It is asked after each read, so that a long one can be ended.
-    is_cancelled: Callable[[], bool] = field(default=bool, compare=False, repr=False)
-
-
-class Table(ABC):
-    """One type's rows at one commit. `rows` is None where the source does not say, and `key` is empty if it has none."""
-
-    type: Type
-    columns: tuple[Column, ...]
-    key: tuple[Column, ...]
-    rows: int | None
-    unique_keys: bool = True  # False where nothing stops a writer from repeating a key.
-    label: str  # Names the table and its version in messages.
-
-
-class ServedTable(Table):
-    """A table behind a server, which works out the changes itself."""
-
-    @abstractmethod
-    def changes(self) -> Iterator[tuple[pa.Table, pa.Table]]:
-        """This commit's changes in key order, as batches of before and after images.
-
-        The two have one row per change and every column; an absent image has a null key.
-        """
-
-    @abstractmethod
-    def scan(self) -> Iterator[pa.Table]:
-        """Every row with every column, in any order. Raises `NotServed` at any commit but `Partition.anchor()`."""
-
-
-@dataclass(frozen=True)
-class Pin:
-    """One table's version at one commit. Pins with equal `state` hold the same rows."""
-
-    type: Type
-    state: Hashable
-    rows: int | None
-    open: Callable[[], Table] = field(compare=False, repr=False)
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """Every table at one commit, by type id, in the order in which their changes come."""
-
-    commit: Commit
-    pins: Mapping[str, Pin]
-
-    def pin(self, name: str) -> Pin:
-        """The table of that name. Letter case counts only where it tells two apart."""
-        pins = list(self.pins.values())
-        for normalize in (str, str.casefold):
-            found = [p for p in pins if normalize(name) in map(normalize, (p.type.name, _qualified(p.type)))]
-            if len(found) == 1:
-                return found[0]
-            if found:
-                choices = " or ".join(_qualified(pin.type) for pin in found)
-                raise UsageError(f"{name!r} names more than one type. Write {choices}.")
-        names = ", ".join(sorted(pin.type.name for pin in pins)) or "none"
-        raise UsageError(f"There is no type {name!r} at commit {self.commit.id}. Choose from: {names}.")
-
-
-def _qualified(type: Type) -> str:
-    return f"{type.kind}:{type.name}"
-
-
-@dataclass(frozen=True)
-class NoKey:
-    """Why a table's `id` is not taken as its key. There is no `objection` if it has no such column."""
-
-    objection: str | None = None
-
-
-@dataclass
-class DefaultKeys:
-    """The keys of the tables that have none of their own, and for which none is named. An empty key means none."""
-
-    #: By partition, the keys that are settled. They outlast a table's caches, since a choice is made only once.
-    kept: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    #: Chooses for any other table, given its head keyed by `id`, if that can be a key. `NoKey` refuses the table.
-    choose: Callable[[Table], tuple[str, ...] | NoKey] | None = None
 
 
 class FieldHistory(ABC):
@@ -658,48 +463,3 @@ class BranchList(ABC):
     def commit_folders(self, name: str) -> list[str]:
         """The folders on a disk in which each of its commits makes a `.manifest` file. It reads nothing."""
         return []
-
-
-def tidy_branch(name: str) -> str:
-    """Without a trailing slash, and main in any letter case."""
-    name = name.strip().rstrip("/")
-    return MAIN if name.lower() in (MAIN, "") else name
-
-
-def choose_commit(
-    name: str,
-    commits: Sequence[Commit],
-    branches: Callable[[], Mapping[str, Commit]],
-    by_tag_or_time: Callable[[str], Commit | None] = lambda _: None,
-) -> Commit:
-    """A whole id, else a branch, else a tag, else a time, else a prefix that only one id has."""
-    by_id = {commit.id.casefold(): commit for commit in commits}
-    wanted = name.strip().casefold()
-    if wanted in by_id:
-        return by_id[wanted]
-    heads = branches()
-    if (branch := tidy_branch(name)) in heads and wanted:
-        return heads[branch]
-    if commit := by_tag_or_time(name):
-        return commit
-    return _commit_by_prefix(name, by_id)
-
-
-def _commit_by_prefix(name: str, by_id: Mapping[str, Commit]) -> Commit:
-    wanted = name.strip().casefold()
-    # A version number is no prefix of another: 1 does not mean 12.
-    found = [c for id, c in by_id.items() if wanted and id.startswith(wanted) and not id.isdigit()]
-    if len(found) > 1:
-        some = ", ".join(commit.id for commit in found[:3])
-        raise UsageError(f"{len(found)} commits start with {name!r}, such as {some}. Give more of the id.")
-    if not found:
-        raise UsageError(
-            f"There is no commit or branch {name!r}.",
-            Advice(
-                LOG,
-                " lists the commits, and ",
-                Command("branches"),
-                " the branches. A Lance tag or a time such as 2026-03-01T00:00Z names one too.",
-            ),
-        )
-    return found[0]
