@@ -47,7 +47,7 @@ class Arrivals:
         if not self._has_resumed:
             self._note_resumed()
         # Under `now` there is nothing to load, and a source that waited would skip what it was given meanwhile.
-        room = None if context.settings.start == "now" else FIRST_SNAPSHOTS_AT_ONCE - len(self._loading)
+        room = None if context.settings.start == "now" else self._room()
         due = list(islice(filter(self._is_due, self._waiting), room))
         if not due:
             return False
@@ -62,6 +62,10 @@ class Arrivals:
         for name, error in failed.items():
             self._hold(name, error)
         return True
+
+    def _room(self) -> int:
+        """A resnapshot or a wider selection can leave more sources loading than would be started at once."""
+        return max(FIRST_SNAPSHOTS_AT_ONCE - len(self._loading), 0)
 
     def _note_listing(self) -> None:
         context = self._context

@@ -6,6 +6,11 @@ import lance
 import pytest
 
 from omnifeed.connector.pipeline.arrivals import FIRST_SNAPSHOTS_AT_ONCE
+from omnifeed.connector.sinks.sink import Step
+from omnifeed.connector.state.advance import advance
+from omnifeed.connector.state.phases import Trigger
+from omnifeed.connector.state.state import State
+from omnifeed.connector.state.updates.streams import Triggered
 from omnifeed.store import open_source
 from omnifeed.store.errors import Halt, UsageError
 from omnifeed.store.many import sources
@@ -269,6 +274,21 @@ def test_only_a_few_first_snapshots_run_at_once_and_a_crash_loses_none(root):
     ]
     assert max(begun) <= FIRST_SNAPSHOTS_AT_ONCE
     assert len(memory.published.check(interleaved=True).events()) == 50
+
+
+def test_a_new_source_waits_while_more_snapshots_are_under_way_than_it_would_start(root):
+    folder(root, "t0", ids=range(5))
+    for number in range(1, FIRST_SNAPSHOTS_AT_ONCE + 1):
+        shutil.copytree(root / "t0", root / f"t{number}")
+    memory = InMemory(root / "*", {"kafka.max_transaction_events": 2})
+    run(memory)
+    # As after a crash in the middle of a resnapshot of every source.
+    asked = [Triggered(id, Trigger.ROWS_OUTDATED) for id in memory.committed.streams]
+    memory.write(Step((), advance(State(memory.committed), *asked).checkpoint, True, 0))
+    folder(root, "late", ids=(7,))
+    assert not run(memory)
+    assert keys(memory.published)["late.table.users"] == {7}
+    assert not memory.committed.unfinished
 
 
 def test_beyond_the_limit_it_refuses_before_it_opens_any(root):
