@@ -28,6 +28,11 @@ _REMOTE_REST_SECONDS = 10.0
 _WAIT_SECONDS = 1.0
 
 
+def is_tip_of(tip: Tip | None, branch_id: str | None) -> bool:
+    """False if the branch is gone, or another is known to have taken its name."""
+    return tip is not None and tip.id in (None, branch_id)
+
+
 @dataclass
 class _Trunk:
     partition: Partition
@@ -92,7 +97,7 @@ class BranchWatch:
     def open(self, name: str, tip: Tip) -> OpenBranch:
         """Its partition has the type ids that go with `name`."""
         known = self._open.get(name)
-        if known is None or tip.id not in (None, known.id):
+        if known is None or not is_tip_of(tip, known.id):
             watched = self._watched[name]
             found = watched.trunk.branches.open(watched.branch)
             known = self._open[name] = replace(found, partition=scoped(found.partition, name))

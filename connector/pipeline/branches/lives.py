@@ -12,7 +12,7 @@ from ...state.branches import Branch
 from ...state.state import Stage, Turn
 from ...state.updates.branches import BranchFollowed, BranchForgotten, ChangesMissed
 from ...state.updates.turns import TurnEnded
-from ...turns.branch_watch import BranchWatch
+from ...turns.branch_watch import BranchWatch, is_tip_of
 from ..context import Context
 from .changes import BranchChanges, is_readable
 from .merges import Merges
@@ -48,7 +48,7 @@ class Lives:
         return backlog
 
     def has_ended(self, name: str, tip: Tip | None) -> bool:
-        if name in self._abandoned or _is_another(tip, self._context.checkpoint.branches[name]):
+        if name in self._abandoned or not is_tip_of(tip, self._context.checkpoint.branches[name].id):
             return True
         self._leaving.pop(name, None)
         return False
@@ -59,7 +59,7 @@ class Lives:
         self._trunk_version(trunk)
         self._watch.list_again(trunk)
         tip, branch = self._watch.tip(name), self._context.checkpoint.branches.get(name)
-        return _is_another(tip, branch) if branch else tip is None
+        return not is_tip_of(tip, branch.id) if branch else tip is None
 
     def abandon(self, name: str) -> None:
         """The branch went in the middle of its turn."""
@@ -160,10 +160,6 @@ class Lives:
         log.debug("The branch %s was %s.", address, event)
         details = {"branch": address.branch, "branch_id": id}
         return announce(self._context, event, name, commit_id=commit.id, complete=complete, **details)
-
-
-def _is_another(tip: Tip | None, branch: Branch) -> bool:
-    return tip is None or tip.id not in (None, branch.id)
 
 
 def _has_a_merge(turn: Turn) -> bool:

@@ -11,7 +11,7 @@ from ....store.errors import Halt, UsageError
 from ....store.model import Commit, Tip
 from ...state.branches import REMEMBERED_COMMITS, Merge
 from ...state.updates.branches import BranchMerged, ChangesMissed, MergeDeferred, MergeReleased
-from ...turns.branch_watch import BranchWatch
+from ...turns.branch_watch import BranchWatch, is_tip_of
 from ..context import Context
 from .records import announce
 
@@ -63,7 +63,7 @@ class Merges:
     def release_orphans(self, name: str, tip: Tip | None) -> None:
         """Publishes the merges from a branch that went before it was followed."""
         for merge in self._waiting_for(name):
-            if tip is None or tip.id not in (None, merge.branch_id):
+            if not is_tip_of(tip, merge.branch_id):
                 self._release(merge, complete=False)
 
     def _waiting_for(self, name: str) -> list[Merge]:
@@ -112,8 +112,7 @@ class Merges:
             if not (branch and _are_siblings(name, target)):
                 continue
             with suppress(Halt):
-                tip = self._watch.tip(name)
-                is_gone = tip is None or tip.id not in (None, branch.id)
+                is_gone = not is_tip_of(self._watch.tip(name), branch.id)
                 if is_gone and branch.merged != state.checkpoint.offsets[name].commit.id:
                     self._context.apply(ChangesMissed(name))
 
