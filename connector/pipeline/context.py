@@ -103,7 +103,7 @@ class Context:
 
     def list_partitions(self) -> None:
         """A turn that is under way keeps its partition, even if the source no longer lists it."""
-        busy = {name: self.partitions[name] for name in self.state.turns if name in self.partitions}
+        busy = self._busy_partitions()
         self.listed = listed = self.source.partitions()
         # A listing that has not changed stays the same object, which tells the poller so at no cost.
         self.scanner.partitions = {**listed, **busy} if busy else listed
@@ -117,8 +117,7 @@ class Context:
 
     def read_from(self, name: str, partition: Partition) -> None:
         """For a partition that the source does not list. It is kept for as long as it has a turn."""
-        busy = {other: self.partitions[other] for other in self.state.turns if other in self.partitions}
-        self.scanner.partitions = {**self.listed, **busy, name: partition}
+        self.scanner.partitions = {**self.listed, **self._busy_partitions(), name: partition}
 
     def forget(self, partition: str) -> None:
         """Drops what is cached of a partition, so that a retry sees what the operator has fixed."""
@@ -130,6 +129,9 @@ class Context:
             self.describer.forget(id)
             if stream.topic and self.sequencer.topics:
                 self.sequencer.topics.forget_limit(stream.topic.name)
+
+    def _busy_partitions(self) -> dict[str, Partition]:
+        return {name: self.partitions[name] for name in self.state.turns if name in self.partitions}
 
     def _view_paths(self) -> ViewPaths:
         if self.source.identity.is_of_many:
