@@ -63,9 +63,7 @@ class SchemaTracker:
             found |= {id: replace(view, dropped=True) for id, view in streams.items() if view.path}
         elif found or occasion is not Occasion.COMMIT:
             streams = self._sequencer.checkpoint.streams_in(name) | found
-            describer = ViewDescriber(
-                self._settings, self._rules, streams, partial(_head, partition, snapshot)
-            )
+            describer = ViewDescriber(self._settings, self._rules, streams, partial(_head, partition))
             found |= self._views(name, snapshot, describer, occasion)
         # A dropped type comes first, since a new one may be about to take its topic.
         for id in sorted(found, key=lambda id: not found[id].dropped):
@@ -264,8 +262,8 @@ class SchemaTracker:
         )
 
 
-def _head(partition: Partition | None, snapshot: Snapshot) -> Snapshot:
-    return partition.snapshot(partition.head()) if partition else snapshot
+def _head(partition: Partition) -> Snapshot:
+    return partition.snapshot(partition.head())
 
 
 def _newly_dropped(old: Stream | None) -> Stream | None:
