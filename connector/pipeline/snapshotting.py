@@ -75,9 +75,8 @@ def _take_up(context: Context, id: str, pin: Pin | None) -> None:
     partition = context.partitions.get(stream.partition)
     orders = partition.snapshot_orders() if partition and not stream.path else ("key",)
     if stream.progress and stream.resume_key is not None and stream.progress.order not in orders:
-        context.apply(
-            Triggered(id, Trigger.ROWS_OUTDATED)
-        )  # A server cannot go on from a position in the files.
+        # A server cannot go on from a position in the files.
+        context.apply(Triggered(id, Trigger.ROWS_OUTDATED))
     progress = _progress_so_far(context, context.streams[id])
     if context.streams[id].resume_key is None and context.settings.snapshot.order in orders:
         progress = replace(progress, order=context.settings.snapshot.order)

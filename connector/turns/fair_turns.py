@@ -29,9 +29,8 @@ class FairTurns:
         self._poll_at = self._turn_ends = 0.0
         self._holder: str | None = None  # The partition that was last given the turn.
         self._overtaking, self._overtaking_since = set[str](), 0.0
-        self._began: dict[
-            str, tuple[str, float]
-        ] = {}  # By partition, its transaction and its first event's time.
+        # By partition, its transaction and its first event's time.
+        self._began: dict[str, tuple[str, float]] = {}
 
     def polled(self, seconds: float) -> None:
         self._poll_at = clock.monotonic() + max(self._settings.poll_seconds, seconds / _POLLING_SHARE)
@@ -110,9 +109,8 @@ class FairTurns:
         scan = self._cursors.scan_of(partition)
         if scan and scan.stream in open.done:
             scan = None
-        if (
-            is_split or not open.counts
-        ):  # It has nothing to lose by waiting, so it goes on only between two scans.
+        if is_split or not open.counts:
+            # It has nothing to lose by waiting, so it goes on only between two scans.
             return scan is None and not self._cursors.is_waiting(partition)
         self._note_beginning(partition, open.id)
         if scan is None:
