@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pyarrow as pa
 import pytest
@@ -218,6 +219,29 @@ def test_a_server_gives_the_same_as_the_files(tmp_path, later):
         del server.branches["reborn"]
         catch_up(served)
         assert outline(served.published)[-1] == ("deleted", "reborn")
+
+
+@pytest.mark.parametrize("branch", ["a b", "a/branch=b", "é'#&%2F{type}"])
+def test_a_branchs_name_stays_text(recorded, branch):
+    genesis, own, *_ = standin_graphs.recorded(recorded("basics"))
+    own = replace(own, commit=own.commit | {"manifest_branch": branch})
+    with StandIn([genesis]) as server:
+        server.branches[branch] = [genesis, own]
+        connector = InMemory(server.url, EVERY | {"start": "now"})
+        connector.run()
+        del server.branches[branch]
+        connector.run()
+    published = connector.published
+    assert outline(published) == [("created", branch), ("deleted", branch)]
+    assert len(branch_events(published, branch)) == len(own.changes) > 0
+    assert {record.key_json()["_branch"] for record in published.topics["branch.node.Person"]} == {branch}
+
+
+def test_merges_are_published_in_every_direction(recorded):
+    connector = InMemory(recorded("branches").graph, EVERY | {"start": "beginning"})
+    connector.run()
+    merges = {life[1:] for life in outline(connector.published) if life[0] == "merged"}
+    assert merges >= {("team/a", "main"), ("main", "behind"), ("nested", "team/a")}
 
 
 def test_idle_branches_of_a_server_are_polled_seldom(tmp_path):
