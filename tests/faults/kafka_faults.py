@@ -1,5 +1,6 @@
 """Faults of Kafka: its replies, its brokers and the connector's topics."""
 
+import signal
 import threading
 import time
 
@@ -7,11 +8,12 @@ from confluent_kafka import KafkaException, Producer, TopicCollection
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, NewPartitions, NewTopic
 
 from tests.faults.kafka_proxy import END_TRANSACTION, INIT_PRODUCER, LIST_OFFSETS, Request
-from tests.faults.process_faults import LARGE, WRITES, overtaken_by
+from tests.faults.process_faults import IN_SNAPSHOT, LARGE, WRITES, inside, overtaken_by, signalling
 from tests.faults.rig import PATIENCE, TRANSACTION_SECONDS
 from tests.faults.sources import PERSON
 from tests.support.kafka import _QUIET, read_topic
 from tests.support.processes import wait_until
+from tests.support.topics import OWN
 
 
 def connections_cut(rig):
@@ -124,6 +126,23 @@ def _harm_node(rig, node, harm, mend):
 def topic_deleted(rig):
     _harm_topic(rig, lambda: _erase(rig, PERSON), "was deleted", "omnifeed reset --to snapshot")
     rig.reset()
+
+
+def topic_deleted_and_filled_again(rig):
+    """`omnifeed resnapshot` fills that topic alone. It is killed in the snapshot, and run again."""
+    _harm_topic(rig, lambda: _erase(rig, PERSON), "was deleted", "omnifeed resnapshot")
+    seq = rig.checkpoint()["seq"]
+    command = rig.connector = rig.fork("resnapshot", "Person")
+    kill = signalling(rig, signal.SIGKILL)
+    assert rig.strike(inside(rig, IN_SNAPSHOT, 3), kill, over=lambda: command.process.poll() is not None)
+    rig.kill()
+    command = rig.fork("resnapshot", "Person")
+    assert command.wait(PATIENCE) == 0, command.output()
+    rig.catch_up()
+    for topic, records in rig.read().items():
+        if topic not in (*OWN, PERSON):
+            events = [record.json() for record in records if record.value]
+            assert all(e["op"] != "r" for e in events if e["source"]["seq"] > seq), f"{topic} was filled too"
 
 
 def topic_made_again(rig):

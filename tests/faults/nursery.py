@@ -40,7 +40,10 @@ class Nursery:
 
 
 class Forked(Running):
-    """`sabotage` names a function of tests/faults/sabotage.py, which runs in the child first."""
+    """`sabotage` names a function of tests/faults/sabotage.py, which runs in the child first.
+
+    The command `subscriber` is not omnifeed's, but tests/faults/subscriber.py.
+    """
 
     def __init__(self, nursery, arguments, log: Path, port=None, sabotage=None):
         self._name, self._log, self._log_start, self.port = f"omnifeed {arguments[0]}", log, 0, port
@@ -111,7 +114,7 @@ def _main():
 
     from omnifeed.connector.cli.main import main
     from omnifeed.connector.state.codec import validator
-    from tests.faults import sabotage
+    from tests.faults import sabotage, subscriber
 
     for module in ("cli.run", "cli.reset", "cli.verify"):
         import_module(f"omnifeed.connector.{module}")
@@ -127,7 +130,10 @@ def _main():
     if request["sabotage"]:
         getattr(sabotage, request["sabotage"])()
     sys.argv = ["omnifeed", *request["run"]]
-    main()
+    if sys.argv[1] == "subscriber":
+        subscriber.follow(**json.loads(sys.argv[2]))
+    else:
+        main()
 
 
 if __name__ == "__main__":

@@ -90,6 +90,12 @@ class Rig(ExitStack):
         )
         return self.children[-1]
 
+    def fork_subscriber(self, **arguments):
+        """They are those of `subscriber.follow`."""
+        log = self.folder / f"{len(self.children):03}-subscriber.log"
+        self.children.append(Forked(self._nursery, ["subscriber", json.dumps(arguments)], log))
+        return self.children[-1]
+
     def start(self, **how):
         """Starts the connector unless it is running."""
         self.connector = self.connector or self.fork("run", **how)

@@ -10,6 +10,7 @@ from tests.faults import process_faults as process
 from tests.faults import server_faults as server
 from tests.faults import shard_faults as shard
 from tests.faults import storage_faults as storage
+from tests.faults import subscriber_faults as subscriber
 from tests.faults import tenant_faults as tenant
 from tests.faults import upgrades
 from tests.faults.folder_rig import BusyFolderRig, FolderRig
@@ -50,6 +51,7 @@ HALTING = [
 ]
 NEEDING_A_RESYNC = [
     kafka.topic_deleted,
+    kafka.topic_deleted_and_filled_again,
     kafka.topic_made_again,
     kafka.partitions_added,
     kafka.checkpoint_deleted,
@@ -78,6 +80,7 @@ CLEANUPS = [
     folder.cleanups_race_the_reads,
     folder.cleanup_after_one_write,
     folder.cleanup_past_a_tag,
+    subscriber.subscriber_killed_across_cleanups,
 ]
 ON_TABLES = [
     folder.kill_in_snapshots_and_commits,

@@ -9,6 +9,7 @@ from tests.faults import kafka_faults as kafka
 from tests.faults import process_faults as process
 from tests.faults import rounds, upgrades
 from tests.faults import storage_faults as storage
+from tests.faults import subscriber_faults as subscriber
 from tests.faults.branch_faults import BranchRig
 from tests.faults.folder_rig import BusyFolderRig, FolderRig
 from tests.faults.server_faults import ServerRig
@@ -40,7 +41,12 @@ RUNS = {
         kafka.commit_never_confirmed,
         kafka.commit_request_twice,
     ],
-    "data topics": [kafka.topic_deleted, kafka.topic_made_again, kafka.partitions_added],
+    "data topics": [
+        kafka.topic_deleted,
+        kafka.topic_deleted_and_filled_again,
+        kafka.topic_made_again,
+        kafka.partitions_added,
+    ],
     "the checkpoint topic": [
         kafka.checkpoint_ends_in_an_abort,
         kafka.checkpoint_behind_an_open_transaction,
@@ -86,6 +92,7 @@ def test_a_busy_lancedb_folder_needs_no_operator(make_rig, kafka):
         folder.cleanup_past_a_tag,
         folder.cleanup_in_a_large_commit,
         folder.cleanups_race_the_reads,
+        subscriber.subscriber_killed_across_cleanups,
         process.kill_in_a_split_commit,
     ]
     assert rounds.play(make_rig(kafka, BusyFolderRig), faults) > 200
