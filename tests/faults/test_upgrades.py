@@ -30,13 +30,13 @@ def test_an_upgrade_in_the_middle_of_long_work(make_rig, kafka, kind, upgrade):
 
 
 @needs_the_release
-def test_the_release_refuses_format_2_and_changes_nothing(rig):
+def test_the_release_refuses_the_present_format_and_changes_nothing(rig):
     rig.at_rest()
     before, rig.program = rig.read(), upgrades.OLDER
     for command in (["run"], ["status"], ["reset", "--to", "snapshot", "--yes"]):
         older = rig.fork(*command)
         assert older.wait() == 3, older.output()
-        assert "format version 2, which a newer release" in older.output()
+        assert f"format version {FORMAT_VERSION}, which a newer release" in older.output()
         assert "Traceback" not in older.output()
     after, rig.program = rig.read(), None
     claims = {record.key for record in before.pop("control")}
