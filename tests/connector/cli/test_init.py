@@ -54,6 +54,7 @@ def test_a_tidy_table_gets_a_short_file(db, tmp_path):
     file, _, settings = init(db / "t.lance", tmp_path)
     assert (settings.connector, settings.source.key, settings.kafka.topic_config) == ("t", ("id",), {})
     assert len(file.read_text().splitlines()) <= 15
+    assert settings.snapshot.incremental
 
 
 def test_blobs_count_towards_the_size(db, tmp_path):
