@@ -144,6 +144,10 @@ class NotServed(Gap):
     """A server cannot give these rows or changes. Nothing is lost: whole tables can be read at its `anchor()`."""
 
 
+def scratch_full(what: str) -> Halt:
+    return Halt(Reason.SCRATCH, f"{what}. Free some space there, or set TMPDIR to a larger volume.")
+
+
 def corrupt(what: str) -> Halt:
     return Halt(
         Reason.CORRUPT, f"{what}. Restore the damaged file from a backup; the position has not moved."

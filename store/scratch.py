@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import Halt, Reason
+from .errors import scratch_full
 
 #: Gives a kept array. Hold the result only while it is needed, since the pages that were read count as memory.
 KeptArray = Callable[[], NDArray[np.uint64]]
@@ -38,10 +38,8 @@ class ScratchArrays:
             try:
                 return self._in_file(values)
             except OSError as error:
-                raise Halt(
-                    Reason.SCRATCH,
-                    f"Cannot write a summary of a table's keys to the scratch folder: {error}. "
-                    "Free some space there, or set TMPDIR to a larger volume.",
+                raise scratch_full(
+                    f"Cannot write a summary of a table's keys to the scratch folder: {error}"
                 ) from error
 
     def _in_memory(self, values: NDArray[np.uint64]) -> KeptArray:

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import unquote, urlsplit
 
-from .errors import Halt, OmnifeedError, Reason, Unreachable, corrupt
+from .errors import Halt, OmnifeedError, Reason, Unreachable, corrupt, scratch_full
 from .remedies import BRIDGE, Advice
 
 # Lance reports its errors as text only, so they have to be parsed.
@@ -143,11 +143,7 @@ def translate(error: BaseException, what: str, root: str) -> OmnifeedError:
 def _setup_error(symptoms: _Symptoms, what: str, text: str, root: str) -> OmnifeedError | None:
     """The error for a cause in the machine or the settings, which says nothing about the file that was read."""
     if symptoms.is_scratch_full():
-        return Halt(
-            Reason.SCRATCH,
-            f"Cannot write to the scratch folder: {text}. "
-            "Free some space there, or set TMPDIR to a larger volume.",
-        )
+        return scratch_full(f"Cannot write to the scratch folder: {text}")
     if symptoms.is_denied():
         return Halt(
             Reason.DENIED,

@@ -16,7 +16,7 @@ from typing import Generic, TypeVar
 import pyarrow as pa
 
 from ...feed.diff.equality import Mask
-from ...store.errors import Halt, Reason
+from ...store.errors import scratch_full
 from .suspects import Buckets, Suspects
 
 _Batch = TypeVar("_Batch")
@@ -45,11 +45,7 @@ class Spool(Generic[_Batch]):
             self._file.write(stored)
             self._file.flush()
         except OSError as error:
-            raise Halt(
-                Reason.SCRATCH,
-                f"Cannot write to the scratch folder while comparing: {error}. "
-                "Free some space there, or set TMPDIR to a larger volume.",
-            ) from error
+            raise scratch_full(f"Cannot write to the scratch folder while comparing: {error}") from error
         self._batches += 1
         return position
 

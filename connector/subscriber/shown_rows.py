@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from ...feed.emit import ScanOptions
 from ...store.batches import cut
-from ...store.errors import Halt, Reason, UsageError
+from ...store.errors import UsageError, scratch_full
 
 #: Takes a type's name. It returns anything that exports an Arrow stream, or None if it cannot say.
 ReadBack = Callable[[str], Any]
@@ -78,8 +78,6 @@ def _writing() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Halt(
-            Reason.SCRATCH,
-            f"Cannot write what `read_back` returned to the scratch folder: {error}. "
-            "Free some space there, or set TMPDIR to a larger volume.",
+        raise scratch_full(
+            f"Cannot write what `read_back` returned to the scratch folder: {error}"
         ) from error

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ...store.batches import contiguous, cut, release_memory
-from ...store.errors import Halt, Reason
+from ...store.errors import scratch_full
 from .merge import ORDER, Indices, coalesce_batches, windows
 from .order import argsort_keys
 
@@ -145,11 +145,7 @@ def _spill(batches: Iterable[pa.Table], memory: int, files: ExitStack) -> IO[byt
             writer.close()
         file.seek(0)
     except OSError as error:
-        raise Halt(
-            Reason.SCRATCH,
-            f"Cannot write to the scratch folder while sorting: {error}. "
-            "Free some space there, or set TMPDIR to a larger volume.",
-        ) from error
+        raise scratch_full(f"Cannot write to the scratch folder while sorting: {error}") from error
     return file
 
 

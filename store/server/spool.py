@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Hashable, Iterator
 from typing import IO
 
-from ..errors import Halt, Reason
+from ..errors import scratch_full
 
 MEMORY_BYTES = 8 << 20
 
@@ -45,11 +45,7 @@ class KeyedSpool:
             with self._lock:
                 yield
         except OSError as error:
-            raise Halt(
-                Reason.SCRATCH,
-                f"Cannot keep the server's reply in the temporary folder: {error}. "
-                "Free some space there, or set TMPDIR to a larger volume.",
-            ) from error
+            raise scratch_full(f"Cannot keep the server's reply in the temporary folder: {error}") from error
 
 
 def _close(file: IO[bytes]) -> None:
