@@ -28,8 +28,10 @@ def with_new_rules(stream: Stream, trunk: Stream) -> Stream:
     new = {key: pattern for key, pattern in trunk.rules.items() if key not in stream.rules}
     if not new or stream.columns is None:
         return replace(stream, rules=stream.rules | new)
-    columns = _with_hiding_rules(stream.columns, trunk.columns or (), set(filter(hides, new)))
-    return replace(stream, rules=stream.rules | new, columns=columns)
+    on_trunk, hiding = trunk.columns or (), set(filter(hides, new))
+    columns = _with_hiding_rules(stream.columns, on_trunk, hiding)
+    former = stream.former_columns and _with_hiding_rules(stream.former_columns, on_trunk, hiding)
+    return replace(stream, rules=stream.rules | new, columns=columns, former_columns=former)
 
 
 def _with_hiding_rules(

@@ -291,10 +291,17 @@ class Rules:
         return tuple(treated)
 
     def bind_again(
-        self, type: str, bound: Mapping[str, str], columns: Sequence[Property]
+        self,
+        type: str,
+        bound: Mapping[str, str],
+        columns: Sequence[Property],
+        at_head: Mapping[Path, Path] | None = None,
+        in_use: Collection[str] = (),
     ) -> tuple[Property, ...]:
         """For columns whose table is not read. An entry of the allow-list keeps to its column, whatever the names."""
-        return self.bind_columns(type, _kept_to_their_columns(allows, bound, columns), columns)
+        return self.bind_columns(
+            type, _kept_to_their_columns(allows, bound, columns), columns, at_head, in_use
+        )
 
     def _treated(self, column: Property, rules: Mapping[Path, tuple[str, ...]], is_listed: bool) -> Property:
         is_allowed = not is_listed or column.role in (Role.KEY, Role.ENDPOINT)

@@ -28,6 +28,8 @@ def begin(context: Context, name: str, commit: Commit) -> None:
     lost = context.recovery.unreadable_streams(partition, _affected(context, name, changed), before, after)
     if open is None:
         _open_transaction(context, name, commit, before, after, changed)
+    elif name not in context.state.configured:
+        context.schemas.resume_commit(name, partition, before, after)
     for id, gap in lost.items():
         context.recovery.compare_or_lose(id, gap, commit)
     due = [id for id in _affected(context, name, changed) if _has_more(context, id)]

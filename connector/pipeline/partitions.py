@@ -82,8 +82,6 @@ def resume(context: Context) -> None:
     context.apply(SourceAdopted(now, source.route, {}, source.location))
     for name, offset in context.checkpoint.offsets.items():
         _upgrade_bookmark(context, name, offset.commit)
-        if offset.open_commit:
-            context.schemas.tighten(name, offset.open_commit)
     context.sequencer.write(always=True)
 
 
@@ -162,7 +160,8 @@ def _apply_settings_across(context: Context, name: str, gap: Gap) -> None:
 
 def store_rules(context: Context) -> None:
     if context.checkpoint.hash_key_id != context.rules.hash_key_id:  # After this, the old key is forgotten.
-        for name, offset in context.checkpoint.offsets.items():
+        # A branch's rows are never published again, and it takes its rules from its trunk.
+        for name, offset in context.checkpoint.trunk_offsets.items():
             if name not in context.state.configured:
                 context.schemas.tighten(name, offset.open_commit or offset.commit)
     context.apply(RulesStored(dict(context.rules.ignores_case), context.rules.hash_key_id))

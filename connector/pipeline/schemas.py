@@ -3,7 +3,7 @@
 The catalog decides: `describer` what a stream now is, and `evolution` what the difference means for its topic.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +17,7 @@ from ..catalog.evolution import Consumer, Occasion, Situation, evolve, is_starti
 from ..catalog.partitioning import repartitioned
 from ..catalog.routes import route_of
 from ..catalog.rules import Rules
-from ..catalog.tightening import has_another_filter, tightened
+from ..catalog.tightening import LaterNames, has_another_filter, later_names_in, tightened
 from ..catalog.view_paths import ViewPaths
 from ..catalog.views import ViewDescriber, rebound
 from ..publishing.sequencer import Sequencer, now_ms
@@ -88,12 +88,21 @@ class SchemaTracker:
         self._describer.source_rules.forget(partition)
         self.paths.forget(partition)
 
-    def tighten(self, partition: str, commit: Commit) -> None:
+    def resume_commit(self, name: str, partition: Partition, before: Snapshot, after: Snapshot) -> None:
+        """Has the rest of a commit that an earlier process began hide all that today's settings hide."""
+        self.admit(name)
+        later: dict[str, LaterNames] = {}
+        if not route_of(name).is_log:  # Rules are not written with a branch's names.
+            streams = self._sequencer.checkpoint.streams_in(name)
+            later = later_names_in(streams, self._rules, partition, before, after)
+        self.tighten(name, after.commit, later)
+
+    def tighten(self, partition: str, commit: Commit, later: Mapping[str, LaterNames] | None = None) -> None:
         """Applies the rules that hide more, and a new hash key, to a partition that cannot take its settings yet."""
         sequencer = self._sequencer
         streams = sequencer.checkpoint.streams_in(partition)
         rekeyed = dict(repartitioned(streams, self._rules))
-        for id, stream in tightened(streams, self._rules).items():
+        for id, stream in tightened(streams, self._rules, later).items():
             if stream.dropped:  # Only its deletes are left to publish.
                 sequencer.apply(StreamDescribed(id, stream))
                 continue

@@ -137,10 +137,20 @@ class BranchChanges:
         streams, open = context.checkpoint.streams_in(name), context.checkpoint.transaction(name)
         if not any(id in types for id in streams) and streams:
             raise Gap("It was begun through another route to the graph, which has other type ids.")
+        if name not in context.state.configured:
+            self._take_new_rules(name, before, after)
         affected = self._affected(name, {type.id for type in changed_types(before, after)})
         context.apply(
             StreamsFoundDue(name, in_order(context.checkpoint, affected), bool(open and open.counts))
         )
+
+    def _take_new_rules(self, name: str, before: Snapshot, after: Snapshot) -> None:
+        """For the rest of a commit that an earlier process began."""
+        context = self._context
+        for id, stream in context.checkpoint.streams_in(name).items():
+            if trunk := self._on_trunk(name, id):
+                context.apply(StreamDescribed(id, with_new_rules(stream, trunk)))
+        context.schemas.resume_commit(name, context.partitions[name], before, after)
 
     def _needed(self, name: str, changed: set[str]) -> set[str]:
         """The types that must be read for a commit that changes these."""
