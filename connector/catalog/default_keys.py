@@ -15,7 +15,8 @@ from ...feed.sort.sorter import sort_batches
 from ...store.lance.table import LanceTable
 from ...store.model import Cost, NoKey, Source, Table
 from ..state.checkpoint import Checkpoint, Stream
-from .rules import PROPERTIES, Rules, matches
+from .patterns import matches
+from .rules import PROPERTIES, Rules
 
 log = logging.getLogger("omnifeed")
 

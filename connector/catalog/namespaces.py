@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from ...store.model import Source
 from ..settings.model import Settings
 from ..state.checkpoint import Checkpoint
-from .rules import TYPES, Rule, matches
+from .patterns import is_glob, matches
+from .rules import TYPES, Rule
 
 _SEPARATOR = "$"
 _LISTED = 10
@@ -28,17 +29,16 @@ def limit_namespaces(source: Source, settings: Settings, checkpoint: Checkpoint)
 def _naming_patterns(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:
     """A glob such as `*` that is in use already was not written for these tables, unless it spells a namespace."""
     for pattern in settings.select.types:
-        is_glob = any(letter in pattern for letter in "*?[")
         is_new = Rule(TYPES, pattern).key not in checkpoint.rules
-        if is_new or not is_glob or _SEPARATOR in pattern:
+        if is_new or not is_glob(pattern) or _SEPARATOR in pattern:
             yield pattern
     if not settings.select.types:  # A command such as `status` may lack the connector's settings file.
         yield from _stored_patterns(checkpoint)
 
 
 def _stored_patterns(checkpoint: Checkpoint) -> list[str]:
-    stored = (key.partition(" ") for key in checkpoint.rules)
-    return [pattern for setting, _, pattern in stored if setting == TYPES and _SEPARATOR in pattern]
+    stored = map(Rule.of, checkpoint.rules)
+    return [rule.pattern for rule in stored if rule.setting == TYPES and _SEPARATOR in rule.pattern]
 
 
 def left_out_notice(source: Source) -> str | None:

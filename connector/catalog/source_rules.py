@@ -17,8 +17,8 @@ from ...store.errors import Halt, OmnifeedError, Reason, UsageError
 from ...store.model import Kind, Partition, Source
 from ...store.remedies import RESET, Advice
 from ..state.checkpoint import Checkpoint, Stream
-from .rules import EXCLUDE_TYPES, PROPERTIES, WHERE, Rule, Rules
-from .validate import Candidate, check_new_rules, check_rules, no_match, property_names, types_in
+from .rules import EXCLUDE_TYPES, PROPERTIES, WHERE, Rules
+from .validate import Candidate, check_new_rules, check_rules, no_match, property_names, types_in, unchecked
 
 
 def check_against_source(
@@ -33,7 +33,7 @@ def _check_among_many(
     rules: Rules, source: Source, views: Collection[str], streams: Mapping[str, Stream]
 ) -> None:
     """Refuses a new rule that matches nothing in any of the sources that can be read, if there are some."""
-    new = [rule for key, rule in rules.all.items() if key not in rules.ignores_case]
+    new = unchecked(rules)
     types = _readable_types(rules, source) if new else []
     if not types:
         return
@@ -119,13 +119,9 @@ class SourceRules:
     def _require_allow_lists(self, partition: str, type: Candidate, bound: Collection[str]) -> None:
         """An allow-list that missed its type by letter case would let every column through."""
         listed = [rule for rule in self._rules.all.values() if rule.setting == PROPERTIES]
-        missed = _naming(listed, type.name)
+        missed = [rule for rule in listed if rule.is_about(type.name)]
         if missed and not any(rule.key in bound for rule in listed):
             raise _unfit(partition, no_match(missed[0], "properties", property_names([type])))
-
-
-def _naming(rules: Iterable[Rule], type: str) -> list[Rule]:
-    return [rule for rule in rules if rule.property_pattern([type], True) is not None]
 
 
 def _unfit(partition: str, error: UsageError) -> UsageError:

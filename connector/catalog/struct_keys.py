@@ -1,11 +1,11 @@
 """A plain table's key may lie inside a struct. Records then carry it as a column of its own, named like `owner.id`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from glob import has_magic
 
 from ...store.errors import UsageError
 from ...store.model import Role
 from ..state.checkpoint import Property
+from .patterns import is_glob
 
 _HIDING = ("exclude_properties", "mask", "hash")
 
@@ -20,7 +20,7 @@ def require_keys_in_clear(type: str, bound: Mapping[str, str], columns: Sequence
             continue
         for rule in _rules_around(key.name, columns):
             setting, _, written = rule.partition(" ")
-            if setting in _HIDING and not has_magic(bound.get(rule, "")):
+            if setting in _HIDING and not is_glob(bound.get(rule, "")):
                 raise UsageError(
                     f"select.{setting} has {written!r}, which covers {type}.{key.name}. That is part of a key, which "
                     "records carry in clear. Name only the struct's other fields in the rule, or set source.key "

@@ -116,7 +116,7 @@ def check_rules(
     `streams` are the checkpoint's.
     """
     streams = streams or {}
-    new = _unchecked(rules)
+    new = unchecked(rules)
     unopened = _unopened(streams) if rules.about_properties else {}
     is_filtered = any(rule.setting == WHERE for rule in rules.all.values())
     if not (new or is_filtered or unopened):
@@ -131,7 +131,7 @@ def check_rules(
             _check_newly_read(type, unopened[type.id], rules, in_view=has_new_view)
 
 
-def _unchecked(rules: Rules) -> list[Rule]:
+def unchecked(rules: Rules) -> list[Rule]:
     return [rule for key, rule in rules.all.items() if key not in rules.ignores_case]
 
 
@@ -263,7 +263,7 @@ def _check_properties(rule: Rule, rules: Rules, types: Sequence[Candidate]) -> b
         if any(found):
             return fold
     del rules.ignores_case[rule.key]
-    named = [type for type in types if rule.property_pattern([type.name], True) is not None and type.is_read]
+    named = [type for type in types if rule.is_about(type.name) and type.is_read]
     if named:
         raise no_match(rule, "properties", property_names(named))
     raise no_match(rule, "types", [type.name for type in types])
