@@ -14,6 +14,7 @@ from omnifeed.connector.state.updates.streams import Triggered
 from omnifeed.store import open_source
 from omnifeed.store.errors import Halt, UsageError
 from omnifeed.store.many import sources
+from tests.support.branches import catch_up
 from tests.support.cli import Connector, omnifeed
 from tests.support.memory import InMemory
 from tests.support.tables import write
@@ -100,12 +101,6 @@ def test_a_source_that_comes_while_it_runs_starts_as_start_says(root, start, ops
     catch_up(memory)
     for topic in ("late.node.Person", "shop.table.users"):
         assert "".join(event["op"] for event in memory.published.events(topic)) == ops
-
-
-def catch_up(memory):
-    while memory.pipeline.poll():
-        while memory.pipeline.step():
-            pass
 
 
 @pytest.mark.parametrize(
