@@ -114,7 +114,7 @@ def refill_deleted_topics(
 
 def _partitions_beside(checkpoint: Checkpoint, ids: Collection[str]) -> frozenset[str] | None:
     """Those of these streams' sources, if each source has topics of its own. Otherwise None, which means all."""
-    if not (checkpoint.source.is_of_many and "{source}" in (checkpoint.topic_template or "")):
+    if not checkpoint.has_topics_by_source:
         return None
     sources = {address_of(checkpoint.streams[id].partition).source for id in ids}
     return frozenset(name for name in checkpoint.trunk_offsets if address_of(name).source in sources)

@@ -420,6 +420,11 @@ class Checkpoint:
         return StreamMap.indexed(self.streams).of_trunks()
 
     @property
+    def has_topics_by_source(self) -> bool:
+        """Whether it has many sources, and none of them shares a topic with another."""
+        return self.source.is_of_many and "{source}" in (self.topic_template or "")
+
+    @property
     def unfinished(self) -> bool:
         """Whether work is left at the offsets themselves, apart from any commits that follow them."""
         pending = not all(stream.is_settled for stream in self.streams.values())

@@ -36,5 +36,4 @@ class LostTopics:
         return len(self.halts) > known
 
     def _is_each_sources_own(self, checkpoint: Checkpoint) -> bool:
-        is_named = "{source}" in (checkpoint.topic_template or "")
-        return checkpoint.source.is_of_many and is_named and self._topics.clients.settings.holds_tables
+        return checkpoint.has_topics_by_source and self._topics.clients.settings.holds_tables
