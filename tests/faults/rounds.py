@@ -90,7 +90,12 @@ ON_TABLES = [
     process.paused_by_an_operator,
 ]
 ON_BRANCHES = [branch.kill_in_a_branchs_commit, branch.branches_come_and_go]
-ON_SOURCES = [tenant.kill_in_a_new_sources_snapshot, tenant.source_removed, tenant.source_damaged]
+ON_SOURCES = [
+    tenant.kill_in_a_new_sources_snapshot,
+    tenant.source_paused,
+    tenant.source_removed,
+    tenant.source_damaged,
+]
 UPGRADES = [upgrades.upgrade_in_a_snapshot, upgrades.upgrade_in_a_large_commit, upgrades.upgrade_at_rest]
 BEFORE_AN_UPGRADE = [process.kill_in_a_split_commit, kafka.commit_reply_dropped, kafka.connections_cut]
 ON_SHARDS = [

@@ -45,14 +45,34 @@ class TenantRig(Rig):
         data = {name: topics[f"{name}.table.{name}"] for name in self.source.heads}
         markers = [record.json() for record in topics["transaction"]]
         events = judge_folder(data, markers, self.source.history, self.source.heads)
-        verify = self.fork("verify")
-        assert verify.wait(PATIENCE) == 0, verify.output()
+        _run(self, "verify")
         return len(events)
 
 
 def kill_in_a_new_sources_snapshot(rig):
     rig.catch_up()
     return kill_inside(rig, IN_SNAPSHOT, lambda: rig.source.add_table(3 * LARGE), times=2)
+
+
+def source_paused(rig):
+    """Its commits wait, also across a kill, while the other sources go on."""
+    rig.at_rest()
+    source, name = rig.source, rig.random.choice(sorted(rig.source.heads))
+    _run(rig, "pause", name)
+    for _ in range(2):
+        for each in sorted(source.heads):
+            source.apply(each, _touch_every_row)
+        rig.wait(lambda: rig.behind() == {name}, "only the others went on")
+        rig.kill()
+        rig.start()
+    assert rig.behind() == {name}
+    _run(rig, "resume", name)
+    rig.catch_up()
+
+
+def _run(rig, *command):
+    child = rig.fork(*command)
+    assert child.wait(PATIENCE) == 0, child.output()
 
 
 def source_removed(rig):
