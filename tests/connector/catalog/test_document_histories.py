@@ -10,8 +10,9 @@ from tests.support.memory import InMemory
 
 
 @pytest.mark.slow
-def test_each_seeded_commit_gives_just_the_documents_that_it_changed(tmp_path):
-    graph, definitions = RandomGraph(tmp_path / "g.omni", 1), {"c": COMPANY, "p": PERSON, "w": WEIGHED}
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_each_seeded_commit_gives_just_the_documents_that_it_changed(tmp_path, seed):
+    graph, definitions = RandomGraph(tmp_path / "g.omni", seed), {"c": COMPANY, "p": PERSON, "w": WEIGHED}
     views = {f"{name}_early": definition.settings for name, definition in definitions.items()}
     connector = InMemory(graph.play(7).path, {"views": views, "start": "beginning"})
     connector.run()
