@@ -55,6 +55,14 @@ def test_an_example_lints_and_is_valid_kubernetes(example):
     assert_valid(rendered(example))
 
 
+@pytest.mark.parametrize(
+    ("example", "name"),
+    [("minimal", "crm"), ("production", "crm"), ("sidecar-files", "crm"), ("tenants", "tenants")],
+)
+def test_an_example_that_reads_files_has_incremental_snapshots(example, name):
+    assert rendered(example).settings(name)["snapshot"]["incremental"] is True
+
+
 @each_example
 def test_every_container_meets_the_restricted_pod_security_standard(example):
     for pod in rendered(example).pods:
