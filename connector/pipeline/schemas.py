@@ -25,7 +25,7 @@ from ..resync.recovery import Recovery
 from ..state.checkpoint import Phase, ResyncReason, Stream
 from ..state.phases import Trigger, transition
 from ..state.updates.offsets import RulesStored
-from ..state.updates.streams import StreamDescribed, Triggered
+from ..state.updates.streams import StreamDescribed, StreamDeselected, Triggered
 from ..state.updates.transactions import StreamDone
 from .topics import TopicAssigner, require_no_clash
 
@@ -96,6 +96,18 @@ class SchemaTracker:
             streams = self._sequencer.checkpoint.streams_in(name)
             later = later_names_in(streams, self._rules, partition, before, after)
         self.tighten(name, after.commit, later)
+        for id, stream in self._sequencer.checkpoint.streams_in(name).items():
+            if stream.selected and not self._is_still_selected(id, stream, partition):
+                self._sequencer.apply(StreamDeselected(id))
+
+    def _is_still_selected(self, id: str, stream: Stream, partition: Partition) -> bool:
+        """The settings may call it by the name that it has at the head."""
+        if self._rules.publishes(stream):
+            return True
+        pin = _head(partition).pins.get(id)
+        if pin is None:
+            return False
+        return self._rules.selects(self._rules.bind_type(stream.rules, pin.type.name, former=stream.name))
 
     def tighten(self, partition: str, commit: Commit, later: Mapping[str, LaterNames] | None = None) -> None:
         """Applies the rules that hide more, and a new hash key, to a partition that cannot take its settings yet."""

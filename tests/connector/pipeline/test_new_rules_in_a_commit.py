@@ -113,13 +113,51 @@ def test_a_branch_obeys_a_rule_that_has_mains_new_name(tmp_path, rules, is_half_
 
 @pytest.mark.slow
 def test_a_graphs_commit_obeys_a_rule_whose_type_and_property_were_both_renamed_since(recorded):
-    settings = {"start": "beginning", "kafka.max_transaction_events": 1, "on_schema_change": "announce"}
-    memory = InMemory(recorded("schema").graph, settings)
-    for _ in memory.steps():
-        if memory.topics.get("crm.node.Person"):
-            break
+    memory = inside_a_commit_of_people(recorded)
     (offset,) = memory.committed.offsets.values()
     assert offset.open_commit
     memory.run({"select.mask": ["Human.full_name"]})
     rest = [event["after"] for event in memory.published.events("node.Person")[1:] if event["after"]]
     assert {row.get("name") or row["full_name"] for row in rest} == {"****"}
+
+
+@pytest.mark.parametrize("rules", [{"select.exclude_types": ["users"]}, {"select.types": ["other"]}], ids=str)
+def test_a_table_that_leaves_the_selection_gets_none_of_the_rest(tmp_path, rules):
+    write(tmp_path / "other.lance", {"id": [1]})
+    topic = "crm.table.users"
+    memory = half_published(tmp_path, tmp_path / "users.lance", topic)
+    memory.run(rules)
+    assert len(memory.topics[topic]) == 3
+    assert memory.published.values("transaction")[-1]["status"] == "END"
+
+    memory.run()
+    assert memory.published.replay("table.users").keys() == {0, *ROWS}
+
+
+def inside_a_commit_of_people(recorded):
+    settings = {"start": "beginning", "kafka.max_transaction_events": 1, "on_schema_change": "announce"}
+    memory = InMemory(recorded("schema").graph, settings)
+    for _ in memory.steps():
+        if memory.topics.get("crm.node.Person"):
+            break
+    return memory
+
+
+@pytest.mark.slow
+def test_a_type_that_is_excluded_by_its_later_name_gets_none_of_the_rest(recorded):
+    memory = inside_a_commit_of_people(recorded)
+    memory.run({"select.exclude_types": ["Human"]})
+    assert len(memory.topics["crm.node.Person"]) == 1
+
+
+@pytest.mark.slow
+def test_a_type_that_is_selected_by_its_later_name_gets_all_of_the_rest(recorded):
+    memory = inside_a_commit_of_people(recorded)
+    undisturbed = memory.copy()
+    undisturbed.run()
+    memory.run({"select.types": ["Human"]})
+    found, wanted = (
+        [(event["op"], event["after"]) for event in each.published.events("node.Person")]
+        for each in (memory, undisturbed)
+    )
+    assert found == wanted and len(found) > 1
