@@ -94,12 +94,22 @@ class Newcomers:
             if stream.evidence is None or name == newcomer.name:
                 continue
             is_likely = name in stricter or name not in present
-            if _comes_from(newcomer, stream.evidence, is_likely=is_likely):
+            is_copy = _comes_from(newcomer, stream.evidence, is_likely=is_likely)
+            if is_copy or self._comes_from_later_files(newcomer, name, stream.evidence):
                 yield replace(stream, rules=self._rules.bind_type(stream.rules, name))
         for name in stricter:
             if self._shares_files(newcomer, name):
                 stream = streams.get(name) or Stream(Kind.TABLE, name, name)
                 yield replace(stream, rules=self._rules.bind_type(stream.rules, name))
+
+    def _comes_from_later_files(self, newcomer: Relative, name: str, evidence: Evidence) -> bool:
+        """For a table that hides something, and whose judged files have all been replaced, as by an overwrite."""
+        other = self._relative(name) if evidence.hidden_names else None
+        if other is None or other.has_a_file_of(evidence):
+            return False
+        with suppress(OmnifeedError):
+            return not other.files.isdisjoint(newcomer.files) or newcomer.was_cloned_from(other)
+        return False
 
     def _stricter_than(self, name: str) -> Collection[str]:
         """The tables in the folder that have a rule which this one lacks. They count even before their own turn."""

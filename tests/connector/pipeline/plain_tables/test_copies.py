@@ -3,6 +3,7 @@
 import shutil
 
 import lance
+import pyarrow as pa
 import pytest
 
 from omnifeed.store import Halt
@@ -51,6 +52,22 @@ def test_a_table_keeps_its_rules_under_another_name(path, rules, how, name):
     move(path.with_stem(name), path.with_stem(f"{name}2"))
     connector.run()
     assert row(connector, f"{name}2")["name"] == "Ada"
+
+
+@pytest.mark.parametrize("moves_on", [False, True])
+@pytest.mark.parametrize("name", ["a", "z"])
+@pytest.mark.parametrize("how", [shutil.copytree, clone], ids=["copied", "cloned"])
+def test_a_copy_of_a_version_that_was_never_judged_is_held_too(path, how, name, moves_on):
+    """The glob applies to both tables alike, so only the original's evidence can show that something moved."""
+    connector = following(path, {"select.mask": ["*.email"]})
+    moved = pa.table({"id": [1], "name": [ADDRESS]})
+    lance.write_dataset(moved, path, mode="overwrite")
+    how(path, path.with_stem(name))
+    if moves_on:
+        lance.write_dataset(moved, path, mode="overwrite")
+    list(connector.steps(hold_partitions=True))
+    assert connector.pipeline.state.held.keys() == {"t", name}
+    assert ADDRESS not in str(connector.topics)
 
 
 def test_a_copy_keeps_the_rules_in_every_command(path):

@@ -120,6 +120,13 @@ class Writer:
         )
 
 
+class CloningWriter(Writer):
+    def clone(self):
+        to = self.path.with_stem(f"{self.chance.choice('az')}{self.path.stem}")
+        self.table.shallow_clone(str(to), self.table.version)
+        self.path = to
+
+
 STEPS = [name for name in vars(Writer) if not name.startswith("_") and name not in ("table", "is_telltale")]
 
 
@@ -164,8 +171,29 @@ def test_no_marked_value_comes_out(tmp_path, caplog, seed):
     )
     readers.catch_up()
     assert "Ada" in readers.output[-1] and "Ada" in str(readers.connector.topics["crm.table.t"])
+    look_for_the_mark(writer, readers, STEPS, caplog)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_marked_value_comes_out_of_a_clone_or_after_starting_now(tmp_path, caplog, seed):
+    caplog.set_level(logging.DEBUG, "omnifeed")
+    chance = random.Random(seed)
+    writer, select = CloningWriter(tmp_path, chance), RULES[seed % len(RULES)]
+    on_gap = chance.choice(["stop", "diff", "resnapshot"])
+    readers = Readers(
+        tmp_path, {"source": {"key": ["id"]}, "select": select, "on_gap": on_gap, "start": "now"}
+    )
+    readers.catch_up()
+    writer.append()
+    readers.catch_up()
+    assert "Ada" in readers.output[-1] and "Ada" in str(readers.connector.topics["crm.table.t"])
+    look_for_the_mark(writer, readers, [*STEPS, *["clone"] * 4], caplog)
+
+
+def look_for_the_mark(writer, readers, kinds, caplog):
+    chance = writer.chance
     steps, away = [], chance.choice([0.2, 0.8])
-    for step in chance.choices(STEPS, k=9):
+    for step in chance.choices(kinds, k=9):
         getattr(writer, step)()
         if not writer.is_telltale():
             return
