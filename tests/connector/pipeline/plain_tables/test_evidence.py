@@ -12,7 +12,7 @@ from omnifeed.connector.catalog import patterns
 from omnifeed.connector.scan.redact import redact
 from omnifeed.connector.state.checkpoint import Redaction
 from omnifeed.store import Halt
-from tests.support.cli import omnifeed
+from tests.support.cli import Connector, omnifeed
 from tests.support.hidden import (
     ADDRESS,
     PERSON,
@@ -25,6 +25,7 @@ from tests.support.hidden import (
     review_in,
     row,
 )
+from tests.support.kafka import read_topic
 from tests.support.memory import InMemory
 from tests.support.subscriber import KEYED, Replica
 from tests.support.tables import changes, restore, write
@@ -246,6 +247,21 @@ def test_no_value_of_a_table_that_hides_something_reaches_an_error(tmp_path, mon
     with pytest.raises(Halt, match="failed with ArrowInvalid") as halt:
         InMemory(path, {"source.key": ["id"], **settings}).run()
     assert ADDRESS not in "".join(traceback.format_exception(halt.value)) + caplog.text
+
+
+@pytest.mark.parametrize(("select", "is_shown"), [({}, True), ({"select.mask": ["t.email"]}, False)])
+def test_no_value_of_it_reaches_status_or_the_control_topic(tmp_path, kafka, name, select, is_shown):
+    write(path := tmp_path / "t.lance", {"id": ["ada-key", "ada-key"], "email": [ADDRESS] * 2})
+    connector = Connector(path, kafka.brokers, name, {"source.key": ["id"], **select})
+    connector.once(status=3)
+    control = str(read_topic(kafka.brokers, f"{name}.control"))
+    for text in (
+        control,
+        connector("status", status=None).stdout,
+        connector("status", "--json", status=None).stdout,
+    ):
+        assert "more than one row" in text and ADDRESS not in text
+        assert ("ada-key" in text) == is_shown
 
 
 def test_an_allow_list_costs_in_proportion_to_its_columns(tmp_path, monkeypatch):
