@@ -42,6 +42,11 @@ class Layout(ABC):
     @abstractmethod
     def files(self) -> frozenset[str]: ...
 
+    @property
+    @abstractmethod
+    def is_clone(self) -> bool:
+        """Whether this version begins a shallow clone, and so has its files from another table."""
+
     @abstractmethod
     def ids_in(self, files: Collection[str]) -> set[int]:
         """The fields that are read, in some fragment, from one of these files."""

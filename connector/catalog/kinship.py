@@ -29,8 +29,8 @@ class Relative:
 
     @cached_property
     def is_cut(self) -> bool:
-        """Whether a cleanup has removed its first versions. A new table has them all."""
-        return self._table.oldest_readable() is not None
+        """Whether it lacks its first versions, as after a cleanup or in a clone. A new table has them all."""
+        return self._table.oldest_readable() is not None or self._history.layout(self.oldest).is_clone
 
     @cached_property
     def oldest(self) -> Commit:
@@ -62,9 +62,6 @@ class Relative:
         """A clone's first version has the number and the files of the one that it was made from."""
         origin = other._version(self.oldest.version)
         return origin is not None and not other._history.layout(origin).files.isdisjoint(self.files)
-
-    def was_made_after(self, other: "Relative") -> bool:
-        return not self.is_cut and self.oldest.created_at > other.oldest.created_at
 
     def _version(self, number: int) -> Commit | None:
         if number <= self._head_commit.version:

@@ -1,8 +1,8 @@
 """Keeps a table's rules with its values when it is renamed, copied or cloned inside a folder.
 
 A table that shares a data file or a version with a restricted one gets that one's rules and evidence. A copy that was
-compacted and cleaned up shares neither, so a table that appears later is held if it merely looks like one, until the
-settings say what it is.
+compacted and cleaned up shares neither, so a table that appears later is held if it merely looks like one, or if
+its first versions are gone, until the settings say what it is.
 """
 
 import json
@@ -94,22 +94,12 @@ class Newcomers:
             if stream.evidence is None or name == newcomer.name:
                 continue
             is_likely = name in stricter or name not in present
-            is_copy = _comes_from(newcomer, stream.evidence, is_likely=is_likely)
-            if is_copy or self._comes_from_later_files(newcomer, name, stream.evidence):
+            if _comes_from(newcomer, stream.evidence, is_likely=is_likely):
                 yield replace(stream, rules=self._rules.bind_type(stream.rules, name))
         for name in stricter:
             if self._shares_files(newcomer, name):
                 stream = streams.get(name) or Stream(Kind.TABLE, name, name)
                 yield replace(stream, rules=self._rules.bind_type(stream.rules, name))
-
-    def _comes_from_later_files(self, newcomer: Relative, name: str, evidence: Evidence) -> bool:
-        """For a table that hides something, and whose judged files have all been replaced, as by an overwrite."""
-        other = self._relative(name) if evidence.hidden_names else None
-        if other is None or other.has_a_file_of(evidence):
-            return False
-        with suppress(OmnifeedError):
-            return not other.files.isdisjoint(newcomer.files) or newcomer.was_cloned_from(other)
-        return False
 
     def _stricter_than(self, name: str) -> Collection[str]:
         """The tables in the folder that have a rule which this one lacks. They count even before their own turn."""
@@ -164,9 +154,18 @@ class Newcomers:
             return
         if alike := self._named_like_hidden(table, None, streams):
             raise self._held(table.name, _like_hidden(alike), _entries(table.name, alike))
-        if newcomer.is_cut and not has_own_rule:
+        if newcomer.is_cut and not has_own_rule and not self._comes_from_public(newcomer, streams):
             for other in streams.values():
                 self._require_not_moved_from(newcomer, other)
+
+    def _comes_from_public(self, newcomer: Relative, streams: Mapping[str, Stream]) -> bool:
+        """Whether it is a clone or a copy of a table that is published whole."""
+        for name, stream in streams.items():
+            other = self._relative(name) if name != newcomer.name and _is_published_whole(stream) else None
+            with suppress(OmnifeedError):
+                if other and newcomer.was_cloned_from(other):
+                    return True
+        return False
 
     def _admit_after_gap(self, table: Partition, known: Stream, streams: Mapping[str, Stream]) -> None:
         """Another table may have taken its place."""
@@ -214,16 +213,11 @@ class Newcomers:
             raise self._held(
                 newcomer.name, f"has the columns of {other.name}, some or all of whose rows are left out"
             )
-        if evidence.hidden_names and self._has_made_way(other.name, newcomer):
-            problem = f"came without its first versions, and {other.name}, which hid some values, has gone"
+        if evidence.hidden_names:
+            problem = (
+                f"came without its first versions, so it may come from {other.name}, which has hidden values"
+            )
             raise self._held(newcomer.name, problem, [f"{newcomer.name}.COLUMN"])
-
-    def _has_made_way(self, name: str, newcomer: Relative) -> bool:
-        """Whether the table of that name has gone, or is a new one."""
-        if name not in self._source.partitions():
-            return True
-        other = self._relative(name)
-        return other is not None and other.was_made_after(newcomer)
 
     def _entries_in_place_of(self, rule: Rule, stream: Stream) -> list[str]:
         """What the settings still lack in order to say the same of this table. Empty once they say enough."""
@@ -280,6 +274,12 @@ def _hiders_by_name(streams: Mapping[str, Stream], but: str) -> dict[str, str]:
 def _entries(table: str, paths: Iterable[Path]) -> list[str]:
     """As a rule would name them."""
     return [".".join((table, *path)) for path in paths]
+
+
+def _is_published_whole(stream: Stream) -> bool:
+    if not stream.selected or stream.columns is None:
+        return False
+    return not _hidden_names(stream) and not any(key.startswith(WHERE) for key in stream.rules)
 
 
 def _hidden_names(stream: Stream) -> Collection[str]:

@@ -84,6 +84,11 @@ class _Layout(Layout):
     def files(self) -> frozenset[str]:  # pyright: ignore[reportIncompatibleMethodOverride]
         return frozenset(name for fragment in self._version.fragments for name in _file_names(fragment))
 
+    @property
+    def is_clone(self) -> bool:
+        transaction = self._version.transaction
+        return transaction is not None and transaction.operation == "clone"
+
     def ids_in(self, files: Collection[str]) -> set[int]:
         shared, found = self.files.intersection(files), set[int]()
         missing = dict(self._holders)

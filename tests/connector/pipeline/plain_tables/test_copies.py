@@ -217,6 +217,30 @@ def test_a_restricted_table_that_was_optimized_and_rotated_is_held(path, rules):
 
 
 @pytest.mark.parametrize("how", [shutil.copytree, clone], ids=["copied", "cloned"])
+def test_a_table_without_its_first_versions_is_held_although_its_original_stays(path, how):
+    """Nothing but the missing versions ties the two: no file, and no name of a column."""
+    connector = following(path)
+    how(path, path.with_stem("z"))
+    rename(path.with_stem("z"), ("email", "contact"))
+    optimize(path.with_stem("z"))
+    assert "z came without its first versions" in halt_of(connector)
+    connector.run({"select.mask": ["t.email", "z.contact"]})
+    assert ADDRESS not in str(connector.topics)
+    assert connector.published.replay("table.z")[1] == {"id": 1, "contact": "****", "name": "Ada"}
+
+
+@pytest.mark.parametrize("how", [shutil.copytree, clone], ids=["copied", "cloned"])
+def test_a_copy_of_a_public_table_is_published_without_its_first_versions(path, how):
+    public = path.with_stem("p")
+    write(public, {"id": [1], "v": ["public"]})
+    optimize(public)
+    connector = following(path)
+    how(public, path.with_stem("z"))
+    connector.run()
+    assert connector.published.replay("table.z")[1] == {"id": 1, "v": "public"}
+
+
+@pytest.mark.parametrize("how", [shutil.copytree, clone], ids=["copied", "cloned"])
 @pytest.mark.parametrize("rule", ["t.email", "t*.email"])
 def test_a_copy_that_is_there_at_the_first_run_keeps_the_rules_after_the_original_is_compacted(
     path, how, rule

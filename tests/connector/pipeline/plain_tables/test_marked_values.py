@@ -157,7 +157,8 @@ class Readers:
             self.output.append(str(error))
 
 
-@pytest.mark.parametrize("seed", range(40))
+# The single seeds, here and below, make a table appear without its first versions.
+@pytest.mark.parametrize("seed", [*range(40), 282])
 def test_no_marked_value_comes_out(tmp_path, caplog, seed):
     caplog.set_level(logging.DEBUG, "omnifeed")
     chance = random.Random(seed)
@@ -174,7 +175,7 @@ def test_no_marked_value_comes_out(tmp_path, caplog, seed):
     look_for_the_mark(writer, readers, STEPS, caplog)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(12), 90, 93, 106, 121, 155, 298, 342, 362, 366, 370, 381])
 def test_no_marked_value_comes_out_of_a_clone_or_after_starting_now(tmp_path, caplog, seed):
     caplog.set_level(logging.DEBUG, "omnifeed")
     chance = random.Random(seed)
