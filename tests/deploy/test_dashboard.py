@@ -74,7 +74,11 @@ class Prometheus:
         )
         query = query.replace("$source", source)
         found = self._ask("query_range", query=query, start=self._since, end=time.time() + 0.25, step=0.25)
-        return [float(value) for series in found for _, value in series["values"]]
+        points = [point for series in found for point in series["values"]]
+        points.sort(
+            key=lambda point: point[0]
+        )  # A label that changes, as `reason` does, starts another series.
+        return [float(value) for _, value in points]
 
     def _ask(self, route: str, **parameters) -> list[dict]:
         reply = self._client.post(f"/api/v1/{route}", data=parameters)
