@@ -16,6 +16,7 @@ from omnifeed.connector.sinks.kafka import control
 from omnifeed.connector.sinks.kafka.checkpoints import require_checkpoint
 from omnifeed.connector.sinks.kafka.clients import Clients
 from omnifeed.connector.sinks.kafka.topics import Topics
+from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.store import clock
 from tests.simulation.clock import ManualClock
 from tests.simulation.features import BASE
@@ -60,6 +61,8 @@ class Simulation:
         with connected(self.model), self._seeded(), ExitStack() as cleanup:
             connector = Connector(self._history.folder, self.model.brokers, "crm", self._chosen)
             self._settings = load_settings(None, flags(connector._all(None))[1::2], variables=False)
+            # All instances share them, since making them is much of what a restart costs.
+            self._metrics = Metrics(self._settings.connector)
             cleanup.callback(self._kill_all)
             self.model.writes.hook = self._before
             self.start()
@@ -72,7 +75,7 @@ class Simulation:
 
     def start(self) -> Instance:
         self.starts += 1
-        self.instances.append(Instance(self.model, self._settings, self.rng))
+        self.instances.append(Instance(self.model, self._settings, self._metrics, self.rng))
         return self.instances[-1]
 
     def let_run(self, instance: Instance) -> None:

@@ -16,11 +16,13 @@ from tests.simulation.threads import SeededThreads
 
 
 class Instance:
-    def __init__(self, model: Model, settings: Settings, rng: random.Random, **command) -> None:
+    def __init__(
+        self, model: Model, settings: Settings, metrics: Metrics, rng: random.Random, **command
+    ) -> None:
         """`command` has the `scope` and `reset` of a command that stands in for the connector."""
         self._model, self.process = model, Process()
         self._threads = SeededThreads(rng, model.clock)
-        self._service = Service(settings, Metrics(settings.connector), **command)
+        self._service = Service(settings, metrics, **command)
         self._found_different = {}  # The connector keeps this in a module, for as long as its process lives.
         self._steps: Iterator[None] | None = None
         self.is_busy = False  # It is somewhere up the stack, waiting for a write.

@@ -33,7 +33,9 @@ class Refilling(Simulation):
             if not resnapshot.refill_deleted_topics(self._settings, topics, checkpoint, checkpoint.streams):
                 return super().start()
         *_, scope, reset = stand_in.call_args.args
-        self._command = Instance(self.model, self._settings, self.rng, scope=scope, reset=reset)
+        self._command = Instance(
+            self.model, self._settings, self._metrics, self.rng, scope=scope, reset=reset
+        )
         self.commands += 1
         self.instances.append(self._command)
         return self._command
