@@ -8,14 +8,13 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from omnifeed.connector.pipeline.pipeline import Pipeline
-from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.runtime.service import Service
 from omnifeed.connector.runtime.session import validate
 from omnifeed.connector.settings.load import load_settings
 from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.connector.turns.watcher import Watcher
 from tests.support.cli import OMNIFEED, flags
-from tests.support.memory import Collecting
+from tests.support.memory import Collecting, catch_up
 
 OURS = "omnifeed"
 

@@ -13,11 +13,11 @@ from benchmarks.product import Following, command, serving, settings_of
 from benchmarks.results import Row
 from benchmarks.timing import expect
 from omnifeed.connector.pipeline.pipeline import Pipeline
-from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.sinks.kafka.clients import Clients
 from omnifeed.connector.sinks.kafka.sink import KafkaSink
 from omnifeed.connector.sinks.kafka.topics import Topics
 from omnifeed.connector.telemetry.metrics import Metrics
+from tests.support.memory import catch_up
 
 _KEYED = {"source.key": ["id"]}
 _ENFORCED_BYTES = 1 << 30  # The chart's limit.

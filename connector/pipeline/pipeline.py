@@ -17,7 +17,7 @@ backlog, one `PublishRun` takes the place of these tasks for many small commits 
 """
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 from ...store import clock
 from ...store.errors import Unreachable
@@ -27,7 +27,8 @@ from ..scan.cursors import BackgroundCursors, NotReady
 from ..settings.model import Settings
 from ..sinks.sink import DiscardingSink, Sink
 from ..state.checkpoint import Checkpoint
-from ..state.state import Request, State
+from ..state.commands import Commands
+from ..state.state import State
 from ..telemetry.metrics import Metrics
 from ..turns.fair_turns import FairTurns
 from ..turns.holds import Holds
@@ -77,6 +78,7 @@ class Pipeline:
         metrics: Metrics,
         options: Options | None = None,
         watcher: Watcher | None = None,
+        commands: Commands | None = None,
     ) -> None:
         """Raises `UsageError` for rules and views that do not fit the source. Publishes and creates nothing."""
         options = options or Options()
@@ -96,8 +98,7 @@ class Pipeline:
         self._poller = Poller(context, watcher, self._arrivals.waits)
         self._turns = FairTurns(context.sequencer, cursors) if cursors else None
         self._has_started, self._is_first_run = False, checkpoint is None
-        #: What the next poll is to set aside. `state.pauses` is what holds.
-        self.pauses = self.state.pauses
+        self._commands = commands or Commands()
         self._has_runs = runs.are_possible(context)
         source.limit_whole_reads(self._is_to_be_read_whole)
 
@@ -119,13 +120,14 @@ class Pipeline:
         """For the commands that look at any commit. Such a pipeline is never polled."""
         return History(self._context, partition)
 
-    def poll(self, requests: Sequence[Request] = (), *, follow: bool = True) -> bool:
+    def poll(self, *, follow: bool = True) -> bool:
         """Asks the source what is new, and says whether there is work. Without `follow`, new commits are ignored."""
         context = self._context
         if not self._has_started:
             self._start()
-        if self.pauses != self.state.pauses:
-            self._branches.start_over(pausing.obey(context, self.pauses))
+        pauses, requests = self._commands.pauses, self._commands.requests()
+        if pauses != self.state.pauses:
+            self._branches.start_over(pausing.obey(context, pauses))
         started = clock.monotonic()
         context.list_partitions()
         self._arrivals.note_changes()
@@ -138,13 +140,13 @@ class Pipeline:
         self._start_sources()
         return self._plan() is not None
 
-    def step(self, requests: Callable[[], Sequence[Request]] = tuple) -> bool:
+    def step(self) -> bool:
         """Plans one task, does it, and gives the sink its records and the new checkpoint. False if there was none.
 
-        Partitions that take turns are polled between their turns, and `requests` are taken then.
+        Partitions that take turns are polled between their turns, and commands are taken then.
         """
         sequencer = self._context.sequencer
-        task = self._next_in_turn(self._turns, requests) if self._turns else self._plan()
+        task = self._next_in_turn(self._turns) if self._turns else self._plan()
         if isinstance(task, Waiting):
             return True
         partition = task.partition if isinstance(task, PartitionTask) else None
@@ -155,7 +157,7 @@ class Pipeline:
         with self._holds.guarding(partition):
             self._perform(task)
         if isinstance(task, PublishChunk) and not self._turns:
-            self._hear(requests())
+            self._hear_requests()
         return True
 
     def interrupt(self) -> None:
@@ -202,11 +204,11 @@ class Pipeline:
         else:
             sequencer.write()
 
-    def _hear(self, requests: Sequence[Request]) -> None:
+    def _hear_requests(self) -> None:
         """An incremental snapshot can keep its turn for hours, so a new request must not wait for the next poll."""
         known = {*self.state.checkpoint.requests, *(request.id for request in self.state.requests)}
-        if any(request.id not in known for request in requests):
-            self.poll(requests, follow=self.state.follow)
+        if any(request.id not in known for request in self._commands.requests()):
+            self.poll(follow=self.state.follow)
 
     def _is_to_be_read_whole(self, type: Type) -> bool:
         stream = self._context.streams.get(type.id)
@@ -219,24 +221,22 @@ class Pipeline:
         one_commit_each = context.options.one_commit_each
         return plan(context.state, context.scan_options, one_commit_each=one_commit_each, runs=self._has_runs)
 
-    def _next_in_turn(
-        self, turns: FairTurns, requests: Callable[[], Sequence[Request]]
-    ) -> Task | Waiting | None:
+    def _next_in_turn(self, turns: FairTurns) -> Task | Waiting | None:
         if not self.state.rules_stored:
             return StoreRules()
         if not turns.is_kept():
-            if turns.is_poll_due or self.pauses != self.state.pauses:
-                self._poll_between_turns(turns, requests())
+            if turns.is_poll_due or self._commands.pauses != self.state.pauses:
+                self._poll_between_turns(turns)
             if request := ready_request(self.state):
                 return request
             if not turns.pass_on():
                 return None
         return Waiting() if turns.wait_for_scan() else self._plan()
 
-    def _poll_between_turns(self, turns: FairTurns, requests: Sequence[Request]) -> None:
+    def _poll_between_turns(self, turns: FairTurns) -> None:
         under_way = self.state.turns.keys()
         try:
-            self.poll(requests, follow=self.state.follow)
+            self.poll(follow=self.state.follow)
         except Unreachable as error:
             # The scans under way are worth keeping. If the trouble lasts, they report it.
             log.debug("A poll between two turns failed. %s", error)

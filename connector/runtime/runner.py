@@ -7,18 +7,18 @@ A runner starts no thread, and takes its time from `store/clock.py`. Its caller 
 | `poll` and `watch`   | One poll, if one is due. It never waits      | A scheduler, as in `omnifeed run`    |
 | `steps`              | The same, yielding between the steps         | A simulation                         |
 | `running` or `run`   | Polls and waits until the policy says to end | `changes`, `subscribe` and `check`   |
+
+An operator's pauses and requests come from the target, which is the pipeline's `Commands`.
 """
 
 import logging
 import math
 import threading
-from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ...store import clock
 from ...store.errors import Halt, NoSource, OmnifeedError, Unreachable
@@ -28,7 +28,7 @@ from ..pipeline.pipeline import Pipeline
 from ..settings.model import Settings
 from ..sinks.sink import Sink
 from ..state.pauses import Pauses
-from ..state.state import Hold, Request
+from ..state.state import Hold
 from ..telemetry.metrics import Metrics
 from ..turns.backoff import Backoff
 from ..turns.watcher import Watcher
@@ -37,8 +37,6 @@ from .lag import Lag, LagMeter
 from .target import Activity, Ends, Setback, Standby, Target
 
 log = logging.getLogger("omnifeed")
-
-T = TypeVar("T")
 
 #: How long an outage a service sits out when it runs `once`.
 ONCE_PATIENCE_SECONDS = 60.0
@@ -68,30 +66,20 @@ ONE_POLL = Policy(Until.POLLED, patience=0)
 
 
 def take_steps(
-    pipeline: Pipeline,
-    stopped: Callable[[], bool] = bool,
-    requests: Callable[[], Sequence[Request]] = tuple,
-    begin: Callable[[], bool] = lambda: True,
+    pipeline: Pipeline, stopped: Callable[[], bool], begin: Callable[[], bool] = lambda: True
 ) -> Generator[bool, None, None]:
     """Yields True before each step, if `begin` finds work. However it ends, the sink is flushed and the scans end."""
     try:
         more = begin()
         while more:
             yield True
-            more = not stopped() and pipeline.step(requests)
+            more = not stopped() and pipeline.step()
         pipeline.stop_shards()
     finally:
         try:
             pipeline.flush()
         finally:
             pipeline.end_scans()
-
-
-def catch_up(
-    pipeline: Pipeline, stopped: Callable[[], bool] = bool, requests: Callable[[], Sequence[Request]] = tuple
-) -> bool:
-    """One poll and its steps, without a runner's retries. False if there was nothing to do."""
-    return sum(take_steps(pipeline, stopped, requests, lambda: pipeline.poll(requests()))) > 0
 
 
 class _Attempt(NamedTuple):
@@ -130,7 +118,6 @@ class Runner:
         #: Those that hold.
         self.pauses = Pauses()
         self._sink: Sink | None = None  # The pipeline's.
-        self._commands = deque[tuple[Callable[[], Any], Future[Any]]]()
         self._attempt: _Attempt | None = None
         self._last_error: Unreachable | None = None
         self._is_interrupted = False
@@ -159,7 +146,6 @@ class Runner:
 
     def steps(self) -> Generator[None, None, None]:
         """One poll, unless it is backing off. Each kind of failure has one way to go on."""
-        self._take_commands()
         if self.pipeline is None:  # Nothing is being published, even if the next attempt is far off.
             self._confirm(self.target.pauses)
         if self.stop.is_set() or not self.backoff.is_due:
@@ -198,13 +184,6 @@ class Runner:
         if self.target.pauses != self.pauses:
             self._wake()
 
-    def submit(self, command: Callable[[], T]) -> Future[T]:
-        """Has the command run on the polling thread, between two steps or before the next poll. For any thread."""
-        future = Future[T]()
-        self._commands.append((command, future))
-        self._wake()
-        return future
-
     def ask_to_stop(self) -> None:
         """It ends after the step that is under way. For any thread."""
         self.stop.set()
@@ -232,9 +211,6 @@ class Runner:
         self.drop_pipeline()
         if self.watcher:
             self.watcher.close()
-        while self._commands:
-            _, future = self._commands.popleft()
-            future.cancel()
 
     @property
     def _held(self) -> Mapping[str, Hold]:
@@ -291,22 +267,19 @@ class Runner:
         """Returns whether there was work."""
         self.is_in_pipeline, worked = True, False
         try:
-            pipeline, requests = self._pipeline_for(ends), self.target.requests
+            pipeline = self._pipeline_for(ends)
 
             def poll() -> bool:
-                pipeline.pauses = self.target.pauses
-                return pipeline.poll(requests(), follow=self._policy.takes_new_commits)
+                return pipeline.poll(follow=self._policy.takes_new_commits)
 
             def is_stopped() -> bool:
                 return self.stop.is_set() or self._must_start_over()
 
-            with closing(take_steps(pipeline, is_stopped, requests, poll)) as steps:
+            with closing(take_steps(pipeline, is_stopped, poll)) as steps:
                 for _ in steps:
                     worked = True
                     self._confirm(pipeline.state.pauses)
                     yield
-                    self._take_commands()
-                    pipeline.pauses = self.target.pauses
             self._confirm(pipeline.state.pauses)
         except BaseException:
             self.drop_pipeline()  # Its state may be ahead of what the sink has delivered.
@@ -320,18 +293,16 @@ class Runner:
             start, self._sink = self.target.load(), ends.sink
             options = replace(self._options, leave_slow_behind=self._policy.until is Until.STOPPED)
             self.pipeline = Pipeline(
-                self._settings, ends.source, start, ends.sink, self._metrics, options, self.watcher
+                self._settings,
+                ends.source,
+                start,
+                ends.sink,
+                self._metrics,
+                options,
+                self.watcher,
+                self.target,
             )
         return self.pipeline
-
-    def _take_commands(self) -> None:
-        while self._commands:
-            command, future = self._commands.popleft()
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(command())
-                except Exception as error:
-                    future.set_exception(error)
 
     def _stand_by(self, standby: Standby) -> None:
         self.drop_pipeline()

@@ -1,7 +1,7 @@
 """Where a runner publishes. A sink that is at hand needs only `SinkTarget`; Kafka's ownership uses the other hooks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -11,11 +11,10 @@ from ..formats.registry_access import RegistryUnreachable
 from ..sinks.sink import Sink, SinkUnreachable
 from ..sinks.topic_store import TopicStore
 from ..state.checkpoint import Checkpoint
+from ..state.commands import Commands
 from ..state.pauses import Pauses
-from ..state.state import Request
 from ..workers.worker import WorkersUnreachable
 
-_NO_PAUSES = Pauses()
 _UNREACHABLE = {
     SinkUnreachable: ("sink", "the sink"),
     RegistryUnreachable: ("registry", "the Schema Registry"),
@@ -55,7 +54,9 @@ class Setback(Enum):
     OUTAGE = auto()
 
 
-class Target(ABC):
+class Target(Commands, ABC):
+    """Its commands are up to date once `open` has returned."""
+
     #: None while it is not open.
     source: Source | None = None
 
@@ -76,16 +77,8 @@ class Target(ABC):
     def is_standby(self) -> bool:
         return False
 
-    @property
-    def pauses(self) -> Pauses:
-        """What an operator wants paused. It is up to date once `open` has returned."""
-        return _NO_PAUSES
-
     def read_pauses(self) -> None:  # noqa: B027
         """Brings `pauses` up to date where `open` has failed before it came to them."""
-
-    def requests(self) -> Sequence[Request]:
-        return ()
 
     def has_new_request(self) -> bool:
         """Whether one has come since `open`."""

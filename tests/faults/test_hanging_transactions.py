@@ -8,12 +8,12 @@ from confluent_kafka import Producer
 
 from omnifeed.connector.settings.model import Settings
 from omnifeed.connector.sinks.kafka.clients import Clients
-from omnifeed.connector.sinks.kafka.hanging_transactions import uncommitted_partitions
 from omnifeed.connector.sinks.kafka.topics import Topics
 from tests.faults.kafka_proxy import END_TRANSACTION, PRODUCE, KafkaProxy
 from tests.support.cli import Connector
 from tests.support.kafka import Cluster, read_topic
 from tests.support.topics import Published
+from tests.support.transactions import uncommitted_partitions
 from tests.support.writer import GraphWriter
 
 LEFT = b"left open"

@@ -36,7 +36,7 @@ def producer_kept_after_a_repeated_commit(patch):
 
 
 def hanging_transactions_ignored(patch):
-    patch.setattr(hanging_transactions, "_find_leftovers", lambda _: [])
+    patch.setattr(hanging_transactions, "find_leftovers", lambda _: [])
 
 
 def markers_not_awaited(patch):

@@ -9,6 +9,7 @@ from omnifeed.connector.formats.events import Events
 from omnifeed.connector.formats.refusals import Limit
 from omnifeed.connector.pipeline.options import Options
 from omnifeed.connector.pipeline.pipeline import Pipeline
+from omnifeed.connector.runtime.runner import take_steps
 from omnifeed.connector.runtime.session import validate
 from omnifeed.connector.settings.load import load_settings
 from omnifeed.connector.sinks.encoding import Encoder, EncodingSink
@@ -16,11 +17,30 @@ from omnifeed.connector.sinks.sink import DiscardingSink, EventBatch
 from omnifeed.connector.sinks.topic_store import StoredRecord, TopicStore
 from omnifeed.connector.state.checkpoint import Topic
 from omnifeed.connector.state.codec import decode_checkpoint, encode_checkpoint
+from omnifeed.connector.state.commands import Commands
+from omnifeed.connector.state.pauses import Pauses
 from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.feed import Op
 from tests.support.cli import flags
 from tests.support.kafka import Record
 from tests.support.topics import OWN, Published
+
+
+def catch_up(pipeline, stopped=bool):
+    """One poll and its steps, without a runner's retries. False if there was nothing to do."""
+    return sum(take_steps(pipeline, stopped, pipeline.poll)) > 0
+
+
+class Operator(Commands):
+    """A test commands a pipeline by setting `pauses` and `asked`."""
+
+    pauses = Pauses()
+
+    def __init__(self, asked=()):
+        self.asked = asked
+
+    def requests(self):
+        return self.asked
 
 
 class InMemory(EncodingSink, TopicStore):
@@ -44,11 +64,18 @@ class InMemory(EncodingSink, TopicStore):
         validate(chosen, source, checkpoint)
         limit = self.max_bytes and Limit(self.max_bytes, "the test")
         self.encoder, self._new_steps = Encoder(chosen, Metrics("crm"), lambda _: limit), []
-        self.committed = checkpoint
+        self.committed, self.operator = checkpoint, Operator(requests)
         self.pipeline = pipeline = Pipeline(
-            chosen, source, checkpoint, self._sink(), Metrics("crm"), Options(**options), watcher
+            chosen,
+            source,
+            checkpoint,
+            self._sink(),
+            Metrics("crm"),
+            Options(**options),
+            watcher,
+            self.operator,
         )
-        while pipeline.poll(requests):
+        while pipeline.poll():
             more = True
             while more:
                 yield from self._taken()

@@ -17,12 +17,11 @@ from lance.file import LanceFileWriter
 from lance.fragment import DataFile
 
 from omnifeed.connector.pipeline.pipeline import Pipeline
-from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.settings.model import Settings
 from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.feed import Op
 from tests.support.cli import omnifeed
-from tests.support.memory import Collecting
+from tests.support.memory import Collecting, catch_up
 
 OVERLAYS = "LANCE_ENABLE_UNSTABLE_DATA_OVERLAY_FILES"
 

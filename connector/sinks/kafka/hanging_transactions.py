@@ -46,7 +46,7 @@ def start_clean(topics: Topics) -> tuple[Transactions, set[Place]]:
     with closing(Control(topics)) as control:
         try:
             control.catch_up()
-            leftovers = control.leftovers or _find_leftovers(topics)
+            leftovers = control.leftovers or find_leftovers(topics)
         except BaseException:
             transactions.discard()
             raise
@@ -168,7 +168,7 @@ def ask_for_repair(topics: Topics, names: Collection[str]) -> None:
         )
 
 
-def _find_leftovers(topics: Topics) -> list[Leftover]:
+def find_leftovers(topics: Topics) -> list[Leftover]:
     places = connector_places(topics)
     ends, stable = topics.offsets(places), topics.offsets(places, stable=True)
     if stable == ends:
@@ -190,11 +190,6 @@ def _find_leftovers(topics: Topics) -> list[Leftover]:
         )
         for place, first in firsts.items()
     ]
-
-
-def uncommitted_partitions(topics: Topics) -> list[Place]:
-    """The partitions whose open records were never committed."""
-    return [leftover.place for leftover in _find_leftovers(topics) if not leftover.committed]
 
 
 def _uncommitted(topics: Topics, firsts: Mapping[Place, Message], stable: Mapping[Place, int]) -> set[Place]:

@@ -7,7 +7,6 @@ from confluent_kafka import Producer
 from omnifeed.connector.catalog.topic_names import choose_topic, is_named_by
 from omnifeed.connector.settings.model import Settings
 from omnifeed.connector.sinks.kafka.clients import Clients
-from omnifeed.connector.sinks.kafka.hanging_transactions import uncommitted_partitions
 from omnifeed.connector.sinks.kafka.topics import Topics
 from omnifeed.connector.state.checkpoint import Stream, Topic
 from omnifeed.store.model import Kind
@@ -17,6 +16,7 @@ from tests.support.kafka import admin, read_topic, read_topics
 from tests.support.memory import InMemory
 from tests.support.tables import write
 from tests.support.topics import OWN, Published
+from tests.support.transactions import uncommitted_partitions
 from tests.support.writer import GraphWriter
 
 

@@ -374,7 +374,8 @@ def test_a_request_for_some_rows_overtakes_a_long_snapshot_of_a_graph(tmp_path):
     connector.run()
     ids = {stream.name: id for id, stream in connector.committed.streams.items()}
     next(step for step in connector.steps(requests=asking(stream=ids["Person"])) if step.records)
-    while connector.pipeline.step(lambda: asking("id = 'b'", ids["Company"], "later")):
+    connector.operator.asked = asking("id = 'b'", ids["Company"], "later")
+    while connector.pipeline.step():
         pass
     order = list(map(id_of, connector.published.check().events()[11:]))
     assert order.index("b") < order.index("p8") and sorted(order) == ["b", *(f"p{n}" for n in range(9))]

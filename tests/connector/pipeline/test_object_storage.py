@@ -8,7 +8,6 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.connector.pipeline.pipeline import Pipeline
-from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.settings.load import load_settings
 from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.store import Unreachable
@@ -17,7 +16,7 @@ from omnifeed.store.plain.table import PlainTable
 from tests.support.cli import Connector, flags, omnifeed
 from tests.support.graphs import exactly
 from tests.support.http_proxy import Cut, Stall, Status
-from tests.support.memory import Collecting, InMemory
+from tests.support.memory import Collecting, InMemory, catch_up
 from tests.support.tables import write
 from tests.support.topics import Published
 from tests.support.writer import GraphWriter

@@ -7,7 +7,6 @@ from contextlib import closing
 import pytest
 
 from omnifeed.connector.runtime.lag import measure_lag
-from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.state.codec import decode_checkpoint
 from omnifeed.connector.state.phases import Trigger
 from omnifeed.connector.state.state import Request
@@ -16,7 +15,7 @@ from omnifeed.connector.turns.watcher import Watcher
 from omnifeed.store import Halt, open_source
 from omnifeed.store.lance.dataset import Dataset
 from omnifeed.store.plain.table import PlainTable
-from tests.support.memory import InMemory
+from tests.support.memory import InMemory, catch_up
 from tests.support.tables import Polled, summary, write
 
 
@@ -83,7 +82,9 @@ def test_a_held_table_is_tried_again_although_it_is_quiet(folder, watcher, monke
     (data,) = (folder / "t7.lance/data").iterdir()
     content = data.read_bytes()
     data.write_bytes(b"")
-    catch_up(pipeline, requests=lambda: [Request("r", Trigger.RESNAPSHOT_ASKED, ("t7",))])
+    connector.operator.asked = [Request("r", Trigger.RESNAPSHOT_ASKED, ("t7",))]
+    catch_up(pipeline)
+    connector.operator.asked = []
     assert pipeline.state.held.keys() == {"t7"}
     data.write_bytes(content)
     catch_up(pipeline)

@@ -12,7 +12,6 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.connector.pipeline.pipeline import Pipeline
-from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.settings.load import load_settings
 from omnifeed.connector.sharding import coordinator, supervisor
 from omnifeed.connector.sinks.kafka import shard_producers as kafka_shards
@@ -30,6 +29,7 @@ from omnifeed.store import Unreachable, UsageError, open_source
 from omnifeed.store.model import WHOLE, Cost
 from tests.support.cli import Connector, Samples, flags
 from tests.support.kafka import admin
+from tests.support.memory import Operator, catch_up
 from tests.support.tables import write
 from tests.support.topics import Published
 from tests.support.writer import GraphWriter
@@ -77,8 +77,10 @@ class Process:
         self.settings = load_settings(None, flags(connector._all(settings))[1::2], variables=False)
         self.metrics, self.jobs = Metrics("t"), []
         self.sink = KafkaSink(Topics(Clients(self.settings)), self.metrics, self)
-        source = self.settings.open_source()
-        self.pipeline = Pipeline(self.settings, source, self.sink.load(), self.sink, self.metrics)
+        source, self.operator = self.settings.open_source(), Operator()
+        self.pipeline = Pipeline(
+            self.settings, source, self.sink.load(), self.sink, self.metrics, commands=self.operator
+        )
         self.pipeline.poll()
 
     def submit(self, job):
@@ -127,13 +129,13 @@ def halfway(connector):
 def test_a_pause_fences_the_shards_and_a_resume_publishes_the_rest(path, connector):
     rows = stored(path)
     process = halfway(connector)
-    process.pipeline.pauses = Pauses(frozenset({WHOLE}), 0)
+    process.operator.pauses = Pauses(frozenset({WHOLE}), 0)
     assert not process.pipeline.poll()
     at_pause = len(Published(connector).events())
     while process.jobs:
         process.work()
     assert 0 < at_pause == len(Published(connector).events()) < len(rows)
-    process.pipeline.pauses = Pauses(as_of=1)
+    process.operator.pauses = Pauses(as_of=1)
     assert process.pipeline.poll()
     process.finish()
     assert_whole(connector, rows)

@@ -13,9 +13,13 @@ from omnifeed.connector.runtime.runner import CATCH_UP, FOLLOW, Runner
 from omnifeed.connector.runtime.target import SinkTarget
 from omnifeed.connector.settings.model import Settings
 from omnifeed.connector.sinks.sink import DiscardingSink, SinkUnreachable
+from omnifeed.connector.state.pauses import Pauses
+from omnifeed.connector.state.phases import Trigger
+from omnifeed.connector.state.state import Request
 from omnifeed.connector.telemetry.metrics import Metrics
 from omnifeed.connector.turns.watcher import Watcher
 from omnifeed.store import clock
+from omnifeed.store.address import WHOLE
 from tests.support.tables import write
 
 
@@ -37,13 +41,20 @@ class Failing(DiscardingSink):
         super().write(step)
 
 
+class Commanded(SinkTarget):
+    pauses, asked = Pauses(), ()
+
+    def requests(self):
+        return self.asked
+
+
 @pytest.fixture
 def runner_for(tmp_path):
     write(tmp_path / "t.lance", {"id": [1, 2]})
     settings = Settings.model_validate({"source": {"uri": str(tmp_path / "t.lance"), "key": ["id"]}})
 
     def make(sink, policy=FOLLOW):
-        target = SinkTarget(settings.open_source(), sink)
+        target = Commanded(settings.open_source(), sink)
         return Runner(settings, Metrics("t", exported=False), target, Options(), policy)
 
     return make
@@ -66,19 +77,22 @@ def test_without_patience_the_first_failure_is_raised(runner_for):
         runner_for(Failing(1), CATCH_UP).run()
 
 
-def test_a_command_runs_between_two_steps_and_its_failure_is_its_own(runner_for):
+def test_pauses_and_requests_come_from_the_target_and_a_pause_holds_between_two_steps(runner_for):
     runner = runner_for(sink := DiscardingSink())
     steps = runner.steps()
     next(steps)
-    failing, seen = runner.submit(lambda: 1 / 0), runner.submit(lambda: sink.committed)
-    assert not seen.done()
+    runner.target.pauses = paused = Pauses().changed(WHOLE, 0, is_paused=True)
     list(steps)
-    assert isinstance(failing.exception(0), ZeroDivisionError)
-    assert seen.result(0).seq == 0
+    assert (runner.pauses, sink.committed.seq) == (paused, 0)
+
+    runner.target.pauses = paused.changed(WHOLE, 1, is_paused=False)
+    runner.poll()
     assert sink.committed.seq == 2
-    late = runner.submit(bool)
-    runner.close()
-    assert late.cancelled()
+
+    runner.target.asked = [Request("again", Trigger.RESNAPSHOT_ASKED, tuple(sink.committed.streams))]
+    runner.poll()
+    assert "again" in sink.committed.requests
+    assert sink.committed.seq > 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells of new files.")

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.connector.pipeline.pipeline import Pipeline
-from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.settings.load import load_settings
 from omnifeed.connector.sinks.kafka.clients import Clients
 from omnifeed.connector.sinks.kafka.sink import KafkaSink
@@ -18,6 +17,7 @@ from omnifeed.connector.sinks.subscriber import SubscriberSink
 from omnifeed.connector.telemetry.metrics import Metrics
 from tests.support.cli import Samples
 from tests.support.kafka import read_topic
+from tests.support.memory import catch_up
 from tests.support.writer import GraphWriter
 
 

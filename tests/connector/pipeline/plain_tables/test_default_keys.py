@@ -9,10 +9,9 @@ import pyarrow as pa
 import pytest
 
 from omnifeed.connector import subscribe
-from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.store import UsageError
 from tests.support.cli import Connector
-from tests.support.memory import InMemory
+from tests.support.memory import InMemory, catch_up
 from tests.support.tables import summary, write
 from tests.support.topics import Published
 

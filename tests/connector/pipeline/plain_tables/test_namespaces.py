@@ -10,12 +10,11 @@ import pytest
 
 from omnifeed.connector.catalog.namespaces import left_out_notice
 from omnifeed.connector.pipeline import context
-from omnifeed.connector.runtime.runner import catch_up
 from omnifeed.connector.state.checkpoint import Checkpoint
 from omnifeed.connector.state.codec import encode_checkpoint
 from omnifeed.store import open_source
 from tests.support.cli import Connector, omnifeed
-from tests.support.memory import InMemory
+from tests.support.memory import InMemory, catch_up
 from tests.support.tables import changes, write
 
 
