@@ -33,12 +33,9 @@ class Place:
 
 def check_sharing(settings: Settings, source: Source) -> None:
     """For what the settings alone rule out."""
-    template, is_of_many = settings.topic_template, source.identity.is_of_many
-    has_single_tables = (
-        settings.uri.rstrip("/").endswith(".lance") if is_of_many else source.holds_one_table()
-    )
-    shares_types = "{type}" not in template and not has_single_tables
-    shares_sources = is_of_many and "{source}" not in template
+    template = settings.topic_template
+    shares_types = "{type}" not in template and not source.holds_one_table_per_source()
+    shares_sources = "{source}" not in template and source.identity.is_of_many
     if shares_types and _is_avro(settings):
         raise UsageError(_why_not_avro(f"the {source.word_for_tables()} of {source.name}", settings))
     if (shares_types or shares_sources) and settings.snapshot.shards > 1:

@@ -1,10 +1,15 @@
 """The views' paths in each partition. Partitions have type ids of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ...store.address import address_of, scoped_id, unscoped_id
-from ..state.checkpoint import ViewPath
+from ...store.errors import OmnifeedError, UsageError
+from ...store.model import Partition, Source
+from ..settings.model import Settings
+from ..state.checkpoint import Checkpoint, ViewPath
+from .rules import Rules
+from .views import bind_paths
 
 
 class ViewPaths:
@@ -27,6 +32,46 @@ class ViewPaths:
 
     def forget(self, partition: str) -> None:
         self._bound.pop(partition, None)
+
+
+def bind_views(
+    settings: Settings,
+    source: Source,
+    rules: Rules,
+    checkpoint: Callable[[], Checkpoint],
+    polled: Callable[[], Mapping[str, Partition]],
+) -> ViewPaths:
+    """Refuses views that do not fit. Sources that arrive are bound one by one. `polled` gives the last poll's partitions."""
+    streams = checkpoint().streams
+    if not source.has_arrivals():
+        paths = bind_paths(settings, source, streams, rules)
+        return ViewPaths(lambda _: paths)
+
+    def bind(name: str) -> dict[str, ViewPath]:
+        """Views are about the graphs among the sources."""
+        partition = polled().get(name) or source.partitions_beside(name).get(name)
+        if partition is None or partition.obstacle_to_joins():
+            return {}
+        return bind_paths(settings, partition, checkpoint().streams_in(name), rules, name)
+
+    if settings.views.keys() - {stream.name for stream in streams.values() if stream.path}:
+        _require_one_to_fit(source, bind)
+    return ViewPaths(bind)
+
+
+def _require_one_to_fit(source: Source, bind: Callable[[str], dict[str, ViewPath]]) -> None:
+    """New views that fit no graph are a mistake in the settings. Otherwise a graph that they do not fit is held."""
+    refusal: UsageError | None = None
+    for name in source.partitions():
+        try:
+            if bind(name):
+                return
+        except UsageError as error:
+            refusal = refusal or error
+        except OmnifeedError:  # Its own turn reports that.
+            continue
+    if refusal:
+        raise refusal
 
 
 def _moved(path: ViewPath, partition: str) -> ViewPath:

@@ -24,7 +24,7 @@ class HeadsToReach:
     def __init__(self, settings: Settings, source: Source) -> None:
         self._settings, self._source = settings, source
         partitions = source.partitions()
-        if source.identity.is_of_many:  # One that cannot be read has no head, and is never reached.
+        if source.has_arrivals():  # One that cannot be read may still be arriving, so it is waited for.
             self._heads = heads_of(source)
         else:
             self._heads = for_each(partitions, lambda name: partitions[name].head(), remote=source.remote)

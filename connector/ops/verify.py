@@ -78,6 +78,8 @@ class Verifier:
         """`only` limits it to these partitions."""
         self._only = only
         self._settings, self._source, self._topics = settings, source, topics
+        # It is asked for once, since a server downloads its tables again whenever its head has moved.
+        self._anchor = source.only_readable_commit()
         self.checkpoint = checkpoint = self._quiet_checkpoint()
         check_comparable(checkpoint, settings, source)
         keep_keys(source, checkpoint)
@@ -173,7 +175,8 @@ class Verifier:
         offset = self.checkpoint.offsets[stream.partition]
         if stream.phase is not Phase.LIVE:
             return f"a {'snapshot' if stream.phase is Phase.SNAPSHOT else 'reconciling'} is unfinished"
-        if self._source.identity.is_of_many and partition.only_readable_commit() not in (None, offset.commit):
+        readable = self._anchor or partition.only_readable_commit()
+        if readable not in (None, offset.commit):
             return "its server gives whole tables only at its head, and the checkpoint is not there"
         if stream.incremental:
             return "an incremental snapshot is unfinished"
@@ -191,7 +194,7 @@ class Verifier:
 
         For a server it must be at the head, the only commit whose rows can be read.
         """
-        anchor = self._source.only_readable_commit()
+        anchor = self._anchor
 
         def is_readable(checkpoint: Checkpoint) -> bool:
             return anchor is None or anchor in [offset.commit for offset in checkpoint.trunk_offsets.values()]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from ...feed.emit import Emit, ScanOptions
-from ...store.errors import Halt, OmnifeedError, Reason, UsageError
+from ...store.errors import Halt, Reason
 from ...store.model import MAX_TABLES, Partition, Source
 from ..catalog.default_keys import choose_key, keep_keys
 from ..catalog.describer import Describer
@@ -14,8 +14,8 @@ from ..catalog.rules import Rules
 from ..catalog.sharing import check_sharing
 from ..catalog.source_rules import check_against_source
 from ..catalog.topic_names import check_template
-from ..catalog.view_paths import ViewPaths
-from ..catalog.views import bind_paths, require_graph_files
+from ..catalog.view_paths import bind_views
+from ..catalog.views import require_graph_files
 from ..incremental.pace import ListingPace
 from ..incremental.snapshotter import Snapshotter
 from ..publishing.sequencer import Sequencer
@@ -31,7 +31,7 @@ from ..settings.model import Settings
 from ..sharding.coordinator import ShardCoordinator, is_to_be_divided
 from ..sinks.sink import Sink
 from ..state.advance import Update
-from ..state.checkpoint import Checkpoint, Stream, Topic, ViewPath
+from ..state.checkpoint import Checkpoint, Stream, Topic
 from ..state.state import State
 from ..telemetry.metrics import Metrics
 from .options import Options
@@ -71,9 +71,8 @@ class Context:
         self.recovery, self.corrector = self._recovery(comparisons)
         self.snapshotter = Snapshotter(sequencer, self.scanner, comparisons, self.scan_options, metrics)
         self.listing_pace = ListingPace(remote=source.remote)
-        self.schemas = SchemaTracker(
-            sequencer, rules, self.describer, self.recovery, self._view_paths(), options.consumer
-        )
+        paths = bind_views(settings, source, rules, lambda: sequencer.checkpoint, lambda: self.partitions)
+        self.schemas = SchemaTracker(sequencer, rules, self.describer, self.recovery, paths, options.consumer)
         self.shards = ShardCoordinator(sequencer, self.scanner, self.recovery, metrics)
 
     @property
@@ -132,36 +131,6 @@ class Context:
 
     def _busy_partitions(self) -> dict[str, Partition]:
         return {name: self.partitions[name] for name in self.state.turns if name in self.partitions}
-
-    def _view_paths(self) -> ViewPaths:
-        if self.source.identity.is_of_many:
-            self._require_views_to_fit_a_source()
-            return ViewPaths(self._bind_in_one_of_many)
-        paths = bind_paths(self.settings, self.source, self.streams, self.rules)
-        return ViewPaths(lambda _: paths)
-
-    def _bind_in_one_of_many(self, name: str) -> dict[str, ViewPath]:
-        """Views are about the graphs among the sources."""
-        partition = self.partitions.get(name) or self.source.partitions_beside(name).get(name)
-        if partition is None or partition.obstacle_to_joins():
-            return {}
-        return bind_paths(self.settings, partition, self.checkpoint.streams_in(name), self.rules, name)
-
-    def _require_views_to_fit_a_source(self) -> None:
-        """New views that fit no graph are a mistake in the settings. Otherwise a graph that they do not fit is held."""
-        if self.settings.views.keys() <= {stream.name for stream in self.streams.values() if stream.path}:
-            return
-        refusal: UsageError | None = None
-        for name in self.source.partitions():
-            try:
-                if self._bind_in_one_of_many(name):
-                    return
-            except UsageError as error:
-                refusal = refusal or error
-            except OmnifeedError:  # Its own turn reports that.
-                continue
-        if refusal:
-            raise refusal
 
     def _comparisons(self) -> Comparisons | None:
         """None for a sink that cannot be read back."""

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import orjson
 
 from ...store import clock
-from ...store.address import address_of, scoped_id
+from ...store.address import Address, address_of, scoped_id
 from ...store.errors import Halt, Reason, UsageError
-from ...store.model import Commit, Kind, Snapshot, Source
+from ...store.model import Commit, Kind, Partition, Snapshot, Source
 from ...store.remedies import RESET, Advice, CommandTarget
 from ..catalog.evolution import Occasion
 from ..catalog.partitioning import require_same_partitioning
@@ -63,7 +63,7 @@ def check_move(
     context = _context(settings, source, old, DiscardingSink(), move)
     require_same_partitioning(context.checkpoint.trunk_streams, context.rules, is_filled)
     # A source of many may be named whole, with the tables that it leaves out.
-    named = () if source.identity.is_of_many else move.tables or ()
+    named = [name for name in move.tables or () if address_of(name).source is None]
     if unselected := [name for name in named if not context.follows(name)]:
         raise UsageError(
             f"The settings do not select {unselected[0]}. Change select.types or select.exclude_types."
@@ -150,8 +150,8 @@ def _context(settings: Settings, source: Source, old: Checkpoint | None, sink: S
     """A context at the old checkpoint, with the type ids of this source and the topic names of these settings."""
     if old and source.is_one_history():
         old = _with_type_ids_of(source, old, move)
-    if old and source.identity.is_of_many:
-        old = _with_type_ids_of_each(source, old, move)
+    elif old:
+        old = _with_type_ids_of_members(source, old, move)
     if old and former_template(old, settings):
         old = advance(State(old), *_leaving_topics(old, settings.topic_template)).checkpoint
     settings = settings.model_copy(update={"start": move.to})
@@ -178,10 +178,10 @@ def _with_type_ids_of(source: Source, old: Checkpoint, move: Move) -> Checkpoint
     return state.checkpoint
 
 
-def _with_type_ids_of_each(source: Source, old: Checkpoint, move: Move) -> Checkpoint:
+def _with_type_ids_of_members(source: Source, old: Checkpoint, move: Move) -> Checkpoint:
     """For those of many graphs that were rebuilt, or are reached by another route."""
     state = State(old)
-    for name, partition in source.partitions().items():
+    for name, partition in _partitions_of_members(source):
         is_moved = name in old.offsets and (move.tables is None or name in move.tables)
         if not (is_moved and partition.can_rename_types()):
             continue
@@ -191,6 +191,11 @@ def _with_type_ids_of_each(source: Source, old: Checkpoint, move: Move) -> Check
             checkpoint = replace(state.checkpoint, route=old.route)
             state = advance(state, *matched_by_name(checkpoint, partition, commit, same=same, partition=name))
     return state.checkpoint
+
+
+def _partitions_of_members(source: Source) -> Iterator[tuple[str, Partition]]:
+    for member in source.members():
+        yield from source.partitions_beside(Address(member).name).items()
 
 
 def _has_commit(graph: Source, commit: Commit) -> bool:

@@ -99,7 +99,7 @@ def _starting_partitions(context: Context, start: str) -> dict[str, Partition]:
 def _require_one_history(source: Source) -> None:
     if source.is_one_history():
         return
-    if source.identity.is_of_many:
+    if source.has_arrivals():
         raise UsageError(
             "`after:` needs a single history, and each source has its own. Use `snapshot`, `beginning` or `now`."
         )

@@ -66,7 +66,7 @@ class Holds:
 
     def hold(self, partition: str, error: OmnifeedError) -> None:
         """Raises the error if the others cannot go on without this partition."""
-        if self._source.identity.is_of_many:
+        if address_of(partition).source is not None:
             error.narrow_to(target_of(partition))
         if not self._can_hold(partition, error):
             raise error

@@ -110,6 +110,10 @@ class ManySources(Source):
         known = sum(name in partitions and _has(partitions[name], offsets[name]) for name in offsets)
         return 2 * known > len(offsets)
 
+    def holds_one_table_per_source(self) -> bool:
+        pattern = self._finder.pattern
+        return (pattern.after + pattern.inside).rstrip("/").endswith(".lance")
+
     def word_for_tables(self) -> str:
         return "types and tables"
 

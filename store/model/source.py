@@ -172,6 +172,10 @@ class Source(ABC):
         """Whether it can never have a second table."""
         return False
 
+    def holds_one_table_per_source(self) -> bool:
+        """Whether no source in it, present or yet to come, can have a second table."""
+        return self.holds_one_table()
+
     def word_for_tables(self) -> str:
         """What its users call them."""
         return "tables"
