@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from ...feed.emit import Emit, ScanOptions
+from ...store.address import address_of
 from ...store.errors import Halt, Reason
 from ...store.model import MAX_TABLES, Partition, Source
 from ..catalog.default_keys import choose_key, keep_keys
@@ -106,13 +107,8 @@ class Context:
         self.listed = listed = self.source.partitions()
         # A listing that has not changed stays the same object, which tells the poller so at no cost.
         self.scanner.partitions = {**listed, **busy} if busy else listed
-        count = len(self.partitions)
-        if count > MAX_TABLES and (count := sum(map(self.follows, self.partitions))) > MAX_TABLES:
-            raise Halt(
-                Reason.LIMIT,
-                f"The settings select {count:,} tables of {self.source.name}, and one connector follows at most "
-                f"{MAX_TABLES:,}. Divide them among several connectors with select.types.",
-            )
+        if len(listed) > MAX_TABLES:
+            self._require_few_enough()
 
     def read_from(self, name: str, partition: Partition) -> None:
         """For a partition that the source does not list. It is kept for as long as it has a turn."""
@@ -128,6 +124,20 @@ class Context:
             self.describer.forget(id)
             if stream.topic and self.sequencer.topics:
                 self.sequencer.topics.forget_limit(stream.topic.name)
+
+    def _require_few_enough(self) -> None:
+        """Branches do not count, since they have a limit of their own."""
+        followed = list(filter(self.follows, self.listed))
+        if len(followed) <= MAX_TABLES:
+            return
+        what, how = "tables", " with select.types"
+        if any(address_of(name).source for name in followed):
+            what, how = "graphs and tables", ", each with a folder or a prefix, or select fewer tables"
+        raise Halt(
+            Reason.LIMIT,
+            f"The settings select {len(followed):,} {what} of {self.source.name}, and one connector follows at most "
+            f"{MAX_TABLES:,}. Divide them among several connectors{how}.",
+        )
 
     def _busy_partitions(self) -> dict[str, Partition]:
         return {name: self.partitions[name] for name in self.state.turns if name in self.partitions}

@@ -118,6 +118,15 @@ def test_more_tables_than_the_limit_are_refused_unless_they_are_left_out(folder,
     assert connector.run({"select.types": ["t1*"]})
 
 
+def test_a_folder_of_more_than_5000_tables_is_refused(folder):
+    for n in range(20, 5001):
+        (folder / f"t{n}.lance").symlink_to(folder / "t0.lance")
+    connector = InMemory(folder, {"source.key": ["id"]})
+    with pytest.raises(Halt, match=r"select 5,001 tables .* at most 5,000. Divide them"):
+        connector.run()
+    assert not connector.topics
+
+
 def test_an_unchanged_folder_is_not_listed_at_each_poll_and_a_new_table_is_still_found(folder, monkeypatch):
     source, listings, listdir = open_source(folder, key=["id"]), [], os.listdir
     os.utime(folder, (1, 1))

@@ -293,6 +293,27 @@ def test_beyond_the_limit_it_refuses_before_it_opens_any(root):
         open_source(root / "*")
 
 
+def test_a_source_too_many_is_refused_when_it_arrives(root, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_SOURCES", 2)
+    folder(root, "a"), folder(root, "b")
+    source = open_source(root / "*")
+    assert len(source.partitions()) == 2
+    folder(root, "c")
+    with pytest.raises(Halt, match=r"matches 3 entries.* at most 2 sources"):
+        source.partitions()
+
+
+def test_the_graphs_and_tables_of_all_sources_count_towards_one_limit(root, monkeypatch):
+    monkeypatch.setattr("omnifeed.connector.pipeline.context.MAX_TABLES", 3)
+    graph(root, "a"), folder(root, "b"), folder(root, "c"), folder(root, "c", table="orders")
+    memory = InMemory(root / "*")
+    with pytest.raises(Halt, match=r"select 4 graphs and tables .* at most 3. .* a folder or a prefix"):
+        run(memory)
+    assert not memory.topics
+    assert not run(memory, {"select.exclude_types": ["orders"]})
+    assert keys(memory.published) == {"a.node.Person": {"ada"}, "b.table.users": {1}, "c.table.users": {1}}
+
+
 @pytest.mark.parametrize(
     ("uri", "words"),
     [("{root}/*/*", "only one"), ("{root}/missing/*", "Check the path"), ("{root}/a*b*", "only one")],
