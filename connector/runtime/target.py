@@ -77,7 +77,7 @@ class Target(Commands, ABC):
     def is_standby(self) -> bool:
         return False
 
-    def read_pauses(self) -> None:  # noqa: B027
+    def read_pauses(self) -> None:
         """Brings `pauses` up to date where `open` has failed before it came to them."""
 
     def has_new_request(self) -> bool:
@@ -91,25 +91,25 @@ class Target(Commands, ABC):
         """What did not answer: as the label of `omnifeed_errors_total`, and in a message."""
         return next(names for cause, names in _UNREACHABLE.items() if isinstance(error, cause))
 
-    def on_head(self) -> None:  # noqa: B027
+    def on_head(self) -> None:
         """A poll has published all that it found."""
 
-    def on_paused(self, pauses: Pauses) -> None:  # noqa: B027
+    def on_paused(self, pauses: Pauses) -> None:
         """These hold: nothing that they cover is on its way to the sink."""
 
-    def on_health_change(self) -> None:  # noqa: B027
+    def on_health_change(self) -> None:
         """A partition has halted or goes on, or a halt of the whole has ended."""
 
-    def on_setback(self, error: Unreachable, setback: Setback) -> None:  # noqa: B027
+    def on_setback(self, error: Unreachable, setback: Setback) -> None:
         """Lets go of what the failure has spoiled."""
 
-    def on_halt(self) -> None:  # noqa: B027
+    def on_halt(self) -> None:
         """Drops the caches, so that the retry sees what the operator has fixed."""
 
-    def on_watch(self, activity: Activity) -> None:  # noqa: B027
+    def on_watch(self, activity: Activity) -> None:
         """What must go on beside a poll."""
 
-    def close(self, failure: BaseException | None) -> None:  # noqa: B027
+    def close(self, failure: BaseException | None) -> None:
         """Frees what `open` has opened."""
 
 
