@@ -111,6 +111,12 @@ class GapPolicy:
             return Trigger.HEAD_REACHED_TO_DIFF
         return Trigger.HEAD_REACHED
 
+    def resync_in_words(self, stream: Stream) -> str:
+        """What will be done to a stale stream, for the log."""
+        if self.trigger_at_head(stream) is Trigger.HEAD_REACHED_TO_DIFF:
+            return "compared with its topic"
+        return "reconciled" if self.can_read_back else "read again"
+
     def halt(self, what: str, gap: Gap, commit: Commit) -> Gap:
         where = "" if isinstance(gap, Replaced) else f"Cannot read {what} at commit {commit.id}. "
         return Gap(f"{where}{gap.statement}", GoOnAfterGap(self.can_read_back))

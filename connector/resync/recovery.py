@@ -150,22 +150,21 @@ class Recovery:
         """The stream as a stale one. Raises `Gap` if the policy does not allow that."""
         requests = self._resnapshots_of(stream)
         is_asked = bool(requests) or stream.reason is ResyncReason.RESNAPSHOT
+        reason = self.policy.reason_to_resync(stream, gap, resnapshot_asked=is_asked)
         if self.policy.is_a_loss(stream, gap, resnapshot_asked=is_asked):
             # One that is not selected is a view's input, for which nobody can ask.
             is_excused = not stream.selected and self._is_resnapshot_asked(stream.partition)
             if self.policy.must_halt(gap, resnapshot_asked=is_excused):
                 raise self.policy.halt(stream.name, gap, commit) from gap
-            remedy = "reconciled" if self.policy.can_read_back else "read again"
             log.warning(
-                "%s will be %s at a later commit, since commit %s is unreadable. %s",
+                "%s will be %s, since its changes at commit %s cannot be read. %s",
                 stream.name,
-                remedy,
+                self.policy.resync_in_words(replace(stream, reason=reason)),
                 commit.id,
                 gap,
             )
         elif not self.policy.goes_on:
             self._sequencer.apply(RequestsMetByGap(requests))
-        reason = self.policy.reason_to_resync(stream, gap, resnapshot_asked=is_asked)
         offset = self._sequencer.checkpoint.offsets.get(stream.partition)
         since = stream.stale_since or (offset.commit.id if offset else None)
         return replace(transition(stream, Trigger.DIFF_IMPOSSIBLE, reason), stale_since=since)

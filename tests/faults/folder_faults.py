@@ -17,7 +17,7 @@ from tests.faults.process_faults import (
     signalling,
 )
 
-_MET_A_GAP = "will be reconciled"
+_MET_A_GAP = "since its changes at commit"
 
 
 def kill_in_snapshots_and_commits(rig):

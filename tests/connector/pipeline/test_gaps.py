@@ -102,6 +102,21 @@ def test_a_table_whose_versions_survive_loses_no_event(graph):
     assert published.state() == state(graph)
 
 
+@pytest.mark.parametrize(
+    ("on_gap", "remedy", "ops"),
+    [("diff", "compared with its topic", {"u"}), ("resnapshot", "reconciled", {"r"})],
+)
+def test_the_log_says_what_is_done_about_a_gap(graph, caplog, on_gap, remedy, ops):
+    connector = InMemory(graph.path, {"on_gap": on_gap})
+    connector.run()
+    for n in (1, 2, 3):
+        graph.commit(upsert={"Lost": rows("a", n)})
+    clean(graph.datasets["Lost"])
+    connector.run()
+    assert f"Lost will be {remedy}, since its changes at commit" in caplog.text
+    assert {event["op"] for event in connector.published.events("node.Lost")[6:]} == ops
+
+
 def test_a_cleanup_that_takes_nothing_needed_is_no_gap(graph):
     clean(*graph.datasets.values())  # Only the empty versions from before the first load.
     connector = InMemory(graph.path, {"start": "beginning"})
