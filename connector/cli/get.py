@@ -62,6 +62,8 @@ def command(
     For a key of several columns, ID is a JSON list of their values, or a record's key.
     """
     require_random_access(settings, "get")
+    if settings.has_many_sources:
+        raise UsageError("`omnifeed get` reads one source. Give the path of one in place of the `*`.")
     if blob and whole_history:
         raise UsageError("--blob gives the bytes at one commit. Use it with --at, not with --history.")
     if changed and not whole_history:

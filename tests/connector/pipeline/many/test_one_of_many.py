@@ -173,3 +173,8 @@ def test_status_waits_for_a_source_that_has_not_started(root, connector):
     connector("status", "--wait", "--timeout", "5")
     graph(root, "late")
     assert connector("status", "--wait", "--timeout", "0.2", status=None).status == 4
+
+
+def test_get_asks_for_the_path_of_one_source(root):
+    refused = omnifeed("get", root / "*", "orders", 1, status=2)
+    assert "Give the path of one in place of the `*`." in refused.messages
