@@ -21,6 +21,9 @@ from .runner import Runner
 from .signals import stopping_on_signals
 
 log = logging.getLogger("omnifeed")
+# APScheduler warns of each run that it skips, which is the rule while a poll is at work.
+_scheduler_log = log.getChild("scheduler")
+_scheduler_log.setLevel(logging.ERROR)
 
 _WATCH_SECONDS = 0.5
 _GRACE_SECONDS = 1.0
@@ -53,7 +56,7 @@ class Schedule:
         defaults = {"max_instances": 1, "coalesce": True, "misfire_grace_time": None}
         threads = ThreadPoolExecutor(pool_kwargs={"thread_name_prefix": "reader"})
         self._scheduler = BackgroundScheduler(
-            timezone=UTC, job_defaults=defaults, executors={"default": threads}
+            timezone=UTC, job_defaults=defaults, executors={"default": threads}, logger=_scheduler_log
         )
         self._jobs: dict[Callable[[], None], Job] = {}
         self._ended = threading.Event()
