@@ -123,13 +123,14 @@ class Clients:
             return Fenced(
                 f"Another instance of {self.name} has taken over, or the transaction expired. Try again."
             )
+        cause = error.str().removesuffix(".")
         if error.code() in _FORBIDDEN:
             return Halt(
                 Reason.DENIED,
-                f"Kafka does not allow omnifeed to {action}: {error.str()}. Grant the ACLs that docs/kafka.md lists.",
+                f"Kafka does not allow omnifeed to {action}: {cause}. Grant the ACLs that docs/kafka.md lists.",
             )
         if error.code() in _REFUSED_SETTINGS:
-            return UsageError(f"Kafka refused to {action}: {error.str()}. Check the settings under `kafka`.")
+            return UsageError(f"Kafka refused to {action}: {cause}. Check the settings under `kafka`.")
         # The error from `_note` explains only this failure, so it is cleared.
         trouble, self._trouble = error if _is_refusal(error) else self._trouble, None
         if trouble and _is_refusal(trouble) and (action == _CONNECT or not self._may_be_stale(trouble)):

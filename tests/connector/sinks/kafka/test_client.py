@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pyarrow as pa
 import pytest
-from confluent_kafka import Producer
+from confluent_kafka import KafkaError, KafkaException, Producer
 from confluent_kafka.admin import NewTopic
 
 from omnifeed.connector.formats.events import Message
@@ -198,3 +198,9 @@ def test_a_token_issuer_that_is_down_is_waited_for_and_one_that_refuses_is_not(k
         threading.Thread(target=issuer.handle_request, daemon=True).start()
         with pytest.raises(Halt, match="invalid_client"):
             connect(issuer.server_port)
+
+
+@pytest.mark.parametrize("code", ["INVALID_REPLICATION_FACTOR", "TOPIC_AUTHORIZATION_FAILED"])
+def test_a_brokers_sentence_gets_no_second_full_stop(code):
+    refusal = KafkaException(KafkaError(getattr(KafkaError, code), "The broker says no."))
+    assert "create t: The broker says no. " in str(clients("unused:1", "crm").translate(refusal, "create t"))
