@@ -43,8 +43,7 @@ class Following:
         source = settings.open_source()
         if checkpoint:
             validate(settings, source, checkpoint)
-        self.sink = Collecting(settings, lambda events: self._receive(events))
-        self.sink.workers = workers
+        self.sink = Collecting(settings, lambda events: self._receive(events), workers)
         watcher = None if source.is_one_history() else Watcher()
         if watcher:
             weakref.finalize(self, watcher.close)

@@ -32,7 +32,8 @@ def cells(row):
     if row.at_least or row.at_most:
         target = f"at least {row.at_least:g}×" if row.at_least else f"at most {row.at_most:g}×"
     elif row.has_target:
-        target = f"under {amount(row.under)}" if row.up_to is None else f"at most {amount(row.up_to)}"
+        bound, words = (row.under, "under") if row.up_to is None else (row.up_to, "at most")
+        target = f"{words} {amount(f'{bound:,.4g}')}"
     result = {True: "met", False: "**missed**", None: "not run" if row.has_target else ""}[row.met]
     return row.work, amount(number(row.ours)), peer, ratio, target, result
 

@@ -24,11 +24,12 @@ def workers(bench):
     running, and with none.
     """
     rows = bench.sizes.worker_vectors
-    path = graphs.heavy(rows, "embedding").path
-    with closing(Workers(settings_of(path, {"workers": 2}), Metrics("bench"))) as two:
+    path, metrics = graphs.heavy(rows, "embedding").path, Metrics("bench")
+    with closing(Workers(settings_of(path, {"workers": 2}), metrics)) as two:
         for order in ("key", "storage"):
             sides = {count: partial(_encode, path, order, pool) for count, pool in ((2, two), (1, None))}
             sides[2]()  # By its end, the workers have loaded their libraries.
+            expect("The workers", metrics.batches > 0, True)
             rate = rates(race(sides, rows, bench.sizes), rows)
             work = f"Rows with a {people.DIMENSIONS}-float vector, in {order} order, 2 workers"
             yield Row(work, "rows/s", rate[2], _ONE, rate[1], at_least=1.6, control=rate.spreads[2])

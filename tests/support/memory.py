@@ -150,8 +150,9 @@ class WriteOnly(EncodingSink):
 class Collecting(DiscardingSink, EncodingSink):
     """Hands each batch of encoded events to a function."""
 
-    def __init__(self, settings, receive):
-        self.encoder, self._receive = Encoder(settings, Metrics("t"), lambda _: None), receive
+    def __init__(self, settings, receive, workers=None):
+        self.encoder = Encoder(settings, Metrics("t"), lambda _: None, workers=workers)
+        self._receive = receive
 
     def write(self, step):
         for batch in step.records:
