@@ -150,10 +150,18 @@ def many_wide_tables(bench):
         for work, events in (("First start", tables), ("A restart and a one-row commit", 1)):
             started = time.perf_counter()
             with serving(folder, chosen | _KEY) as (_, poll):
-                expect(work, poll(), events)
+                expect(work, _polled(poll, events), events)
             yield Row(f"{work}, {tables:,} tables of 30 columns", "s", time.perf_counter() - started)
             lance.write_dataset(_rows([events], 29), folder / "t1.lance", mode="append")
         expect("The topic", count_events(chosen, "table.t1"), 2)
+
+
+def _polled(poll, events):
+    """A poll can end early, as when the producer is renewed. The next one goes on."""
+    found, deadline = 0, time.monotonic() + 600
+    while found < events and time.monotonic() < deadline:
+        found += poll()
+    return found
 
 
 def many_tables_s3(bench):
