@@ -387,6 +387,11 @@ class Version:
         data = dataset.storage.read(f"{dataset.location}/_transactions/{name}")
         return parse_transaction(data) if data else None
 
+    @property
+    def is_clone(self) -> bool:
+        """Whether it begins a shallow clone or a branch, and so has its rows from elsewhere."""
+        return self.transaction is not None and self.transaction.operation == "clone"
+
     def operation_details(self) -> bytes | None:
         """The unparsed operation of its transaction. That can be large, so it is read again and not kept."""
         proto, dataset = self._proto, self.dataset

@@ -86,8 +86,7 @@ class _Layout(Layout):
 
     @property
     def is_clone(self) -> bool:
-        transaction = self._version.transaction
-        return transaction is not None and transaction.operation == "clone"
+        return self._version.is_clone
 
     def ids_in(self, files: Collection[str]) -> set[int]:
         shared, found = self.files.intersection(files), set[int]()

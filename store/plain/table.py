@@ -132,8 +132,7 @@ class PlainTable(Partition):
         with self._lock:
             dataset = self._poller.dataset
             oldest = dataset.version(next(iter(dataset.numbers()), 1))
-            inherited = oldest.transaction is not None and oldest.transaction.operation == "clone"
-            number = oldest.number - 1 if inherited else 0
+            number = oldest.number - 1 if oldest.is_clone else 0
             return Commit(
                 str(number), number, oldest.created_at, branch=self._branch, bookmark={"empty": True}
             )
