@@ -154,9 +154,14 @@ class Newcomers:
             return
         if alike := self._named_like_hidden(table, None, streams):
             raise self._held(table.name, _like_hidden(alike), _entries(table.name, alike))
-        if newcomer.is_cut and not has_own_rule and not self._comes_from_public(newcomer, streams):
-            for other in streams.values():
-                self._require_not_moved_from(newcomer, other)
+        if newcomer.is_cut and not has_own_rule:
+            self._admit_without_first_versions(newcomer, streams)
+
+    def _admit_without_first_versions(self, newcomer: Relative, streams: Mapping[str, Stream]) -> None:
+        if self._comes_from_public(newcomer, streams):
+            return
+        for other in streams.values():
+            self._require_not_moved_from(newcomer, other)
 
     def _comes_from_public(self, newcomer: Relative, streams: Mapping[str, Stream]) -> bool:
         """Whether it is a clone or a copy of a table that is published whole."""
