@@ -4,6 +4,7 @@ import queue
 import shutil
 import sys
 import threading
+from contextlib import closing
 
 import lance
 import pyarrow as pa
@@ -59,9 +60,9 @@ def listening(tmp_path):
         watcher.follow({"t": [str(folder)]})
         call_on_commits(lambda: calls.put(True), watcher, spacing, stop)
 
-        def heard(suffix=".manifest", tries=30):
+        def heard(tries=30):
             for _ in range(tries):
-                (folder / f"{len(list(folder.iterdir()))}{suffix}").touch()
+                (folder / f"{len(list(folder.iterdir()))}.manifest").touch()
                 try:
                     return calls.get(timeout=0.3)
                 except queue.Empty:
@@ -75,14 +76,19 @@ def listening(tmp_path):
     watcher.close()
 
 
-@pytest.mark.slow
-def test_a_folder_is_watched_once_it_exists_and_again_when_it_is_made_again(listening):
-    folder, heard = listening(0)
-    for _ in range(2):
-        folder.mkdir()
-        assert heard()
-        assert not heard(".json", tries=1)
-        shutil.rmtree(folder)
+def test_a_folder_is_watched_once_it_exists_and_again_when_it_is_made_again(tmp_path):
+    folder = tmp_path / "_versions"
+    with closing(Watcher()) as watcher:
+        watcher.follow({"t": [str(folder)]})
+        for _ in range(2):
+            assert not watcher.wait(0)
+            folder.mkdir()
+            assert watcher.wait(0)  # A commit may have come before the watch.
+            (folder / "1.json").touch()
+            assert not watcher.wait(0)
+            (folder / "1.manifest").touch()
+            assert watcher.wait(0)
+            shutil.rmtree(folder)
 
 
 def test_calls_keep_their_distance(listening):
