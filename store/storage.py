@@ -190,6 +190,14 @@ class Storage:
         except Missing:
             return False
 
+    def changed_at(self, folder: str) -> int | None:
+        """When a file last came into a folder on a disk, or left it. None if that cannot be told."""
+        if "://" in folder:
+            return None
+        with suppress(OSError):
+            return os.stat(folder).st_ctime_ns  # A copy can keep the time of modification, but not this one.
+        return None
+
     @_again_after_renewal
     def list(self, path: str) -> list[str]:
         """The names of the files and folders directly under `path`."""

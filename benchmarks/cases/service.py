@@ -207,7 +207,7 @@ def _arrivals(consumer, count):
 def idle(bench):
     """A connector with nothing to do, on the longest history.
 
-    Measures the processor time of `omnifeed run` over 10 seconds, on the history of 10,000 commits. To
+    Measures the processor time of `omnifeed run` over 30 seconds, on the history of 10,000 commits. To
     measure memory growth, a new process polls without pausing, and its final resident size is compared with
     its size after 50,000 earlier polls.
     """
@@ -215,7 +215,7 @@ def idle(bench):
     path = graphs.aged(sizes, sizes.history_commits[-1]).path
     with _run(bench, path) as (_, child):
         time.sleep(_SETTLE_SECONDS)
-        share = _idle_share(bench, child)
+        share = np.mean([_idle_share(bench, child) for _ in range(3)])  # Long enough for two listings.
     yield Row("Idle, processor", "% of a core", share, up_to=0.3)
     # In a new process, because the memory that this one has freed could hide a leak.
     with bench.connector() as chosen, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

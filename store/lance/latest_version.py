@@ -6,6 +6,7 @@ from .mem_wal import Generation
 
 _LOCAL_RECHECK_SECONDS = 1.0
 _REMOTE_RECHECK_SECONDS = 15.0
+_UNTOUCHED_RECHECK_SECONDS = 15.0  # Some mounts never change a folder's time.
 _STEPS = 7
 
 
@@ -14,12 +15,16 @@ class LatestVersionPoller:
 
     That misses a dataset that was replaced, or whose next version was already cleaned up. So the known
     version is read again at intervals, and before any new version is accepted.
+
+    That takes a listing, whose cost grows with the history. It is put off while the folder on a disk is untouched.
     """
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
         self._known: Version | None = None
         self._recheck_at = 0.0
+        self._folder_time: int | None = None  # As it was before the last listing.
+        self._folder_trusted_until = 0.0
         self._next: bytes | None = None  # The manifest that `is_unchanged` found, for `advance`.
 
     @property
@@ -34,7 +39,7 @@ class LatestVersionPoller:
     def is_unchanged(self) -> bool:
         """True if there is no sign of a new version. If False, call `advance()`."""
         known, dataset = self._known, self.dataset
-        if known is None or clock.monotonic() >= self._recheck_at:
+        if known is None or self._is_recheck_due():
             return False
         self._next = dataset.probe(known.number + 1)
         return self._next is None and (dataset.storage.remote or dataset.has(known.number))
@@ -58,6 +63,12 @@ class LatestVersionPoller:
         self._known = None if latest is None else self.dataset.remember(latest)
         return latest, continues
 
+    def _is_recheck_due(self) -> bool:
+        now = clock.monotonic()
+        if now < self._recheck_at:
+            return False
+        return now >= self._folder_trusted_until or self._read_folder_time() != self._folder_time
+
     def _read_latest(self) -> tuple[int | None, Version | None]:
         """The newest number, and its version unless that has been removed meanwhile."""
         next_manifest, self._next = self._next, None
@@ -79,7 +90,15 @@ class LatestVersionPoller:
         return None
 
     def _list_newest(self) -> int | None:
-        newest = self.dataset.latest()
+        folder_time = self._read_folder_time()
+        newest, now = self.dataset.latest(), clock.monotonic()
         wait = _REMOTE_RECHECK_SECONDS if self.dataset.storage.remote else _LOCAL_RECHECK_SECONDS
-        self._recheck_at = clock.monotonic() + wait
+        self._recheck_at = now + wait
+        # A write just after a listing can get the same time as one just before it. So it takes two listings.
+        is_settled = folder_time is not None and folder_time == self._folder_time
+        self._folder_trusted_until = now + _UNTOUCHED_RECHECK_SECONDS if is_settled else now
+        self._folder_time = folder_time
         return newest
+
+    def _read_folder_time(self) -> int | None:
+        return self.dataset.storage.changed_at(self.dataset.manifests)

@@ -57,6 +57,7 @@ def spy(monkeypatch):
 def watchful(monkeypatch):
     """Every poll makes the checks that otherwise come once a second."""
     monkeypatch.setattr(latest_version, "_LOCAL_RECHECK_SECONDS", 0)
+    monkeypatch.setattr(latest_version, "_UNTOUCHED_RECHECK_SECONDS", 0)
 
 
 @pytest.fixture
