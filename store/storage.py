@@ -121,7 +121,7 @@ class Storage:
             _require_readable(root)
         self.login: Login[Options] = as_login(options)
         self.caches = Caches()
-        #: Whether many sources are under it. They have one set of caches, so that memory does not grow with them.
+        #: Whether many sources or branches read it. They have one set of caches, so that memory does not grow with them.
         self.shares_caches = False
         # Lance closes a connection pool when its last handle is dropped, so one handle is kept alive.
         self.last_handle: object = None

@@ -139,6 +139,8 @@ class BranchWatch:
         """The branch is not followed any more."""
         self.close(name)
         self._take_newest_version(name)
+        if trunk := self._trunks.get(address_of(name).trunk.name):
+            trunk.branches.release()
 
     def make_due(self, name: str) -> None:
         self._waiting.pop(name, None)

@@ -20,11 +20,13 @@ _DELETION_WRITES_A_VERSION = 14  # From this format on, a manifest version need 
 
 class GraphBranchList(LanceBranchList):
     def __init__(
-        self, storage: Storage, main: Callable[[], Version], open: Callable[[Ref], OpenBranch]
+        self, storage: Storage, main: Callable[[], Version], open: Callable[[Storage, Ref], OpenBranch]
     ) -> None:
         """`main` gives the newest known version of main's manifest."""
         super().__init__(storage, f"{storage.root}/__manifest")
         self._branches, self._main, self._open = Branches(storage), main, open
+        self._shared = storage.fresh()  # What every branch is read through.
+        self._shared.shares_caches = True
         self._config: Mapping[str, str] | None = None
         self._in_main: dict[str, Ref] = {}
 
@@ -32,7 +34,12 @@ class GraphBranchList(LanceBranchList):
         ref = self._live_ref(name)
         if ref is None:
             raise NoBranch(f"The branch {name!r} has been deleted.")
-        return self._open(ref)
+        return self._open(self._shared, ref)
+
+    def release(self) -> None:
+        """The caches do not know whose an entry is, so they are emptied, unless other sources use them too."""
+        if not self._storage.shares_caches:
+            self._shared.caches.reset()
 
     def went_past(self, name: str, commit: Commit, newest_version: int) -> bool:
         """From format 8, a deleted branch's manifest stays until a cleanup."""

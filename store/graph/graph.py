@@ -127,8 +127,8 @@ class Graph(Partition):
                 return self._reader.state(version).commit
             return [commit for commit in self._since(1) if commit.version <= version][-1]
 
-    def _open_branch(self, ref: Ref) -> OpenBranch:
-        graph = Graph(self._storage, self.name, branch_name(ref.name), ref)
+    def _open_branch(self, storage: Storage, ref: Ref) -> OpenBranch:
+        graph = Graph(storage, self.name, branch_name(ref.name), ref)
         fork = graph.fork()
         return OpenBranch(ref.witness, graph, fork, fork.branch)
 

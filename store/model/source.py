@@ -464,6 +464,9 @@ class BranchList(ABC):
         """
         return newest_version > commit.version
 
+    def release(self) -> None:  # noqa: B027
+        """Told that a branch is not followed any more, so that what is cached of it can be freed."""
+
     def commit_folders(self, name: str) -> list[str]:
         """The folders on a disk in which each of its commits makes a `.manifest` file. It reads nothing."""
         return []

@@ -1,5 +1,6 @@
 import json
 import shutil
+import weakref
 from dataclasses import replace
 
 import pyarrow as pa
@@ -7,6 +8,7 @@ import pytest
 
 from omnifeed.connector import subscribe
 from omnifeed.store import clock, open_source
+from omnifeed.store.cache import SharedCache
 from tests.support import standin_graphs
 from tests.support.branch_writer import BranchWriter
 from tests.support.branches import (
@@ -377,3 +379,27 @@ def test_branches_in_object_storage_and_the_requests_of_an_idle_poll(tmp_path, s
     assert [event["after"]["id"] for event in branch_events(connector.published, "agent-1")] == ["cy"]
     assert outline(connector.published)[-1] == ("deleted", "agent-0")
     assert all(life["complete"] for life in connector.published.values("branches"))
+
+
+def cached_bytes(caches):
+    return sum(cache._items.currsize for cache in caches)
+
+
+def test_all_branches_share_one_cache_of_rows_and_a_deletion_frees_it(tmp_path, monkeypatch):
+    """A cache holds 2 MB here, and each branch writes half of that."""
+    monkeypatch.setattr("omnifeed.store.cache._BYTES", 2_000_000)
+    graph = GraphWriter(tmp_path / "crm.omni", {"Note": {"text": pa.string()}})
+    graph.commit(append={"Note": [{"id": "first", "text": ""}]})
+    for number in range(12):
+        rows = [{"id": str(row), "text": "x" * 10_000} for row in range(100)]
+        BranchWriter(graph, f"agent-{number}").append("Note", rows)
+    kept, put = weakref.WeakSet(), SharedCache.put
+    monkeypatch.setattr(SharedCache, "put", lambda cache, *entry: kept.add(cache) or put(cache, *entry))
+    connector = InMemory(graph.path, EVERY)
+    connector.run()
+    assert len(branch_events(connector.published)) == 1200
+    assert 1_000_000 < cached_bytes(kept) < 2_500_000
+
+    (graph.path / "__manifest/_refs/branches/agent-0.json").unlink()
+    catch_up(connector)
+    assert cached_bytes(kept) < 500_000
