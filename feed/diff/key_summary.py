@@ -22,14 +22,14 @@ from ...store.scratch import ScratchArrays
 from ..sort.keys import encode_keys
 from .key_hashes import RUN_ROWS, SortedRun, hash_keys
 
-# A summary starts afresh when it has this many times the table's rows, as after some compactions or overwrites.
+# A summary starts afresh when it has this many times the largest version's rows, as after some compactions or overwrites.
 _MOST_GROWTH = 3
 _SPARE_ROWS = 10_000
 _FRAGMENTS_AT_ONCE = 256
 
 
 class KeySummary:
-    """The hashes of some columns of one table, over all its versions. Threads share it."""
+    """The hashes of some columns of one table, over all its versions and branches. Threads share it."""
 
     def __init__(self, columns: Sequence[Column], scratch: ScratchArrays) -> None:
         self._columns, self._scratch = columns, scratch
@@ -40,7 +40,7 @@ class KeySummary:
     def of(cls, table: LanceTable, columns: Sequence[Column]) -> KeySummary:
         dataset = table.version.dataset
         caches = dataset.storage.caches
-        key = dataset.location, *((column.name, column.type) for column in columns)
+        key = dataset.root, *((column.name, column.type) for column in columns)
         with caches.reading[key]:
             if (summary := caches.key_summaries.get(key)) is None:
                 summary = cls(columns, caches.scratch)
@@ -58,6 +58,7 @@ class KeySummary:
         with self._lock:
             if self._is_outgrown(table):
                 self._clear()
+            self._most_rows = max(self._most_rows, table.rows)
             if table.version.fields != self._last_fields:  # Another column may have taken the key's name.
                 self._last_fields, self._last_asked = table.version.fields, set()
             unread = [f for f in fragments - self._last_asked if self._identity(table, f) not in self._read]
@@ -71,13 +72,16 @@ class KeySummary:
     def _clear(self) -> None:
         self._runs: list[SortedRun] = []
         self._read: set[Hashable] = set()
+        self._most_rows = 0  # Or a branch with few rows would discard what the others need.
         # Versions share the objects of their fragments, so these spare working out the identity of each.
         self._last_asked: set[Fragment] = set()
         self._last_fields: Sequence[Field] = ()
 
     def _is_outgrown(self, table: LanceTable) -> bool:
         allowed_for = (sum(run.rows for run in self._runs) - _SPARE_ROWS) // _MOST_GROWTH
-        return allowed_for > table.rows and allowed_for > sum(f.physical_rows for f in table.fragments)
+        if allowed_for <= max(self._most_rows, table.rows):
+            return False
+        return allowed_for > sum(fragment.physical_rows for fragment in table.fragments)
 
     def _identity(self, table: LanceTable, fragment: Fragment) -> Hashable:
         return fragment.id, fragment.physical_rows, *(table.storage(fragment, c) for c in self._columns)

@@ -201,3 +201,22 @@ def test_a_scratch_folder_that_cannot_be_written_halts_with_advice(tmp_path, mon
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     with pytest.raises(Halt, match="set TMPDIR"):
         ScratchArrays(memory=0).keep(np.zeros(1000, np.uint64))
+
+
+def test_branches_share_the_summary_of_their_table_and_still_have_their_own_keys(path, monkeypatch):
+    monkeypatch.setattr(key_summary, "_SPARE_ROWS", 0)
+    main = write(path, rows_of(range(3000)))
+    for name, mode, first in [("a", "append", 3000), ("b", "append", 3000), ("small", "overwrite", 7)]:
+        branch = lance.write_dataset(pa.table(rows_of([first])), main.create_branch(name), mode=mode)
+        lance.write_dataset(pa.table(rows_of([3000])), branch, mode="append")
+    write(path, rows_of([5000]))
+    write(path, rows_of([3000]))
+    source = open_source(path, key=["id"])
+    branches = source.only_partition().branch_list()
+    branches.names()
+    a, b, small = (branches.open(name).partition for name in ("a", "b", "small"))
+
+    assert cost_of(source, 2).rows == 1 + 3000
+    assert max(cost_of(a, 2).rows, cost_of(b, 2).rows, cost_of(small, 3).rows, cost_of(source, 3).rows) <= 2
+    with pytest.raises(Halt, match="more than one row with the key"):
+        cost_of(a, 3)
