@@ -55,7 +55,8 @@ def check_start(
     is_filled: Callable[[str], bool] | None = None,
 ) -> None:
     """Refuses settings that do not fit the source. `is_filled` says whether a topic holds records."""
-    context = Context(settings, source, checkpoint, DiscardingSink(), Metrics(settings.connector), Options())
+    metrics = Metrics(settings.connector, exported=False)
+    context = Context(settings, source, checkpoint, DiscardingSink(), metrics, Options())
     if checkpoint and is_filled:
         require_same_partitioning(checkpoint.trunk_streams, context.rules, is_filled)
     if settings.start.startswith("after:") and (checkpoint is None or source.has_arrivals()):

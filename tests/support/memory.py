@@ -63,14 +63,15 @@ class InMemory(EncodingSink, TopicStore):
         source, checkpoint = chosen.open_source(), self._checkpoint and decode_checkpoint(self._checkpoint)
         validate(chosen, source, checkpoint)
         limit = self.max_bytes and Limit(self.max_bytes, "the test")
-        self.encoder, self._new_steps = Encoder(chosen, Metrics("crm"), lambda _: limit), []
+        metrics = Metrics("crm")
+        self.encoder, self._new_steps = Encoder(chosen, metrics, lambda _: limit), []
         self.committed, self.operator = checkpoint, Operator(requests)
         self.pipeline = pipeline = Pipeline(
             chosen,
             source,
             checkpoint,
             self._sink(),
-            Metrics("crm"),
+            metrics,
             Options(**options),
             watcher,
             self.operator,
