@@ -15,6 +15,7 @@ import pytest
 
 from omnifeed.connector import subscribe
 from omnifeed.connector.scan.scanner import Scanner
+from omnifeed.connector.turns.watcher import Watcher
 from omnifeed.store import Unreachable
 from omnifeed.store.lance import table
 from omnifeed.store.lance.table import LanceTable
@@ -113,12 +114,18 @@ def test_a_table_that_halts_can_be_held_while_the_others_go_on(db, docs):
         assert outline([next(batches)]) == ["docs +4 end"]
 
 
-def test_ctrl_c_closes_it_without_a_with_block(docs, tmp_path):
+def test_ctrl_c_closes_it_without_a_with_block(docs, tmp_path, monkeypatch):
     threads, batches = threading.enumerate(), subscribe(docs, state=tmp_path / "state", settings=NEVER_POLLS)
     next(batches).ack()
-    timer = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT])
-    with pytest.raises(KeyboardInterrupt):
-        timer.start()
+    timer, wait = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]), Watcher.wait
+
+    def wait_for_ctrl_c(*given):
+        timer.start()  # Any earlier, and the signal could come before `next` has begun.
+        while True:
+            wait(*given)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Watcher, "wait", wait_for_ctrl_c)
         next(batches)
     timer.join()
     assert set(threading.enumerate()) <= set(threads)
