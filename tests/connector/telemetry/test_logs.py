@@ -48,7 +48,8 @@ def test_off_a_terminal_each_line_is_json_and_there_is_no_bar(capsys):
 def test_on_a_terminal_lines_are_for_people(monkeypatch):
     with terminal(monkeypatch) as shown, logging_to_stderr():
         log.warning("Mind the gap.")
-        assert re.fullmatch(r"\d\d:\d\d:\d\d warning: Mind the gap.\r\n", wait_until(shown, "a line"))
+        wait_until(lambda: "\n" in shown(), "a line")  # A terminal passes on a line's end separately.
+        assert re.fullmatch(r"\d\d:\d\d:\d\d warning: Mind the gap.\r\n", shown())
 
 
 @pytest.mark.parametrize("work", ["Snapshot", "Backlog"])
