@@ -1,6 +1,7 @@
 """The token, TLS, redirects, retries and limits."""
 
 import logging
+import threading
 import time
 
 import pytest
@@ -148,9 +149,15 @@ def test_retry_after_is_obeyed_up_to_a_cap(server, monkeypatch):
 
 
 def test_a_server_that_is_silent_or_absent_is_unreachable(server):
-    server.tamper = lambda route, reply: time.sleep(0.2)
+    given_up = threading.Event()
+
+    def keep_silent(route, reply):
+        given_up.wait(60)
+
+    server.tamper = keep_silent
     with pytest.raises(Unreachable, match="ReadTimeout"):
         open_source(server.url, timeout=0.02)
+    given_up.set()
     with pytest.raises(Unreachable, match="ConnectError"):
         open_source(f"http://127.0.0.1:{free_port()}/graphs/crm")
 
