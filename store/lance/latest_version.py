@@ -51,6 +51,13 @@ class LatestVersionPoller:
 
     def advance(self) -> tuple[Version | None, bool]:
         """Returns the latest version (None without a dataset), and whether it follows the one known before."""
+        try:
+            return self._advance()
+        except BaseException:
+            self._recheck_at = self._folder_trusted_until = 0.0  # What the listing found was not taken in.
+            raise
+
+    def _advance(self) -> tuple[Version | None, bool]:
         known = self._known
         newest, latest = self._read_latest()
         continues = False
@@ -101,4 +108,6 @@ class LatestVersionPoller:
         return newest
 
     def _read_folder_time(self) -> int | None:
+        if self.dataset.branch:  # Its deletion need not touch the folder.
+            return None
         return self.dataset.storage.changed_at(self.dataset.manifests)

@@ -2,15 +2,18 @@
 
 import shutil
 from datetime import timedelta
+from time import sleep
 
 import lance
 import pyarrow as pa
 import pytest
 
 from omnifeed.store import clock, open_source
-from omnifeed.store.errors import Replaced
+from omnifeed.store.errors import Halt, Replaced, Unreachable
 from omnifeed.store.lance.dataset import Dataset
 from omnifeed.store.storage import Storage
+from tests.support.branch_writer import BranchWriter
+from tests.support.writer import GraphWriter
 
 
 class Stepped(clock.Clock):
@@ -29,6 +32,7 @@ class Followed:
         self.source = open_source(path, key=["id"])
         self.position = self.source.head()
         self.idle(3)
+        sleep(0.02)  # Until the file system's clock has ticked.
 
     def append(self):
         return lance.write_dataset(
@@ -86,3 +90,32 @@ def test_a_mount_whose_folders_keep_their_time_only_delays_what_takes_a_listing(
     table.idle(3)
     table.append()
     assert table.idle(1) == 4
+
+
+def test_a_poll_that_fails_after_its_listing_is_made_again(follow, monkeypatch):
+    def fail(dataset, number):
+        raise Unreachable("Down.")
+
+    table = follow()
+    table.hide_version_3_behind_a_cleanup()
+    with monkeypatch.context() as patch:
+        patch.setattr(Dataset, "read", fail)
+        for _ in range(2):
+            with pytest.raises(Unreachable):
+                table.idle(1)
+    assert table.idle(1) == 3
+
+
+def test_the_deletion_of_a_graphs_followed_branch_is_noticed_by_the_next_poll(tmp_path):
+    graph, time = GraphWriter(tmp_path / "g.omni", {"Person": {"age": pa.int32()}}), Stepped()
+    graph.commit(append={"Person": [{"id": "ada"}]})
+    BranchWriter(graph, "dev")
+    with clock.using(time):
+        source = open_source(graph.path, branch="dev")
+        for _ in range(3):
+            time.now += 1
+            source.head()
+        (graph.path / "__manifest/_refs/branches/dev.json").unlink()
+        time.now += 1
+        with pytest.raises(Halt, match="deleted"):
+            source.head()
