@@ -117,7 +117,7 @@ class Context:
     def forget(self, partition: str) -> None:
         """Drops what is cached of a partition, so that a retry sees what the operator has fixed."""
         self.source.forget(partition)
-        self.scanner.cursors.forget(partition)
+        self.scanner.forget(partition)
         self.snapshotter.unpin(partition)
         self.schemas.forget_admission(partition)
         for id, stream in self.checkpoint.streams_in(partition).items():

@@ -84,6 +84,10 @@ class Prefetcher:
         for commit in commits:
             self._fetches.pop((partition, commit.id), None)
 
+    def forget(self, partition: Partition) -> None:
+        """Its backlog was abandoned, so its guesses would take up room for good."""
+        self._fetches = {key: fetch for key, fetch in self._fetches.items() if key[0] is not partition}
+
     def close(self) -> None:
         if self._pool:
             self._pool.shutdown(cancel_futures=True)

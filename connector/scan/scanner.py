@@ -139,6 +139,12 @@ class Scanner:
         before, after = redact(batch.before, old, self._hash_key), redact(batch.after, new, self._hash_key)
         return replace(batch, before=before, after=after)
 
+    def forget(self, name: str) -> None:
+        """Ends what is being read of one partition."""
+        self.cursors.forget(name)
+        if partition := self.partitions.get(name):
+            self.prefetcher.forget(partition)
+
     def close(self) -> None:
         """Ends the scans that are under way, which frees their scratch files and threads."""
         self.cursors.close()

@@ -66,7 +66,7 @@ class BranchChanges:
         context = self._context
         self._current.pop(name, None)
         context.schemas.paths.forget(name)
-        context.scanner.cursors.forget(name)
+        context.scanner.forget(name)
         for id in context.checkpoint.streams_in(name):
             context.describer.forget(id)
 

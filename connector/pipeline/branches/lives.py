@@ -67,7 +67,7 @@ class Lives:
         if name in context.checkpoint.branches:
             self._abandoned.add(name)
             self._end_transaction(name)
-        context.scanner.cursors.forget(name)
+        context.scanner.forget(name)
         context.apply(TurnEnded(name))
         self._watch.close(name)
         self._watch.make_due(name)

@@ -10,6 +10,7 @@ import pytest
 from omnifeed.store.lance.table import LanceTable
 from tests.support.cli import Samples, omnifeed
 from tests.support.http_proxy import Stall
+from tests.support.memory import InMemory
 from tests.support.processes import wait_until
 from tests.support.writer import GraphWriter
 
@@ -87,3 +88,19 @@ def test_an_excluded_property_is_not_read_ahead_under_a_later_name(recorded, s3,
     changes(uri, **options, **{"select.exclude_properties": ["Human.full_name"]})
     assert ("Person", "id") in read
     assert not read & {("Person", "name"), ("Person", "full_name")}
+
+
+def test_the_guesses_for_a_partition_go_when_it_is_forgotten(tmp_path, s3, name):
+    graph = GraphWriter(tmp_path / "g.omni", {"Person": {"age": pa.int64()}})
+    for age in range(10):
+        graph.commit(append={"Person": [{"id": f"p{age}", "age": age}]})
+    settings = {"source.storage_options": s3.reader.storage_options, "start": "beginning"}
+    connector = InMemory(s3.upload(graph.path, f"{name}/g.omni"), settings)
+    for _ in connector.steps(one_commit_each=True):
+        context = connector.pipeline._context
+        if context.scanner.prefetcher._fetches:
+            break
+    assert context.scanner.prefetcher._fetches
+    context.forget("/")
+    assert not context.scanner.prefetcher._fetches
+    context.scanner.close()
