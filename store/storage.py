@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from lance.file import LanceFileSession
 
-from .cache import Caches
+from .cache import Caches, SharedCache
 from .errors import Halt, NoSource, OmnifeedError, Reason, Unreachable, UsageError
 from .login import Login, LoginRenewed, as_login
 from .storage_errors import (
@@ -37,6 +37,8 @@ _KEY_ID = ("aws_access_key_id", "access_key_id")
 _TOKEN = ("aws_session_token", "aws_token", "session_token", "token")
 
 _PLAIN = re.compile(r"[A-Za-z0-9_.=-]*")
+_FOLDER_SESSIONS = 512
+_FILE_SESSIONS = 32  # A file with an odd name, such as the ref of the branch `agent/7`, needs one to itself.
 _SIGNED = re.compile(r"\?(.*&)?sig=")
 _URL_SYNTAX = re.compile(r"[%#?]")
 _UNOPENABLE = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
@@ -125,7 +127,9 @@ class Storage:
         self.shares_caches = False
         # Lance closes a connection pool when its last handle is dropped, so one handle is kept alive.
         self.last_handle: object = None
-        self._buckets: dict[str, tuple[Options, LanceFileSession]] = {}  # Each with the login that it has.
+        # A session holds connections. Each is kept with the login that it has.
+        self._folder_sessions = SharedCache[tuple[Options, LanceFileSession]](_FOLDER_SESSIONS, lambda _: 1)
+        self._file_sessions = SharedCache[tuple[Options, LanceFileSession]](_FILE_SESSIONS, lambda _: 1)
 
     @property
     def options(self) -> dict[str, str] | None:
@@ -205,7 +209,7 @@ class Storage:
             with self.translating(path):
                 if "://" not in path:
                     return sorted(os.listdir(path))
-                bucket, key = self._bucket(path)
+                bucket, key = self._bucket(path, is_folder=True)
                 found = bucket.list_with_delimiter(key or None)
                 # Consoles and file system drivers mark a folder with an empty object of its own name.
                 names = [*found.common_prefixes, *(name for name in found.objects if name != key)]
@@ -238,7 +242,7 @@ class Storage:
                 failure = LoginRenewed(f"The login was replaced during a read of {what}. Try again.")
             raise failure from error
 
-    def _bucket(self, path: str) -> tuple[LanceFileSession, str]:
+    def _bucket(self, path: str, *, is_folder: bool = False) -> tuple[LanceFileSession, str]:
         scheme, _, rest = path.partition("://")
         # A file session escapes special characters in keys twice. So it is opened at the last part of the path
         # that has any, and the key holds only the parts after that.
@@ -247,17 +251,22 @@ class Storage:
         bucket, key = f"{scheme}://{'/'.join(parts[:cut])}", "/".join(parts[cut:])
         if bucket.startswith(f"{self.root}/"):  # The root is a URL, and the rest are names as stored.
             bucket = self.root + quote(bucket.removeprefix(self.root))
-        login = self.login.value
-        if bucket not in self._buckets or self._buckets[bucket][0] is not login:
-            try:
-                self._buckets[bucket] = login, LanceFileSession(bucket, storage_options=self.options)
-            except (OSError, ValueError) as error:
-                if not is_about_options(error, self.root):
-                    raise
-                raise UsageError(
-                    f"Cannot use {bucket}: {describe(error)}. Check source.uri and source.storage_options."
-                ) from error
-        return self._buckets[bucket][1], key
+        sessions = self._folder_sessions if key or is_folder else self._file_sessions
+        login, kept = self.login.value, sessions.get(bucket)
+        if kept is None or kept[0] is not login:
+            kept = login, self._open_session(bucket)
+            sessions.put(bucket, kept)
+        return kept[1], key
+
+    def _open_session(self, bucket: str) -> LanceFileSession:
+        try:
+            return LanceFileSession(bucket, storage_options=self.options)
+        except (OSError, ValueError) as error:
+            if not is_about_options(error, self.root):
+                raise
+            raise UsageError(
+                f"Cannot use {bucket}: {describe(error)}. Check source.uri and source.storage_options."
+            ) from error
 
 
 def _with_defaults(options: Mapping[str, str]) -> dict[str, str]:

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Iterator, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pyarrow as pa
 
+from ...store.lance.dataset import Version
 from ...store.lance.fragment import Fragment
 from ...store.lance.schema import Field
 from ...store.lance.table import LanceTable
@@ -60,13 +62,15 @@ class KeySummary:
                 self._clear()
             self._most_rows = max(self._most_rows, table.rows)
             if table.version.fields != self._last_fields:  # Another column may have taken the key's name.
-                self._last_fields, self._last_asked = table.version.fields, set()
-            unread = [f for f in fragments - self._last_asked if self._identity(table, f) not in self._read]
+                self._last_fields = table.version.fields
+                self._last_asked.clear()
+            asked = next(iter(self._last_asked.values()), set[Fragment]())
+            unread = [f for f in fragments - asked if self._identity(table, f) not in self._read]
             unread.sort(key=lambda fragment: fragment.id)
             for group in _groups(unread):
                 self._add(self._batches(table, group, cached, cost))
                 self._read.update(self._identity(table, fragment) for fragment in group)
-            self._last_asked = fragments
+            self._last_asked = WeakKeyDictionary({table.version: fragments})
             return list(self._runs)
 
     def _clear(self) -> None:
@@ -74,7 +78,8 @@ class KeySummary:
         self._read: set[Hashable] = set()
         self._most_rows = 0  # Or a branch with few rows would discard what the others need.
         # Versions share the objects of their fragments, so these spare working out the identity of each.
-        self._last_asked: set[Fragment] = set()
+        # They are kept only as long as the version that was asked about.
+        self._last_asked = WeakKeyDictionary[Version, set[Fragment]]()
         self._last_fields: Sequence[Field] = ()
 
     def _is_outgrown(self, table: LanceTable) -> bool:

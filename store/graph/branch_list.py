@@ -39,7 +39,7 @@ class GraphBranchList(LanceBranchList):
     def release(self) -> None:
         """The caches do not know whose an entry is, so they are emptied, unless other sources use them too."""
         if not self._storage.shares_caches:
-            self._shared.caches.reset()
+            self._shared.caches.empty()
 
     def went_past(self, name: str, commit: Commit, newest_version: int) -> bool:
         """From format 8, a deleted branch's manifest stays until a cleanup."""

@@ -44,6 +44,7 @@ from .state import ManifestState
 
 # Streams can be at different commits, so commits that one has passed are retained for the others.
 _RETAINED_COMMITS = 10_000
+_RETAINED_BY_EACH_OF_MANY = 500
 
 
 class Graph(Partition):
@@ -77,7 +78,8 @@ class Graph(Partition):
             if at is None:
                 raise diverged(after.id, self._branch, self.name)
             following = self._recent[at + 1 :]
-            del self._recent[: max(at - _RETAINED_COMMITS, 0)]
+            retained = _RETAINED_BY_EACH_OF_MANY if self._storage.shares_caches else _RETAINED_COMMITS
+            del self._recent[: max(at - retained, 0)]
             return following
 
     def snapshot(self, commit: CommitLike) -> Snapshot:
@@ -207,7 +209,7 @@ class Graph(Partition):
         if continues:
             self._extend(manifest.number)
             return
-        self._storage.caches.reset()
+        self._storage.caches.reset(self._storage.root)
         if self._start() != self.identity:
             raise another_graph(self._storage.root)
 

@@ -21,10 +21,15 @@ _FEW_STEPS = 8
 _CACHE_SIZE = 2 * _MAX_STEPS
 # A state in a format that is not incremental holds all its manifest's rows, so fewer of those are cached.
 _FULL_STATE_WEIGHT = 5
+_FRAGMENTS_PER_STATE = 2  # It takes about as much memory as so many.
 
 
 def _cache_weight(entry: tuple[Version, ManifestState]) -> int:
     return 1 if decoder_for(entry[0]).INCREMENTAL else _FULL_STATE_WEIGHT
+
+
+def _no_states() -> FIFOCache[int, tuple[Version, ManifestState]]:
+    return FIFOCache(_CACHE_SIZE, _cache_weight)
 
 
 class ManifestReader:
@@ -32,8 +37,12 @@ class ManifestReader:
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
-        self._states = FIFOCache[int, tuple[Version, ManifestState]](_CACHE_SIZE, _cache_weight)
+        self._states = _no_states()
         self._prepared: dict[int, tuple[Version, ManifestState | None]] = {}
+
+    def release(self) -> None:
+        """Lets go of the states, to make room for those of other graphs."""
+        self._states = _no_states()
 
     def prepare(self, number: int) -> None:
         """Prefetches what `state(number)` needs. Only this and `prepare_all` may run concurrently with the
@@ -63,9 +72,9 @@ class ManifestReader:
 
     def states_since(self, known: int, number: int) -> list[ManifestState]:
         """Returns the cached states after version `known`, and then the state at version `number`."""
-        last = self.state(number)
+        last, states = self.state(number), self._states
         between = range(max(known + 1, number - _MAX_STEPS), number)
-        return [*(self._states[n][1] for n in between if n in self._states), last]
+        return [*(states[n][1] for n in between if n in states), last]
 
     def history(self, number: int, since: int) -> list[Commit]:
         """The first-parent history at version `number`, oldest first, back to version `since` at least."""
@@ -85,6 +94,7 @@ class ManifestReader:
             decoder = decoder_for(manifest)
             previous = self._step_up_to(manifest) if decoder.INCREMENTAL else None
             states[number] = manifest, state or decoder.state(manifest, previous)
+            self.dataset.storage.caches.metadata.use(self, _FRAGMENTS_PER_STATE * int(states.currsize))
         return states[number]
 
     def _step_up_to(self, manifest: Version) -> tuple[Version, ManifestState] | None:

@@ -67,6 +67,7 @@ class Dataset:
         # `_versions` keeps the last few alive; `_in_use` also finds those that something else still holds.
         self._versions = LRUCache[int, Version](_CACHED_VERSIONS)
         self._in_use: WeakValueDictionary[int, Version] = WeakValueDictionary()
+        self._latest: Version | None = None  # It is kept alive too.
         self._backlog = Backlog(storage.caches.backlogs)
         self._last_parsed: tuple[Bases, dict[bytes, Fragment]] = ({}, {})
         self._schemas: dict[tuple[bytes, ...], tuple[list[bytes], tuple[Field, ...]]] = {}
@@ -93,6 +94,15 @@ class Dataset:
         with self._lock:
             self._versions[version.number] = self._in_use[version.number] = version
         return version
+
+    def remember_latest(self, version: Version) -> None:
+        self._latest = self.remember(version)
+
+    def release(self) -> None:
+        """Lets go of the versions and their parsed fragments, to make room for those of other tables."""
+        with self._lock:
+            self._versions.clear()
+            self._latest, self._last_parsed = None, ({}, {})
 
     def keep(self, version: Version) -> None:
         """Keeps a version of a backlog until `forget_backlog`, unless the source's backlogs fill their budget."""
@@ -187,6 +197,7 @@ class Dataset:
             for raw in raw_fragments
         ]
         self._last_parsed = bases, {fragment.raw[:_PREFIX_BYTES]: fragment for fragment in fragments}
+        self.storage.caches.metadata.use(self, len(fragments) + 1)
         return fragments
 
     def schema(

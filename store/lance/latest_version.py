@@ -67,7 +67,11 @@ class LatestVersionPoller:
             continues = reread is not None and reread.fingerprint == known.fingerprint
             if continues and is_same_number:
                 return known, True
-        self._known = None if latest is None else self.dataset.remember(latest)
+        self._known = None
+        if latest:
+            self.dataset.remember_latest(latest)
+            # A copy, so that it does not keep the fragments alive that readers parse.
+            self._known = Version(self.dataset, latest.number, latest.parsed)
         return latest, continues
 
     def _is_recheck_due(self) -> bool:

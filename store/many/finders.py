@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
@@ -35,7 +35,7 @@ class Finder(ABC):
         """It costs next to nothing, and may change when the entries do."""
         return None
 
-    def clear_caches(self) -> None:  # noqa: B027
+    def clear_caches(self, entries: Iterable[str]) -> None:  # noqa: B027
         """A source that takes another's place may reuse the names of its files."""
 
 
@@ -67,8 +67,9 @@ class FileFinder(Finder):
         with suppress(OSError):
             return None if self.remote else os.stat(self._storage.root).st_mtime_ns
 
-    def clear_caches(self) -> None:
-        self._storage.caches.reset()
+    def clear_caches(self, entries: Iterable[str]) -> None:
+        for entry in entries:
+            self._storage.caches.reset(self._storage.under(entry).root)
 
 
 class ServerFinder(Finder):

@@ -88,7 +88,7 @@ class ManySources(Source):
             if member.source and address.table is not None:
                 member.source.forget(address.table)
             elif member.source:
-                self._finder.clear_caches()
+                self._finder.clear_caches(member.entries)
                 closed = Unreachable(f"{member.name} has not answered yet.")
                 self._put(Member.in_trouble(member.name, member.entries, closed))
             self._due.add(member.name)
@@ -181,8 +181,8 @@ class ManySources(Source):
     def _take(self, matches: Mapping[str, tuple[str, ...]]) -> None:
         known = self._members
         kept = {name: known[name] for name in known if matches.get(name) == known[name].entries}
-        if len(kept) < len(known):
-            self._finder.clear_caches()
+        for name in known.keys() - kept.keys():
+            self._finder.clear_caches(known[name].entries)
         self._members = {name: kept.get(name) or Member(name, entries) for name, entries in matches.items()}
         self._due |= matches.keys() - kept.keys()
         self._partitions = None

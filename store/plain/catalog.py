@@ -25,7 +25,7 @@ class Catalog:
         self._dataset = Dataset(storage, f"{storage.root}/{CATALOG}")
         self._poller = LatestVersionPoller(self._dataset)
         self._lock = threading.Lock()
-        self._version: Version | None = None
+        self._fingerprint: str | None = None  # Of the version that was read last.
         self._tables: Mapping[str, str] | None = None
 
     def is_lances(self) -> bool:
@@ -44,13 +44,14 @@ class Catalog:
         # If a read fails, the next call must not take the old tables for those of the new version.
         known, self._tables = self._tables, None
         version, _ = self._poller.advance()
-        if version is None and self._version is not None:
+        if version is None and self._fingerprint is not None:
             raise Unreachable(
                 f"{self._dataset.root} has no version any more. Check the volume or the bucket."
             )
-        if known is None or version is not self._version:
+        fingerprint = version.fingerprint if version else None
+        if known is None or fingerprint != self._fingerprint:
             known = _tables_in(version) if version else {}
-        self._version, self._tables = version, known
+        self._fingerprint, self._tables = fingerprint, known
 
 
 def _is_catalog(version: Version) -> bool:

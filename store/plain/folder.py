@@ -55,7 +55,7 @@ class Folder(Source):
         opened = known | for_each(unknown, lambda name: self._table(name, paths[name]), remote=self.remote)
         tables = {name: table for name in paths if (table := opened[name])}
         if known.keys() - tables.keys():
-            self._storage.caches.reset()
+            self._storage.caches.reset(self._storage.root)
         self._tables, self._paths = tables, paths
         return tables
 

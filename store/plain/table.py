@@ -72,7 +72,7 @@ class PlainTable(Partition):
                 if not continues:  # The table may have been recreated, so caches may be stale.
                     self._poller.dataset.clear_cache()
                     if self._head:
-                        self._storage.caches.reset()
+                        self._storage.caches.reset(self._storage.root)
                     self._verified, self._listed = None, {}
                     self._key.forget()
                 self._head = version and self._commit(version)

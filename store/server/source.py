@@ -89,7 +89,10 @@ class Server(Partition):
             self._anchor = None
         if after and after.bookmark and not self._type_ids.known:
             self._type_ids.restore(after.bookmark.get("ids"))
-        return self._history.commits(after)
+        following = self._history.commits(after)
+        if after and not following:
+            self._block = None  # Or each of many idle graphs would hold the changes of its last commit.
+        return following
 
     def gap_in(self, pins: Iterable[Pin | None]) -> Gap | None:
         """Only a read can tell."""
@@ -233,11 +236,12 @@ class Server(Partition):
         return at_commit
 
     def _changes_of(self, commit: Commit) -> CommitChanges | Refusal:
-        if self._block is None or self._block[0].id != commit.id:
-            backwards = self._block is not None and commit.version < self._block[0].version
-            self._block = None
-            self._block = commit, self._feed.block(commit, alone=backwards)
-        return self._block[1]
+        block = self._block  # A poll may drop it at any moment.
+        if block is None or block[0].id != commit.id:
+            backwards = block is not None and commit.version < block[0].version
+            self._block = block = None
+            self._block = block = commit, self._feed.block(commit, alone=backwards)
+        return block[1]
 
     def _download_baseline(self, only: Sequence[TypeSchema]) -> Download:
         body: dict[str, Any] = {} if self.identity.branch == MAIN else {"branch": self.identity.branch}
