@@ -195,7 +195,12 @@ def test_every_panel_shows_what_real_connectors_do_and_lag_grows_while_kafka_is_
         until('omnifeed_source_lag_commits{source="acme"}')
         until('rate(omnifeed_source_events_total{source="bolt"}[5s])')
         trouble = PANELS["Sources"]["targets"][0]["expr"]
-        assert [metrics.history(trouble, "many", tenant)[-1] for tenant in ("acme", "bolt")] == [2, 0]
+        wait_until(
+            lambda: (
+                [metrics.history(trouble, "many", tenant)[-1:] for tenant in ("acme", "bolt")] == [[2], [0]]
+            ),
+            "only the paused source is shown as such",
+        )
 
         crm.play()
         events = 'sum(omnifeed_events_total{connector="%s", op!="snapshot", type!="employment"}) == %d'
@@ -207,6 +212,10 @@ def test_every_panel_shows_what_real_connectors_do_and_lag_grows_while_kafka_is_
         def shown(title: str, connector: str) -> list[float]:
             return metrics.history(PANELS[title]["targets"][0]["expr"], connector)
 
+        def until_shown(title: str, connector: str, value: float) -> None:
+            """A scrape that times out on a busy machine makes a connector's series stale for a moment."""
+            wait_until(lambda: shown(title, connector)[-1:] == [value], f"{title} is {value} for {connector}")
+
         blank = [
             (title, target["legendFormat"])
             for title, panel in PANELS.items()
@@ -214,12 +223,15 @@ def test_every_panel_shows_what_real_connectors_do_and_lag_grows_while_kafka_is_
             if not any(0 < value < math.inf for value in metrics.history(target["expr"]))
         ]
         assert blank == []
-        assert (shown("State", "crm")[-1], shown("State", "lost")[-1]) == (0, 1)
-        assert (shown("Read figures", "crm")[-1], shown("Read figures", "served")[-1]) == (0, 1)
+        until_shown("State", "crm", 0)
+        until_shown("State", "lost", 1)
+        until_shown("Read figures", "crm", 0)
+        until_shown("Read figures", "served", 1)
         assert shown("Data reads per change", "served") == []
-        assert (shown("Errors", "served")[-1], shown("Values omitted", "crm")[-1]) == (0, 0)
-        assert shown("Values omitted", "docs")[-1] == metrics.now("sum(omnifeed_values_omitted_total)")
-        assert shown("Snapshot progress", "crm")[-1] == 1
+        until_shown("Errors", "served", 0)
+        until_shown("Values omitted", "crm", 0)
+        until_shown("Values omitted", "docs", until("sum(omnifeed_values_omitted_total)"))
+        until_shown("Snapshot progress", "crm", 1)
 
         scraped = [
             httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text for port in ports.values()
