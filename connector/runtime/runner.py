@@ -34,6 +34,7 @@ from ..turns.backoff import Backoff
 from ..turns.watcher import Watcher
 from .health import Health
 from .lag import Lag, LagMeter
+from .signals import wait_heeding_signals
 from .target import Activity, Ends, Setback, Standby, Target
 
 log = logging.getLogger("omnifeed")
@@ -339,10 +340,8 @@ class Runner:
         seconds = self.backoff.seconds_left
         if self.is_at_head and self._policy.until is Until.STOPPED:
             seconds = self._settings.poll_seconds
-        if self.watcher:
-            self.watcher.wait(seconds)
-        else:
-            self.stop.wait(seconds)
+        wait = self.watcher.wait if self.watcher else self.stop.wait
+        wait_heeding_signals(wait, seconds)
 
     def _wake(self) -> None:
         if self.watcher:

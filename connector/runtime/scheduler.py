@@ -18,7 +18,7 @@ from ...store import clock
 from ..turns.watcher import Watcher
 from .rest import Rest
 from .runner import Runner
-from .signals import stopping_on_signals
+from .signals import stopping_on_signals, wait_heeding_signals
 
 log = logging.getLogger("omnifeed")
 # APScheduler warns of each run that it skips, which is the rule while a poll is at work.
@@ -134,7 +134,7 @@ def serve(runner: Runner, poll_seconds: float, *, once: bool = False, may_rest: 
             with jobs.schedule:
                 if runner.watcher:
                     call_on_commits(jobs.poll, runner.watcher, poll_seconds / _EARLY_POLLS, runner.stop)
-                runner.stop.wait()
+                wait_heeding_signals(runner.stop.wait)
         finally:
             runner.ask_to_stop()
             _wait_for_poll(runner, jobs.turn)

@@ -1,12 +1,15 @@
 """Turns SIGTERM, SIGINT and SIGHUP into a request to stop."""
 
 import logging
+import math
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("omnifeed")
+
+_WAKE_SECONDS = 2.0
 
 
 @contextmanager
@@ -35,3 +38,15 @@ def stopping_on_signals(stop: Callable[[], None]) -> Iterator[None]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def wait_heeding_signals(wait: Callable[[float], bool], seconds: float = math.inf) -> None:
+    """Waits in parts, until `wait` returns True or the time is up.
+
+    Any thread may receive a signal. Only the main thread runs the handler, and it is not woken for that.
+    """
+    while seconds > _WAKE_SECONDS:
+        if wait(_WAKE_SECONDS):
+            return
+        seconds -= _WAKE_SECONDS
+    wait(seconds)

@@ -15,7 +15,7 @@ from tests.faults.kafka_proxy import END_TRANSACTION, INIT_PRODUCER, PRODUCE
 from tests.faults.process_faults import IN_COMMIT, IN_SNAPSHOT, LARGE, kill_inside
 from tests.faults.sources import PlayedGraph
 from tests.support.http_proxy import Status
-from tests.support.processes import wait_until
+from tests.support.processes import signal_another_thread, wait_until
 from tests.support.writer import GraphWriter
 
 
@@ -79,6 +79,13 @@ def test_sigterm_hands_over_to_a_standby_at_once(rig):
     first.process.send_signal(signal.SIGTERM)
     assert first.wait() == 0
     assert (owner(rig)["pid"], owner(rig)["state"]) == (first.process.pid, "stopped")
+
+
+def test_sigterm_stops_it_whichever_thread_receives_it(rig):
+    rig.at_rest()
+    signal_another_thread(rig.connector.process.pid, signal.SIGTERM)
+    assert rig.connector.wait(30) == 0
+    assert owner(rig)["state"] == "stopped"
 
 
 def test_an_instance_on_another_graph_is_refused_before_it_fences(rig, recorded):

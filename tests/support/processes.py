@@ -69,6 +69,17 @@ def is_running(pid: int) -> bool:
         return False
 
 
+def signal_another_thread(pid: int, number: int) -> None:
+    """Has a thread other than the main one receive the signal, as the kernel does now and then by itself."""
+    for thread in sorted(map(int, os.listdir(f"/proc/{pid}/task"))):
+        with suppress(OSError):  # It has ended.
+            status = Path(f"/proc/{pid}/task/{thread}/status").read_text()
+            blocks_none = "SigBlk:\t0000000000000000" in status
+            if thread != pid and blocks_none:
+                return os.kill(thread, number)
+    raise AssertionError("No other thread receives signals.")
+
+
 class Server:
     """A running program whose output is appended to `log`. Use it in `with`, or call `kill`."""
 

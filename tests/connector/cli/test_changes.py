@@ -1,12 +1,14 @@
 """`omnifeed changes` against the answers that the real engine gave."""
 
+import signal
 import subprocess
+import time
 
 import pytest
 
 from tests.support.cli import OMNIFEED, Samples, omnifeed
 from tests.support.graphs import COOKBOOK, UNBROKEN, Player, exactly, lines
-from tests.support.processes import Server
+from tests.support.processes import Server, signal_another_thread
 
 
 @pytest.mark.parametrize("strategy", ["auto", "full"])
@@ -119,6 +121,16 @@ def test_follow_goes_on_past_the_head_and_ends_cleanly_on_sigterm(recorded, tmp_
         assert child.process.wait(30) == 0
         *printed, logged = lines(child.output())
         assert (printed, logged["message"]) == (basics.changes(), "Received SIGTERM. Stopping.")
+
+
+def test_sigterm_ends_a_long_poll_interval_whichever_thread_receives_it(recorded, tmp_path):
+    basics = recorded("basics")
+    command = [OMNIFEED, "changes", basics.graph, "--follow", "--format", "omnigraph"]
+    with Server([*command, "--set", "poll_interval=1h"], tmp_path / "output") as child:
+        child.wait_until(lambda: child.output().count("\n") == len(basics.changes()), "every commit")
+        time.sleep(0.5)  # For the main thread to fall asleep.
+        signal_another_thread(child.process.pid, signal.SIGTERM)
+        assert child.process.wait(30) == 0
 
 
 def test_an_error_is_one_json_line_and_no_traceback(tmp_path):
