@@ -1,6 +1,7 @@
 """Against the real server. Set OMNIGRAPH_BIN and OMNIGRAPH_SERVER_BIN; without them these skip."""
 
 import contextlib
+import math
 from itertools import groupby
 
 import pytest
@@ -10,6 +11,7 @@ from omnifeed.connector.ops import crosscheck as against
 from omnifeed.store import Halt, Unreachable, open_source
 from omnifeed.store.errors import NoBranch, NoSource, Reason
 from omnifeed.store.open import SourceOptions, open_with
+from omnifeed.store.server import type_ids
 from tests.support.engine import Engine
 from tests.support.processes import free_port
 from tests.support.standin_reading import Replica, events, history_events, values
@@ -32,6 +34,12 @@ def graph(tmp_path):
     graph = Engine(tmp_path, SCHEMA, policy={"all": ["read", "export"], "reader": ["read"]})
     graph.load(ROWS)
     return graph
+
+
+@pytest.fixture(autouse=True)
+def search_for_type_ids_to_the_end(monkeypatch):
+    """On a slow server the search would give up, and the types would have other ids than in the files."""
+    monkeypatch.setattr(type_ids, "_SECONDS", math.inf)
 
 
 def serve(graph):
