@@ -116,12 +116,13 @@ class Caches:
         self.key_summaries = SharedCache[Any](_KEY_SUMMARIES, lambda _: 1)
         self.empty()
 
-    def reset(self, root: str) -> None:
-        """Needed when a table in this folder is recreated, because its file names may be reused.
+    def reset(self, *roots: str) -> None:
+        """Needed when a table in these folders is recreated, because its file names may be reused.
 
         The key summaries of tables elsewhere are kept, since making one again reads a whole column.
         """
-        self.key_summaries.discard(lambda key: f"{key[0]}/".startswith(f"{root}/"))
+        folders = tuple(f"{root}/" for root in roots)
+        self.key_summaries.discard(lambda key: f"{key[0]}/".startswith(folders))
         self.empty()
 
     def empty(self) -> None:

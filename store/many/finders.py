@@ -68,8 +68,8 @@ class FileFinder(Finder):
             return None if self.remote else os.stat(self._storage.root).st_mtime_ns
 
     def clear_caches(self, entries: Iterable[str]) -> None:
-        for entry in entries:
-            self._storage.caches.reset(self._storage.under(entry).root)
+        roots = [self._storage.under(entry).root for entry in entries]
+        self._storage.caches.reset(*roots)
 
 
 class ServerFinder(Finder):

@@ -181,8 +181,8 @@ class ManySources(Source):
     def _take(self, matches: Mapping[str, tuple[str, ...]]) -> None:
         known = self._members
         kept = {name: known[name] for name in known if matches.get(name) == known[name].entries}
-        for name in known.keys() - kept.keys():
-            self._finder.clear_caches(known[name].entries)
+        if gone := known.keys() - kept.keys():
+            self._finder.clear_caches(entry for name in gone for entry in known[name].entries)
         self._members = {name: kept.get(name) or Member(name, entries) for name, entries in matches.items()}
         self._due |= matches.keys() - kept.keys()
         self._partitions = None
