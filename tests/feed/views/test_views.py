@@ -164,9 +164,8 @@ def test_two_of_a_one_edge_views_three_paths_are_dropped_at_install_and_read_not
     assert ([path.input for path in plan.paths], [path.input for path in plan.dropped]) == ([2], [0, 1])
     head, state = seeded.snapshots[-1], seeded.states[-1]
     view, costs = make_view(["Knows"], head), {True: Cost(), False: Cost()}
-    list(
-        view_rows(view, head, ScanOptions(), Cost(), drop=False)
-    )  # The first lookups also summarize the keys.
+    # The first lookups also summarize the keys.
+    list(view_rows(view, head, ScanOptions(), Cost(), drop=False))
     results = [
         apply({}, view_rows(view, head, ScanOptions(), cost, drop=drop)) for drop, cost in costs.items()
     ]

@@ -12,15 +12,9 @@ from omnifeed.store import clock, open_source
 from omnifeed.store.errors import Halt, Replaced, Unreachable
 from omnifeed.store.lance.dataset import Dataset
 from omnifeed.store.storage import Storage
+from tests.simulation.clock import ManualClock
 from tests.support.branch_writer import BranchWriter
 from tests.support.writer import GraphWriter
-
-
-class Stepped(clock.Clock):
-    now = 0.0
-
-    def monotonic(self):
-        return self.now
 
 
 class Followed:
@@ -42,7 +36,7 @@ class Followed:
     def idle(self, seconds):
         """Polls once a second, and returns the last head's version."""
         for _ in range(seconds):
-            self._time.now += 1
+            self._time.advance(1)
             head = self.source.head()
         return head.version
 
@@ -55,7 +49,7 @@ class Followed:
 
 @pytest.fixture
 def follow(tmp_path):
-    time = Stepped()
+    time = ManualClock()
     with clock.using(time):
         yield lambda: Followed(tmp_path / "people.lance", time)
 
@@ -107,15 +101,15 @@ def test_a_poll_that_fails_after_its_listing_is_made_again(follow, monkeypatch):
 
 
 def test_the_deletion_of_a_graphs_followed_branch_is_noticed_by_the_next_poll(tmp_path):
-    graph, time = GraphWriter(tmp_path / "g.omni", {"Person": {"age": pa.int32()}}), Stepped()
+    graph, time = GraphWriter(tmp_path / "g.omni", {"Person": {"age": pa.int32()}}), ManualClock()
     graph.commit(append={"Person": [{"id": "ada"}]})
     BranchWriter(graph, "dev")
     with clock.using(time):
         source = open_source(graph.path, branch="dev")
         for _ in range(3):
-            time.now += 1
+            time.advance(1)
             source.head()
         (graph.path / "__manifest/_refs/branches/dev.json").unlink()
-        time.now += 1
+        time.advance(1)
         with pytest.raises(Halt, match="deleted"):
             source.head()
